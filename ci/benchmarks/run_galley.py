@@ -1,0 +1,39 @@
+"""Times Galley on one workload, in a process of its own, through the public API."""
+
+import sys
+from pathlib import Path
+
+from workloads import LEARNING_RATE, MODEL, WORKLOADS, write_result
+
+import galley
+
+
+def main(name: str, folder: Path) -> None:
+    workload = WORKLOADS[name]
+    prompts = folder / "prompts.jsonl"
+    overrides = {
+        "model.path": MODEL,
+        "data.train": prompts,
+        "data.validation": "null",
+        "data.shuffle": "false",
+        "reward.function": f"{Path(__file__).with_name('workloads.py')}:hashed_reward",
+        "reward.require_stop": "false",
+        "rollout.prompts_per_step": workload.prompts,
+        "rollout.samples_per_prompt": workload.samples,
+        "rollout.max_new_tokens": workload.new_tokens,
+        "trainer.tokens_per_microbatch": workload.galley_microbatch_tokens,
+        "optimizer.lr": LEARNING_RATE,
+        "checkpoint.every": "null",
+        "run.steps": len(prompts.read_text().splitlines()) // workload.prompts,
+        "run.dir": folder / "galley",
+    }
+    recipe = galley.load_recipe("smollm2/quickstart", [f"{k}={v}" for k, v in overrides.items()])
+    steps = galley.train(recipe).metrics
+    if any(step["train/skipped_groups"] for step in steps):
+        raise RuntimeError("A group was skipped, so the comparison would be unfair.")
+    sampled = sum(step["train/sampled_tokens"] for step in steps) / len(steps)
+    write_result(folder / "result.json", [step["time/step"] for step in steps], sampled=sampled)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))

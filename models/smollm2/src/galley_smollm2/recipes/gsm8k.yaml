@@ -1,0 +1,14 @@
+# SmolLM2-135M-Instruct on GSM8K from the Hub, with room for worked answers.
+extends: quickstart
+data:
+  train: openai/gsm8k:main
+reward:
+  require_stop: false
+rollout:
+  max_new_tokens: 256
+optimizer:
+  lr: 5.0e-6
+validation:
+  every: 25
+run:
+  steps: 100

@@ -1,0 +1,63 @@
+"""What an algorithm is given, and what it gives back."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from galley.cluster.group import WorkerGroup
+from galley.data.prompts import Prompt
+from galley.data.stream import PromptStream
+from galley.model.source import SourceModel
+from galley.model.tokenizer import ChatTokenizer
+from galley.recipe import Recipe
+from galley.rewards.scorer import Scorer
+from galley.trainer.backend import TrainerSpec
+from galley.trainer.driver import Trainer
+
+Metrics = dict[str, float]
+POLICY = "policy"
+
+
+@dataclass(frozen=True)
+class Answer:
+    prompt: str
+    response: str
+    reward: float
+    stop_reason: str
+
+
+@dataclass(frozen=True)
+class Report:
+    metrics: Metrics
+    answers: list[Answer] = field(default_factory=list)
+
+
+@dataclass
+class Job:
+    recipe: Recipe
+    source: SourceModel
+    tokenizer: ChatTokenizer
+    stream: PromptStream
+    validation: list[Prompt]
+    scorer: Scorer
+    workers: WorkerGroup
+    trained: dict[str, Trainer] = field(default_factory=dict)
+    """By role: what a checkpoint holds."""
+
+    def start_trainer(self, role: str, *, frozen: bool = False) -> Trainer:
+        recipe = self.recipe
+        optimizer = None if frozen else recipe.optimizer
+        spec = TrainerSpec(self.source, recipe.trainer, optimizer, recipe.rollout.temperature)
+        trainer = Trainer(self.workers, role, spec)
+        if not frozen:
+            self.trained[role] = trainer
+        return trainer
+
+
+class Algorithm(Protocol):
+    def step(self, step: int, lr: float) -> Report:
+        """Steps count from 1."""
+        ...
+
+    def validate(self, step: int) -> Report:
+        """Measures the policy as it is after `step` steps."""
+        ...

@@ -1,0 +1,39 @@
+"""Whether the trainer scores the distribution that the sampler drew from."""
+
+import logging
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from galley.algorithms.base import Metrics
+from galley.algorithms.policy_loss import k3
+from galley.rollout.sampler import Trajectory
+
+logger = logging.getLogger(__name__)
+
+# On the mean of exp|error|. Rounding alone stays well below these.
+ALARM_LEVELS = {torch.float32: 1.001, torch.bfloat16: 1.05}
+
+
+def sampler_mismatch(
+    trajectories: Sequence[Trajectory], trainer_log_probs: Sequence[Tensor], dtype: torch.dtype
+) -> Metrics:
+    """`trainer_log_probs` are from before the step's first update."""
+    sampled = torch.cat([torch.from_numpy(t.log_probs[t.loss_mask]) for t in trajectories])
+    error = torch.cat(list(trainer_log_probs)).double() - sampled
+    multiplicative = error.abs().exp().mean().item()
+    alarm = not multiplicative <= ALARM_LEVELS[dtype]
+    if alarm:
+        logger.warning(
+            "Sampler and trainer disagree: train/token_mult_prob_error is %.4g, above %s. The "
+            "sampler may hold stale weights, or compute the model differently.",
+            multiplicative,
+            ALARM_LEVELS[dtype],
+        )
+    return {
+        "train/gen_kl_error": k3(error).mean().item(),
+        "train/token_mult_prob_error": multiplicative,
+        "train/max_logprob_error": error.abs().max().item(),
+        "train/mismatch_alarm": int(alarm),
+    }

@@ -1,0 +1,27 @@
+"""The `galley` command. Each subcommand imports what is heavy only when it runs."""
+
+import sys
+
+import typer
+
+from galley.cli import recipes, train
+from galley.errors import InputError
+
+BAD_INPUT = 2
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(train.train)
+app.add_typer(recipes.app, name="recipes")
+
+
+@app.callback()
+def describe() -> None:
+    """Post-train language models with reinforcement learning."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="galley")
+    except InputError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(BAD_INPUT)

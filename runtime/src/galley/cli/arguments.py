@@ -1,0 +1,38 @@
+"""The `RECIPE [key=value ...]` arguments that most commands take."""
+
+from typing import Annotated
+
+import typer
+
+from galley.errors import InputError
+from galley.family.discovery import family_named
+from galley.recipe import Recipe, load_recipe
+from galley.recipe.files import YAML_SUFFIXES
+
+RecipeArguments = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="RECIPE [key=value ...]",
+        help="family/name, a unique name or a YAML file; then any overrides.",
+        show_default=False,
+    ),
+]
+FamilyOption = Annotated[
+    str | None,
+    typer.Option(help="Look RECIPE up in this family, and take its default when none is named."),
+]
+
+
+def recipe_from(arguments: list[str] | None, family: str | None) -> Recipe:
+    overrides = list(arguments or [])
+    named = overrides.pop(0) if overrides and "=" not in overrides[0] else None
+    if family is None:
+        if named is None:
+            raise InputError("Name a recipe. 'galley recipes list' shows those that are installed.")
+        return load_recipe(named, overrides)
+    defaults = family_named(family).default_recipes
+    if named is None:
+        named = defaults[0]
+        typer.echo(f"Using {family}/{named}, the family's default recipe.")
+    is_bare_name = "/" not in named and not named.endswith(YAML_SUFFIXES)
+    return load_recipe(f"{family}/{named}" if is_bare_name else named, overrides)

@@ -1,0 +1,1 @@
+"""Worker groups: the ranks that a driver starts and calls."""

@@ -1,0 +1,28 @@
+"""Generated tasks that need no download. A fifth of each is held out, whatever the run's seed."""
+
+from collections.abc import Callable, Iterator
+from itertools import product
+
+from galley.data.rows import Row, TableRows
+from galley.seeds import derive_seed
+
+Problems = Iterator[tuple[str, Row]]
+"""Rows, each with a key. Rows that give each other away share a key, and so a split."""
+
+
+def _addition() -> Problems:
+    for a, b in product(range(10, 100), repeat=2):
+        yield f"{min(a, b)}+{max(a, b)}", {"prompt": f"What is {a} + {b}?", "answer": str(a + b)}
+
+
+def _first_digit() -> Problems:
+    for digits in map("{:03d}".format, range(1000)):
+        yield digits, {"prompt": digits, "answer": digits[0]}
+
+
+TASKS: dict[str, Callable[[], Problems]] = {"addition": _addition, "first_digit": _first_digit}
+
+
+def task_rows(name: str, *, held_out: bool) -> TableRows:
+    rows = [row for key, row in TASKS[name]() if (derive_seed(name, key) % 5 == 0) == held_out]
+    return TableRows(name, sorted(rows, key=lambda row: derive_seed(name, row["prompt"])))

@@ -1,0 +1,24 @@
+"""The errors that users are meant to read."""
+
+import difflib
+import importlib.util
+from collections.abc import Iterable
+
+
+class InputError(Exception):
+    """Something that the user supplied cannot work. The message gives the cause and the fix."""
+
+
+def suggest(wrong: str, valid: Iterable[str]) -> str:
+    """A sentence that names the nearest valid name, or all of them when none is near."""
+    names = sorted(valid)
+    if nearest := difflib.get_close_matches(wrong, names, n=1):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {', '.join(names)}."
+
+
+def require_extra(module: str, extra: str, needed_for: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise InputError(
+            f"{needed_for} needs {module}. In Galley's checkout, run: pip install './runtime[{extra}]'"
+        )

@@ -1,0 +1,7 @@
+"""What a model family declares. Importing this package does not import torch."""
+
+from galley.family.record import ModelFamily, Trimming
+from galley.family.tensors import Config, TensorSpec, decoder_tensors
+from galley.family.weight_map import WeightMap
+
+__all__ = ["Config", "ModelFamily", "TensorSpec", "Trimming", "WeightMap", "decoder_tensors"]

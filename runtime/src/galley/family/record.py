@@ -1,0 +1,38 @@
+"""The record that a model family's package exports."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from galley.family.tensors import Config, TensorSpec
+from galley.family.weight_map import WeightMap
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trimming:
+    """Which keys of the text config shrink."""
+
+    widths: Mapping[str, int]
+    """Each width's key, with the number that it stays a multiple of."""
+    ffn_width: str = "intermediate_size"
+    """The width that is adjusted last, to meet a parameter budget."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFamily:
+    """Everything that the runtime knows about one architecture."""
+
+    name: str
+    architectures: tuple[str, ...]
+    """The values of `architectures` in config.json that this family serves."""
+    published: Mapping[str, Config] = field(default_factory=dict)
+    """The config.json of each published model, by Hub id, for work without a network."""
+    tensors: Callable[[Config], dict[str, TensorSpec]]
+    """The trained tensors of a text config, under the names of transformers' causal model."""
+    weights: WeightMap = field(default_factory=WeightMap)
+    stop_tokens: tuple[str, ...] = ()
+    """Tokens that end an answer, besides those that the checkpoint's own files name."""
+    trimming: Trimming
+    recipes: Path
+    default_recipes: tuple[str, ...]
+    """What `train` runs when no recipe is named, most wanted first."""

@@ -1,0 +1,72 @@
+"""A model's tensors as a table, from which follow its size, its checks and its trimming."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+Config = Mapping[str, Any]
+"""The content of a config.json."""
+
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    axes: tuple[int | tuple[int, ...], ...]
+    """A size for each axis, or the sizes of its blocks (heads, say), which are trimmed apart."""
+    fill: float | None = None
+    """The value in a model with random weights; None draws from a normal distribution."""
+
+    @property
+    def blocks(self) -> tuple[tuple[int, ...], ...]:
+        return tuple((axis,) if isinstance(axis, int) else axis for axis in self.axes)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(sum, self.blocks))
+
+
+def count_parameters(tensors: Mapping[str, TensorSpec]) -> int:
+    return sum(math.prod(spec.shape) for spec in tensors.values())
+
+
+def text_config(config: Config) -> Config:
+    """The language model's part of a config. Tying is declared at the top level."""
+    if "text_config" not in config:
+        return config
+    tied = config.get("tie_word_embeddings", False)
+    return {**config["text_config"], "tie_word_embeddings": tied}
+
+
+def head_dim(config: Config) -> int:
+    return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
+
+
+def decoder_tensors(config: Config, *, qk_norm: bool = False) -> dict[str, TensorSpec]:
+    """The tensors of a Llama-like decoder without biases. A tied head is not listed."""
+    hidden, ffn, head = config["hidden_size"], config["intermediate_size"], head_dim(config)
+    queries = (head,) * config["num_attention_heads"]
+    keys = (head,) * config["num_key_value_heads"]
+    norm = TensorSpec((hidden,), fill=1.0)
+    layer = {
+        "input_layernorm": norm,
+        "self_attn.q_proj": TensorSpec((queries, hidden)),
+        "self_attn.k_proj": TensorSpec((keys, hidden)),
+        "self_attn.v_proj": TensorSpec((keys, hidden)),
+        "self_attn.o_proj": TensorSpec((hidden, queries)),
+        "post_attention_layernorm": norm,
+        "mlp.gate_proj": TensorSpec((ffn, hidden)),
+        "mlp.up_proj": TensorSpec((ffn, hidden)),
+        "mlp.down_proj": TensorSpec((hidden, ffn)),
+    }
+    if qk_norm:
+        layer["self_attn.q_norm"] = layer["self_attn.k_norm"] = TensorSpec((head,), fill=1.0)
+    tensors = {EMBEDDING: TensorSpec((config["vocab_size"], hidden))}
+    for index in range(config["num_hidden_layers"]):
+        tensors |= {f"model.layers.{index}.{name}.weight": spec for name, spec in layer.items()}
+    tensors["model.norm.weight"] = norm
+    if not config.get("tie_word_embeddings", False):
+        tensors[HEAD] = tensors[EMBEDDING]
+    return tensors

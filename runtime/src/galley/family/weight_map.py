@@ -1,0 +1,61 @@
+"""Reversible rules between the names in a checkpoint's files and the names in the model.
+
+Weights travel as a stream of tensors under the model's names: those of transformers' causal
+language model. Loading, export and sync all read or write that stream.
+"""
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A stored tensor, and the part of a model tensor that it holds."""
+
+    stored_name: str
+    shape: tuple[int, ...]
+    index: tuple[int, slice] | None = None
+    """The expert and its rows; None for the whole tensor."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightMap:
+    """Forms that a checkpoint may store a tensor in. The model's own form is always accepted."""
+
+    prefixes: Mapping[str, str] = field(default_factory=dict)
+    """A prefix of the model's names, and what a checkpoint may have in its place."""
+    stacks: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The ending of a tensor that stacks all experts, and the endings of one expert's parts.
+
+    The parts are joined along their rows, and `{}` stands for the expert's number.
+    """
+
+    def locate(self, name: str, shape: tuple[int, ...], stored: Container[str]) -> list[Piece]:
+        """Where a tensor lies among the `stored` names; its first form if it lies nowhere."""
+        forms = self.forms(name, shape)
+        return next((form for form in forms if any(p.stored_name in stored for p in form)), forms[0])
+
+    def forms(self, name: str, shape: tuple[int, ...]) -> list[list[Piece]]:
+        """Each way to store a tensor, the published one first."""
+        renamed = [
+            stored + name.removeprefix(prefix)
+            for prefix, stored in self.prefixes.items()
+            if name.startswith(prefix)
+        ]
+        forms = []
+        for whole in (*renamed, name):
+            for ending, parts in self.stacks.items():
+                if whole.endswith(ending):
+                    forms.append(_expert_pieces(whole.removesuffix(ending), parts, shape))
+            forms.append([Piece(whole, shape)])
+        return forms
+
+
+def _expert_pieces(stem: str, parts: tuple[str, ...], shape: tuple[int, ...]) -> list[Piece]:
+    experts, rows, *rest = shape
+    size = rows // len(parts)
+    return [
+        Piece(stem + part.format(expert), (size, *rest), (expert, slice(i * size, (i + 1) * size)))
+        for expert in range(experts)
+        for i, part in enumerate(parts)
+    ]

@@ -1,0 +1,75 @@
+"""A transformers model that reads one flat row of tokens, and leaves their mixing to a Mixer."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
+
+from galley.errors import InputError
+from galley.model.source import SourceModel
+from galley.packing.mixer import Mixer
+from galley.platform import Platform
+
+ATTENTION = "galley"
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+) -> tuple[Tensor, None]:
+    if kwargs.get("sliding_window") is not None:
+        raise InputError("The model uses sliding-window attention, which Galley does not support.")
+    mixer: Mixer = kwargs["mixer"]
+    query, key, value = (heads[0].transpose(0, 1) for heads in (query, key, value))
+    return mixer.attend(module.layer_idx, query, key, value, kwargs["scaling"])[None], None
+
+
+def _linear(platform: Platform, module: nn.Linear, rows: Tensor) -> Tensor:
+    return platform.linear(rows, module.weight)
+
+
+class CausalModel(nn.Module):
+    """Built without storage: `materialize` allocates it, after any sharding."""
+
+    def __init__(self, source: SourceModel, platform: Platform) -> None:
+        super().__init__()
+        AttentionInterface.register(ATTENTION, _attention)
+        config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False).get_text_config()
+        config.tie_word_embeddings = source.text_config.get("tie_word_embeddings", False)
+        with torch.device("meta"):
+            whole = AutoModelForCausalLM.from_config(
+                config, attn_implementation=ATTENTION, dtype=torch.float32
+            )
+        self.model: Any = whole.model
+        self.lm_head: Any = None if config.tie_word_embeddings else whole.lm_head
+        for module in self.modules():
+            if isinstance(module, nn.Linear) and module.bias is None:
+                module.forward = partial(_linear, platform, module)
+        if unknown := sorted(dict(self.named_parameters()).keys() - source.tensors.keys()):
+            raise InputError(
+                f"The config in {source.folder} asks for {unknown[0]}, which the family "
+                f"{source.family.name} does not support."
+            )
+
+    def materialize(self, device: torch.device) -> None:
+        self.to_empty(device=device)
+        for module in self.modules():
+            if list(module.buffers(recurse=False)):  # rotary frequencies are not in a checkpoint
+                self.model._init_weights(module)
+
+    def recompute_layers(self) -> None:
+        self.model.gradient_checkpointing_enable(
+            gradient_checkpointing_kwargs={"use_reentrant": False}
+        )
+
+    @property
+    def head_weight(self) -> Tensor:
+        weight: Tensor = (self.lm_head or self.model.embed_tokens).weight
+        return weight
+
+    def forward(self, tokens: Tensor, positions: Tensor, mixer: Mixer) -> Tensor:
+        """The final hidden state of each token."""
+        output = self.model(tokens[None], position_ids=positions[None], use_cache=False, mixer=mixer)
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden

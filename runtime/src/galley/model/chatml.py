@@ -1,0 +1,34 @@
+"""A small byte-level ChatML tokenizer, for models that cannot have their own."""
+
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+END_OF_TEXT, TURN_START, TURN_END = "<|endoftext|>", "<|im_start|>", "<|im_end|>"
+WORDS = ("<think>", "</think>", "system", "user", "assistant")
+
+TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' ~ message.role ~ '\\n' ~ message.content ~ '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}"
+    "{{ '<|im_start|>assistant\\n' }}"
+    "{% if enable_thinking is false %}{{ '<think>\\n\\n</think>\\n\\n' }}{% endif %}"
+    "{% endif %}"
+)
+
+
+def write_chatml_tokenizer(folder: Path) -> int:
+    """Returns the id of the token that ends a turn."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens([END_OF_TEXT, TURN_START, TURN_END])
+    core.add_tokens(list(WORDS))
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token=TURN_END, pad_token=END_OF_TEXT, chat_template=TEMPLATE
+    )
+    tokenizer.save_pretrained(folder)
+    return int(core.token_to_id(TURN_END))

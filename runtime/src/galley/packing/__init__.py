@@ -1,0 +1,1 @@
+"""The one batch format, and the attention and log-probabilities that read it."""

@@ -1,0 +1,42 @@
+"""What the runtime asks of the hardware. The kernels here are the portable references."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from galley.platform.attention import blocked_attention
+from galley.platform.segments import Segments
+
+
+class Platform(ABC):
+    name: str
+    default_dtype: torch.dtype
+
+    @abstractmethod
+    def device_count(self) -> int:
+        """How many ranks this host can hold."""
+
+    @abstractmethod
+    def claim_device(self, local_rank: int) -> torch.device:
+        """Sets this process up to compute on its device."""
+
+    @abstractmethod
+    def release_memory(self) -> None:
+        """Hands memory that the allocator holds, but does not use, back to the system."""
+
+    @abstractmethod
+    def peak_memory_bytes(self) -> int: ...
+
+    def compute_dtype(self, name: str) -> torch.dtype:
+        dtypes = {"auto": self.default_dtype, "float32": torch.float32, "bfloat16": torch.bfloat16}
+        return dtypes[name]
+
+    def linear(self, rows: Tensor, weight: Tensor) -> Tensor:
+        return torch.nn.functional.linear(rows, weight)
+
+    def attention(
+        self, query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float
+    ) -> Tensor:
+        """Causal attention of [tokens, heads, dim] in which a segment also sees its parent."""
+        return blocked_attention(query, key, value, segments, scale)

@@ -1,0 +1,104 @@
+"""The shape of a packed row, as kernels read it."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+# Lengths within this factor share a rectangle: a little padding for far fewer kernel calls.
+SIMILAR_LENGTH = 1.3
+SHORT_LENGTH = 16
+
+
+@dataclass(frozen=True)
+class Rectangle:
+    """Segments as the right-padded rows of a matrix."""
+
+    segments: Tensor
+    tokens: Tensor
+    """[segments, longest]: each place's index in the packed row; padding repeats the last one."""
+    real: Tensor
+
+    def gather(self, row: Tensor) -> Tensor:
+        return row.index_select(0, self.tokens.flatten()).view(*self.tokens.shape, *row.shape[1:])
+
+
+@dataclass(frozen=True)
+class Block:
+    """Segments of similar length, with their parents if they have any."""
+
+    own: Rectangle
+    parents: Rectangle | None
+
+    @cached_property
+    def visible(self) -> Tensor | None:
+        """[segments, 1, own, parent + own]; None where plain causal attention does."""
+        if self.parents is None:
+            return None
+        count, length = self.own.tokens.shape
+        causal = self.own.real.new_ones(length, length).tril().expand(count, -1, -1)
+        return torch.cat([self.parents.real[:, None].expand(-1, length, -1), causal], -1)[:, None]
+
+
+@dataclass(frozen=True)
+class Segments:
+    """Runs of tokens that lie end to end. One may continue another that itself has no parent."""
+
+    lengths: tuple[int, ...]
+    parents: tuple[int | None, ...]
+    device: torch.device = field(default=torch.device("cpu"))
+
+    @cached_property
+    def starts(self) -> Tensor:
+        return torch.tensor((0, *self.lengths[:-1]), device=self.device).cumsum(0)
+
+    @cached_property
+    def of_token(self) -> Tensor:
+        """Each token's segment."""
+        return torch.repeat_interleave(torch.tensor(self.lengths)).to(self.device)
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """Each token's place in its sequence, which begins with its parent."""
+        inherited = [0 if parent is None else self.lengths[parent] for parent in self.parents]
+        offsets = torch.tensor(inherited, device=self.device) - self.starts
+        return torch.arange(sum(self.lengths), device=self.device) + offsets[self.of_token]
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        """Every segment once, parents before their children."""
+        members = defaultdict(list)
+        for index, (length, parent) in enumerate(zip(self.lengths, self.parents, strict=True)):
+            parent_class = 0 if parent is None else _length_class(self.lengths[parent])
+            members[parent_class, _length_class(length)].append(index)
+        blocks = []
+        for _, own in sorted(members.items()):
+            parents = [parent for index in own if (parent := self.parents[index]) is not None]
+            blocks.append(Block(self._rectangle(own), self._rectangle(parents) if parents else None))
+        return blocks
+
+    def join(self, rectangles: list[Tensor]) -> Tensor:
+        """The packed row, from one [segments, longest, ...] result for each block."""
+        padded = torch.cat([rectangle.flatten(0, 1) for rectangle in rectangles])
+        return padded.index_select(0, self._places_in_blocks)
+
+    @cached_property
+    def _places_in_blocks(self) -> Tensor:
+        tokens = torch.cat([block.own.tokens.flatten() for block in self.blocks])
+        places = torch.cat([block.own.real.flatten() for block in self.blocks]).nonzero()[:, 0]
+        return torch.empty_like(places).index_copy_(0, tokens[places], places)
+
+    def _rectangle(self, members: list[int]) -> Rectangle:
+        sizes = [self.lengths[index] for index in members]
+        segments = torch.tensor(members, device=self.device)
+        lengths = torch.tensor(sizes, device=self.device)[:, None]
+        columns = torch.arange(max(sizes), device=self.device)
+        tokens = self.starts[segments, None] + torch.minimum(columns, lengths - 1)
+        return Rectangle(segments, tokens, columns < lengths)
+
+
+def _length_class(length: int) -> int:
+    return math.ceil(math.log(max(length, SHORT_LENGTH), SIMILAR_LENGTH))

@@ -1,0 +1,62 @@
+"""Finding recipe files, and reading and writing their YAML."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+
+from galley.errors import InputError, suggest
+from galley.family.discovery import installed_families
+
+YAML_SUFFIXES = (".yaml", ".yml")
+
+
+def shipped_recipes() -> dict[str, Path]:
+    """The recipes of every installed family, by `family/name`."""
+    return {
+        f"{family.name}/{path.stem}": path
+        for family in installed_families().values()
+        for path in sorted(family.recipes.glob("*.yaml"))
+    }
+
+
+def find_recipe(reference: str, beside: Path | None = None) -> Path:
+    """Resolves a YAML file, `family/name` or a unique name; `beside` is searched first."""
+    folder = beside or Path()
+    if reference.endswith(YAML_SUFFIXES):
+        path = folder / Path(reference).expanduser()
+        if not path.is_file():
+            raise InputError(f"There is no recipe file {path}.")
+        return path.resolve()
+    if beside and (sibling := beside / f"{reference}.yaml").is_file():
+        return sibling.resolve()
+    shipped = shipped_recipes()
+    matches = [name for name, path in shipped.items() if reference in (name, path.stem)]
+    if len(matches) > 1:
+        raise InputError(f"Several recipes are named '{reference}': {', '.join(matches)}.")
+    if not shipped:
+        raise InputError(f"There is no recipe '{reference}': no model family is installed.")
+    if not matches:
+        raise InputError(f"There is no recipe '{reference}'. {suggest(reference, shipped)}")
+    return shipped[matches[0]].resolve()
+
+
+def recipe_name(path: Path) -> str:
+    names = (name for name, shipped in shipped_recipes().items() if shipped.resolve() == path)
+    return next(names, path.stem)
+
+
+def parse_yaml(source: str | Path, origin: str) -> Any:
+    try:
+        return YAML(typ="safe", pure=True).load(source)
+    except (YAMLError, ValueError, OSError) as error:
+        raise InputError(f"{origin} cannot be read as YAML: {error}") from None
+
+
+def dump_yaml(tree: dict[str, Any]) -> str:
+    yaml = YAML()
+    yaml.width = 4096
+    text = io.StringIO()
+    yaml.dump(tree, text)
+    return text.getvalue()

@@ -1,0 +1,43 @@
+"""Which keys make a run the run that it is, and which may change when it resumes."""
+
+import hashlib
+import json
+from typing import Any
+
+from galley.recipe.layers import leaves
+from galley.recipe.schema import Recipe
+
+# These decide how long, how fast and how visibly a run goes, not what it learns.
+FREE_KEYS = (
+    "run.dir",
+    "run.steps",
+    "checkpoint.",
+    "logging.",
+    "validation.every",
+    "rollout.cache_gib",
+    "trainer.packing",
+    "trainer.tokens_per_microbatch",
+    "trainer.recompute",
+)
+
+
+def differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
+    """The keys that matter and differ, each with its old and new value."""
+    before, after = (dict(leaves(recipe.model_dump(mode="json"))) for recipe in (old, new))
+    return {
+        key: (before.get(key), after.get(key))
+        for key in sorted(before.keys() | after.keys())
+        if not key.startswith(FREE_KEYS) and before.get(key) != after.get(key)
+    }
+
+
+def default_run_dir(name: str, as_written: Recipe | None, recipe: Recipe) -> str:
+    """Overrides that matter get a folder of their own, so each command resumes its own run."""
+    folder = f"runs/{name.replace('/', '-')}"
+    if as_written is None:
+        changes = recipe.model_dump(mode="json", include={"model", "data"}, exclude_defaults=True)
+    else:
+        changes = {key: new for key, (_, new) in differences(as_written, recipe).items()}
+    if not changes:
+        return folder
+    return f"{folder}-{hashlib.sha256(json.dumps(changes).encode()).hexdigest()[:6]}"

@@ -1,0 +1,100 @@
+"""A recipe as a stack of layers (its ancestors, itself, the overrides) and how they merge."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from galley.errors import InputError
+from galley.recipe.files import find_recipe, parse_yaml
+
+Tree = dict[str, Any]
+
+COMMAND_LINE = "the command line"
+PATH_KEYS = {"model.path", "data.train", "data.validation", "reward.function"}
+
+
+@dataclass(frozen=True)
+class Layer:
+    origin: str
+    tree: Tree
+
+    def sets(self, key: str) -> bool:
+        return any(f"{name}.".startswith(f"{key}.") for name, _ in leaves(self.tree))
+
+
+def file_layers(path: Path, children: Sequence[Path] = ()) -> list[Layer]:
+    """The file's ancestors and then the file itself."""
+    if path in children:
+        chain = " -> ".join(file.name for file in (*children, path))
+        raise InputError(f"Recipes extend each other in a circle: {chain}.")
+    tree = parse_yaml(path, str(path))
+    if not isinstance(tree, dict):
+        raise InputError(f"{path} must hold sections such as 'model:' and 'data:'.")
+    parent = tree.pop("extends", None)
+    layer = Layer(str(path), _anchor_paths(tree, path.parent))
+    if parent is None:
+        return [layer]
+    if not isinstance(parent, str):
+        raise InputError(f"{path}: 'extends' names one recipe, not {parent!r}.")
+    try:
+        # A user's tiny.yaml that extends "tiny" means the shipped one, not itself.
+        parent_path = find_recipe(parent, None if parent == path.stem else path.parent)
+    except InputError as error:
+        raise InputError(f"{path}: extends: {error}") from None
+    return [*file_layers(parent_path, (*children, path)), layer]
+
+
+def override_layer(override: str) -> Layer:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise InputError(f"'{override}' is not an override. Write key=value, as in run.steps=20.")
+    value = _parse_value(text, key)
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return Layer(COMMAND_LINE, _anchor_paths(value, Path()))
+
+
+def _parse_value(text: str, key: str) -> Any:
+    """Prose such as 'Answer: #1' stays as typed, although YAML would find structure in it."""
+    if text.startswith(("[", "{", "'", '"')) or not any(map(str.isspace, text)):
+        return parse_yaml(text, f"The value of {key}") if text else text
+    return text
+
+
+def merge(layers: Sequence[Layer]) -> Tree:
+    merged: Tree = {}
+    for layer in layers:
+        merged = _merge_trees(merged, layer.tree)
+    return merged
+
+
+def _merge_trees(parent: Tree, child: Tree) -> Tree:
+    merged = dict(parent)
+    for key, value in child.items():
+        both_sections = isinstance(value, dict) and isinstance(parent.get(key), dict)
+        merged[key] = _merge_trees(parent[key], value) if both_sections else value
+    return merged
+
+
+def leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Dotted keys with their values."""
+    for key, value in tree.items():
+        if isinstance(value, dict) and value:
+            yield from leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _anchor_paths(value: Any, folder: Path, key: str = "") -> Any:
+    """Makes absolute each path that exists from `folder`, so that it survives being inherited."""
+    if isinstance(value, dict):
+        return {k: _anchor_paths(v, folder, f"{key}.{k}".lstrip(".")) for k, v in value.items()}
+    if key in PATH_KEYS and isinstance(value, str):
+        file, marker, function = value.partition(".py:")
+        path = folder / Path(file + marker[:-1]).expanduser()
+        # A bare word may be a built-in name, which a folder of that name must not capture.
+        is_bare_word = value.isidentifier() and key != "model.path"
+        if value and not is_bare_word and path.exists():
+            return f"{path.resolve()}{marker[-1:]}{function}"
+    return value

@@ -1,0 +1,40 @@
+"""From a name or file, with overrides, to a validated Recipe."""
+
+import os
+from collections.abc import Sequence
+
+from pydantic import ValidationError
+
+from galley.errors import InputError
+from galley.recipe.files import find_recipe, recipe_name
+from galley.recipe.identity import default_run_dir
+from galley.recipe.layers import Layer, file_layers, merge, override_layer
+from galley.recipe.messages import explain
+from galley.recipe.schema import Recipe
+
+
+def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
+    """Loads `family/name`, a unique name or a YAML file, and applies `key=value` overrides.
+
+    Raises InputError, naming the file and key, when the result is not a valid recipe.
+    """
+    if isinstance(overrides, str):
+        raise TypeError(f"overrides is a list of strings: write [{overrides!r}]")
+    path = find_recipe(os.fspath(recipe))
+    written = file_layers(path)
+    loaded = _validate([*written, *map(override_layer, overrides)], str(path))
+    if loaded.run.dir is not None:
+        return loaded
+    try:
+        as_written = _validate(written, str(path))
+    except InputError:  # the file is whole only with its overrides
+        as_written = None
+    run_dir = default_run_dir(recipe_name(path), as_written, loaded)
+    return loaded.model_copy(update={"run": loaded.run.model_copy(update={"dir": run_dir})})
+
+
+def _validate(layers: Sequence[Layer], origin: str) -> Recipe:
+    try:
+        return Recipe.model_validate(merge(layers))
+    except ValidationError as error:
+        raise InputError(explain(error, layers, origin)) from None

@@ -1,0 +1,50 @@
+"""Turns validation errors into messages that name the file, the key and the fix."""
+
+import difflib
+import re
+from collections.abc import Sequence
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from galley.errors import suggest
+from galley.recipe.keys import walk_keys
+from galley.recipe.layers import Layer
+
+
+def explain(error: ValidationError, layers: Sequence[Layer], recipe_origin: str) -> str:
+    lines = []
+    for problem in error.errors():
+        key = ".".join(map(str, problem["loc"]))
+        setters = (layer.origin for layer in reversed(layers) if layer.sets(key))
+        where = ": ".join(filter(None, (next(setters, recipe_origin), key)))
+        lines.append(f"{where}: {_describe(problem, key)}")
+    return "\n".join(lines)
+
+
+def _describe(problem: ErrorDetails, key: str) -> str:
+    value = problem["input"]
+    match problem["type"]:
+        case "extra_forbidden":
+            return f"unknown key. {_suggest_key(key)}"
+        case "missing":
+            return "this key is required."
+        case "literal_error":
+            choices = re.findall(r"'([^']*)'", problem["ctx"]["expected"])
+            return f"{value!r} is not a choice. {suggest(str(value), choices)}"
+        case "model_type":
+            return f"this is a section of keys, not {value!r}."
+        case "value_error":
+            return f"{problem['ctx']['error']}."
+    return f"{problem['msg'].removeprefix('Input ')}, not {value!r}."
+
+
+def _suggest_key(key: str) -> str:
+    section, _, name = key.rpartition(".")
+    keys = {valid: valid.rpartition(".") for valid, _ in walk_keys()}
+    if elsewhere := [valid for valid, parts in keys.items() if parts[2] == name and valid != key]:
+        return f"Did you mean {' or '.join(map(repr, elsewhere))}?"
+    siblings = {parts[2]: valid for valid, parts in keys.items() if parts[0] == section}
+    if nearest := difflib.get_close_matches(name, siblings, n=1):
+        return f"Did you mean '{siblings[nearest[0]]}'?"
+    return f"Choose from: {', '.join(siblings)}."

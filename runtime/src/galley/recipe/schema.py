@@ -1,0 +1,234 @@
+"""Every recipe key, with its type, default and meaning. docs/recipes.md is generated from here."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+HOLDOUT = "holdout"
+
+
+def parse_count(value: Any) -> Any:
+    """Reads 200K, 135M and 1.5B."""
+    if isinstance(value, str) and (match := re.fullmatch(r"(\d+\.?\d*)([KMB])", value.upper())):
+        return round(float(match[1]) * 1000 ** ("KMB".index(match[2]) + 1))
+    return value
+
+
+Text = Annotated[str, Field(min_length=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        strict=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+    def refuse_changed(self, *keys: str, because: str) -> None:
+        """A key that would do nothing is an error, unless it holds its default."""
+        for key in keys:
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"'{key}' has no effect {because}")
+
+
+class Grpo(Section):
+    name: Literal["grpo"] = "grpo"
+    """The algorithm."""
+    baseline: Literal["group_mean", "leave_one_out"] = "group_mean"
+    """What a reward is compared with: its group's mean, or the mean of the group's other samples."""
+    normalize: Literal["group", "none"] = "group"
+    """`group` divides advantages by the standard deviation of the group's rewards."""
+    clip: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """The probability ratio is clipped to 1 ± this. It binds only with several updates a rollout."""
+    kl_coef: NonNegativeFloat = 0.0
+    """Weight of the k3 KL to the starting model. Above 0, a frozen copy of the model is kept."""
+    epochs: PositiveInt = 1
+    """Passes over each rollout."""
+    minibatches: PositiveInt = 1
+    """Optimizer updates a pass, each on its share of the prompts."""
+
+
+class Trim(Section):
+    layers: PositiveInt | None = None
+    """Keep this many layers."""
+    params: Annotated[PositiveInt, BeforeValidator(parse_count)] | None = None
+    """Shrink to this many parameters, within 10%: `200K`, `135M`, `1B`."""
+    weights: Literal["random", "cut"] = "random"
+    """`random` downloads nothing; `cut` takes the leading part of each real tensor."""
+
+    @model_validator(mode="after")
+    def _has_a_size(self) -> Self:
+        if self.layers is None and self.params is None:
+            raise ValueError("give 'layers', 'params' or both")
+        return self
+
+
+class Model(Section):
+    path: Text
+    """A Hub id or a folder. The family follows from its config."""
+    trim: Trim | None = None
+    """Train a smaller model of the same architecture."""
+
+
+class Data(Section):
+    train: Text
+    """A file, a Hub dataset (`owner/name[:config][@split]`) or a built-in task."""
+    validation: Text | None = HOLDOUT
+    """As `train`; or `holdout`, for rows kept out of training; or `null`."""
+    system_prompt: Text | None = None
+    """Put before every prompt that has no system message."""
+    chat_template_kwargs: dict[str, JsonValue] = {}
+    """Arguments of the model's chat template, such as `enable_thinking: false`."""
+    max_prompt_tokens: PositiveInt = 1024
+    """Longer prompts are reported and left out."""
+    shuffle: bool = True
+    """A new order on each pass over the data, or the file's order."""
+
+
+class Reward(Section):
+    function: Text = "math_answer"
+    """A built-in name, or `file.py:name` with `(response: str, row: Mapping) -> float`."""
+    require_stop: bool = False
+    """An answer cut off at `rollout.max_new_tokens` scores 0."""
+
+
+class Rollout(Section):
+    engine: Literal["builtin"] = "builtin"
+    """The sampler."""
+    prompts_per_step: PositiveInt = 8
+    """Prompts in a step."""
+    samples_per_prompt: PositiveInt = 8
+    """Answers to each prompt: the size of a group."""
+    max_new_tokens: PositiveInt = 256
+    """The longest answer, its stop token included."""
+    temperature: PositiveFloat = 1.0
+    """Divides the logits, in the sampler and in the trainer."""
+    top_k: PositiveInt | None = None
+    """Sample from this many of the likeliest tokens."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample from the likeliest tokens that hold this much probability, after `top_k`."""
+    cache_gib: PositiveFloat = 2.0
+    """Most memory for the built-in sampler's cache, on each device. Samples wait for room."""
+
+
+class Trainer(Section):
+    backend: Literal["fsdp"] = "fsdp"
+    """`fsdp` trains the transformers model."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Of computation; `auto` is float32 on a CPU, else bfloat16. Master weights are float32."""
+    packing: bool = True
+    """Rows without padding that hold each prompt once. `false` pads every sample to one length."""
+    tokens_per_microbatch: PositiveInt = 4096
+    """Tokens in one forward pass, which bounds memory. A longer sample gets a pass of its own."""
+    recompute: bool = False
+    """Recompute each layer in the backward pass: less memory, about a third more time."""
+
+
+class Optimizer(Section):
+    lr: PositiveFloat = 1e-6
+    """AdamW's peak learning rate."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """After warm-up, `linear` and `cosine` fall towards `min_lr` over `run.steps`."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the rate rises to `lr`."""
+    min_lr: NonNegativeFloat = 0.0
+    """Where a falling schedule ends."""
+    beta1: Beta = 0.9
+    """Decay of the gradient's running mean."""
+    beta2: Beta = 0.999
+    """Decay of the squared gradient's running mean."""
+    eps: PositiveFloat = 1e-8
+    """Added to AdamW's denominator."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Decoupled weight decay. Biases and norms get none."""
+    max_grad_norm: PositiveFloat | None = 1.0
+    """The gradient is scaled down to this norm. `null` leaves it alone."""
+
+    @model_validator(mode="after")
+    def _schedule_is_consistent(self) -> Self:
+        if self.schedule == "constant":
+            self.refuse_changed("min_lr", because="with a constant schedule")
+        if self.min_lr > self.lr:
+            raise ValueError(f"'min_lr' ({self.min_lr}) is above 'lr' ({self.lr})")
+        return self
+
+
+class Validation(Section):
+    every: PositiveInt = 10
+    """Steps between validations. There is always one before the first step and after the last."""
+    rows: PositiveInt = 200
+    """Most rows to validate on. `holdout` takes at most a tenth of a file."""
+
+
+class Run(Section):
+    dir: Text | None = None
+    """The run folder. By default under `runs/`, named for the recipe and its overrides."""
+    steps: NonNegativeInt = 100
+    """Steps to train. A larger number continues a finished run."""
+    seed: NonNegativeInt = 0
+    """Decides data order, sampling and random weights."""
+
+
+class Checkpoint(Section):
+    every: PositiveInt | None = 50
+    """Steps between checkpoints; the last step always has one. `null` saves none."""
+    keep: PositiveInt = 2
+    """How many of the newest checkpoints stay."""
+
+    @model_validator(mode="after")
+    def _keeps_something(self) -> Self:
+        if self.every is None:
+            self.refuse_changed("keep", because="when no checkpoint is saved")
+        return self
+
+
+class Logging(Section):
+    samples: NonNegativeInt = 8
+    """Answers written to `samples.jsonl` on each step and each validation."""
+    tensorboard: bool = False
+    """Write event files to `tensorboard/` in the run folder."""
+    wandb_project: Text | None = None
+    """Log to this Weights & Biases project."""
+
+
+class Recipe(Section):
+    """A whole, validated training job. Make one with `galley.load_recipe`."""
+
+    algorithm: Grpo = Grpo()
+    model: Model
+    data: Data
+    reward: Reward = Reward()
+    rollout: Rollout = Rollout()
+    trainer: Trainer = Trainer()
+    optimizer: Optimizer = Optimizer()
+    validation: Validation = Validation()
+    run: Run = Run()
+    checkpoint: Checkpoint = Checkpoint()
+    logging: Logging = Logging()
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if self.rollout.samples_per_prompt < 2:
+            raise ValueError("GRPO compares answers: rollout.samples_per_prompt must be 2 or more")
+        if self.algorithm.minibatches > self.rollout.prompts_per_step:
+            raise ValueError(
+                f"algorithm.minibatches ({self.algorithm.minibatches}) is above "
+                f"rollout.prompts_per_step ({self.rollout.prompts_per_step}): each needs a prompt"
+            )
+        return self

@@ -1,0 +1,6 @@
+"""Built-in reward functions. Each takes a response and its row, and returns a score."""
+
+from galley.rewards.maths import math_answer
+from galley.rewards.text import exact_match
+
+__all__ = ["exact_match", "math_answer"]

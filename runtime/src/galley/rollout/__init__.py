@@ -1,0 +1,1 @@
+"""Samplers: token ids in, trajectories out."""

@@ -1,0 +1,123 @@
+"""The generation loop of one device: admit, draw, retire, decode."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from galley.model.causal import CausalModel
+from galley.packing.log_probs import scaled_logits
+from galley.platform import Platform
+from galley.platform.segments import Segments
+from galley.rollout.builtin.cache import Cache, CacheShape, fit_cache
+from galley.rollout.builtin.draw import draw
+from galley.rollout.builtin.mixers import DecodeMixer, PrefillMixer
+from galley.rollout.builtin.scheduler import Running, Scheduler
+from galley.rollout.sampler import Request, Sampling, Trajectory
+
+
+@dataclass(frozen=True)
+class Order:
+    requests: Mapping[int, Request]
+    sampling: Sampling
+    policy_version: int
+
+
+class Engine:
+    def __init__(
+        self, model: CausalModel, platform: Platform, cache_bytes: int, prefill_tokens: int
+    ) -> None:
+        self._model, self._platform = model, platform
+        self._cache_bytes, self._prefill_tokens = cache_bytes, prefill_tokens
+        self._device = model.head_weight.device
+        self._probe = Cache(CacheShape(1, 1, 1, 1))
+        self._prefill({0: (0,)}, self._probe)
+
+    @torch.inference_mode()
+    def generate(self, order: Order) -> Iterator[Trajectory]:
+        requests, sampling = order.requests, order.sampling
+        if not requests:
+            return
+        shape = fit_cache(self._probe, requests.values(), sampling.max_new_tokens, self._cache_bytes)
+        cache, scheduler = Cache(shape), Scheduler(requests, shape.prompt_slots, shape.sample_slots)
+        head = self._model.head_weight
+        prompt_hidden = head.new_empty(shape.prompt_slots, head.shape[1])
+        while scheduler.busy:
+            hidden = self._decode(scheduler.batch, requests, cache)
+            to_prefill, joined = scheduler.admit()
+            for prompts in self._prefill_batches(to_prefill, requests):
+                prompt_hidden[list(prompts)] = self._prefill(prompts, cache)
+            if joined:
+                hidden = torch.cat([hidden, prompt_hidden[[s.prompt_slot for s in joined]]])
+
+            batch = scheduler.batch
+            uniforms = torch.tensor([sample.randomness.random() for sample in batch])
+            logits = scaled_logits(self._platform.linear(hidden, head), sampling.temperature or 1.0)
+            drawn = draw(logits, uniforms.to(self._device), sampling)
+            finished = []
+            for slot, sample in enumerate(batch):
+                sample.tokens.append(drawn.tokens[slot])
+                sample.log_probs.append(drawn.log_probs[slot])
+                sample.support.append(drawn.support[slot])
+                stopped = sample.tokens[-1] in sampling.stop_ids
+                if stopped or len(sample.tokens) == sampling.max_new_tokens:
+                    finished.append(slot)
+                    yield _trajectory(sample, stopped, order)
+            longest = max(len(sample.tokens) for sample in batch)
+            cache.move_samples(scheduler.retire(finished), longest)
+
+    def _prefill_batches(
+        self, slots: Mapping[int, int], requests: Mapping[int, Request]
+    ) -> Iterator[dict[int, tuple[int, ...]]]:
+        prompts: dict[int, tuple[int, ...]] = {}
+        tokens = 0
+        for request, slot in slots.items():
+            prompt = requests[request].prompt
+            if prompts and tokens + len(prompt) > self._prefill_tokens:
+                yield prompts
+                prompts, tokens = {}, 0
+            prompts[slot] = prompt
+            tokens += len(prompt)
+        if prompts:
+            yield prompts
+
+    @torch.inference_mode()
+    def _prefill(self, prompts: Mapping[int, tuple[int, ...]], cache: Cache) -> Tensor:
+        """Caches the prompts in their slots, and returns the last hidden state of each."""
+        lengths = tuple(map(len, prompts.values()))
+        segments = Segments(lengths, (None,) * len(lengths), self._device)
+        tokens = torch.tensor([t for prompt in prompts.values() for t in prompt], device=self._device)
+        slots = torch.tensor(list(prompts), device=self._device)
+        mixer = PrefillMixer(self._platform, segments, cache, slots)
+        hidden: Tensor = self._model(tokens, segments.positions, mixer)
+        return hidden[torch.tensor(lengths).cumsum(0) - 1]
+
+    def _decode(self, batch: list[Running], requests: Mapping[int, Request], cache: Cache) -> Tensor:
+        if not batch:
+            return self._model.head_weight[:0]
+        mixer = DecodeMixer(
+            cache,
+            prompt_slots=[sample.prompt_slot for sample in batch],
+            prompt_lengths=[len(requests[sample.request].prompt) for sample in batch],
+            cached_tokens=[len(sample.tokens) - 1 for sample in batch],
+            device=self._device,
+        )
+        tokens = torch.tensor([sample.tokens[-1] for sample in batch], device=self._device)
+        hidden: Tensor = self._model(tokens, mixer.positions, mixer)
+        return hidden
+
+
+def _trajectory(sample: Running, stopped: bool, order: Order) -> Trajectory:
+    return Trajectory(
+        prompt=order.requests[sample.request].prompt,
+        response=np.array(sample.tokens),
+        loss_mask=np.ones(len(sample.tokens), dtype=bool),
+        support=np.array(sample.support) if order.sampling.truncates else None,
+        request=sample.request,
+        index=sample.index,
+        log_probs=np.array(sample.log_probs, dtype=np.float32),
+        stop_reason="stop" if stopped else "length",
+        policy_version=order.policy_version,
+    )

@@ -1,0 +1,77 @@
+"""How tokens see each other while prompts are prefilled and while samples grow."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from galley.packing.mixer import PackedMixer
+from galley.platform import Platform
+from galley.platform.segments import Segments
+from galley.rollout.builtin.cache import Cache
+
+
+class PrefillMixer(PackedMixer):
+    """A packed row of prompts, which leaves what their samples need in the cache."""
+
+    def __init__(self, platform: Platform, segments: Segments, cache: Cache, slots: Tensor) -> None:
+        super().__init__(platform, segments)
+        self._cache, self._token_slots = cache, slots[segments.of_token]
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        for kind, new in (("keys", key), ("values", value)):
+            self._cache.write_prompts((kind, layer), self._token_slots, self.segments.positions, new)
+        return super().attend(layer, query, key, value, scale)
+
+
+class DecodeMixer:
+    """One new token for each sample. A group's queries meet their prompt in one product."""
+
+    def __init__(
+        self,
+        cache: Cache,
+        prompt_slots: Sequence[int],
+        prompt_lengths: Sequence[int],
+        cached_tokens: Sequence[int],
+        device: torch.device,
+    ) -> None:
+        siblings: Counter[int] = Counter()
+        seats = []
+        for slot in prompt_slots:
+            seats.append(siblings[slot])
+            siblings[slot] += 1
+        self._cache = cache
+        self._prompts, self._seats_a_prompt = max(prompt_slots) + 1, max(seats) + 1
+        self._widths = [max(prompt_lengths), max(cached_tokens) + 1]
+        columns = [range(len(seats)), prompt_slots, seats, prompt_lengths, cached_tokens]
+        self._rows, self._slots, self._seats, lengths, self._places = torch.tensor(
+            columns, device=device
+        )
+        self.positions = lengths + self._places
+        in_prompt, in_sample = (torch.arange(width, device=device) for width in self._widths)
+        unseen = torch.cat([in_prompt >= lengths[:, None], in_sample > self._places[:, None]], 1)
+        self._unseen = unseen[:, None, None]
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        prompt_keys, own_keys = self._extend(("keys", layer), key)
+        prompt_values, own_values = self._extend(("values", layer), value)
+        query = (query * scale).unflatten(1, (key.shape[1], -1))
+        scores = torch.cat([self._times_prompt(query, prompt_keys.mT), query @ own_keys.mT], -1)
+        weights = scores.masked_fill_(self._unseen, -torch.inf).softmax(-1, dtype=torch.float32)
+        on_prompt, on_own = weights.to(query.dtype).split(self._widths, -1)
+        return (self._times_prompt(on_prompt, prompt_values) + on_own @ own_values).flatten(1, 2)
+
+    def _extend(self, name: tuple[str, int], new: Tensor) -> tuple[Tensor, Tensor]:
+        own = self._cache.sample_heads[name]
+        own[self._rows, :, self._places] = new
+        prompt = self._cache.prompt_heads[name]
+        return prompt[: self._prompts, :, : self._widths[0]], own[: len(new), :, : self._widths[1]]
+
+    def _times_prompt(self, rows: Tensor, matrices: Tensor) -> Tensor:
+        """Each sample's [heads, group, n] times its prompt's [heads, n, m], which is not copied."""
+        _, heads, group, width = rows.shape
+        seated = rows.new_zeros(self._prompts, heads, self._seats_a_prompt, group, width)
+        seated[self._slots, :, self._seats] = rows
+        product = (seated.flatten(2, 3) @ matrices).view(*seated.shape[:-1], -1)
+        return product[self._slots, :, self._seats]

@@ -1,0 +1,98 @@
+"""The run folder: what lies where, and whether a recipe may continue what is there."""
+
+import shutil
+from dataclasses import asdict, dataclass, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Self
+from uuid import uuid4
+
+from galley.errors import InputError
+from galley.files import read_json, write_json, write_text
+from galley.recipe import Recipe, load_recipe
+from galley.recipe.files import dump_yaml
+from galley.recipe.identity import differences
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """The content of run.json."""
+
+    format: int
+    id: str
+    exported_step: int | None = None
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.recipe_file = path / "recipe.yaml"
+        self.metrics_file = path / "metrics.jsonl"
+        self.samples_file = path / "samples.jsonl"
+        self.checkpoints = path / "checkpoints"
+        self.base_model = path / "base"
+        self.model = path / "model"
+        self._record_file = path / "run.json"
+
+    @classmethod
+    def claim(cls, recipe: Recipe, *, fresh: bool) -> Self:
+        """The folder of this recipe's run. Refuses one that holds anything else."""
+        if recipe.run.dir is None:
+            raise InputError("The recipe has no run.dir.")
+        folder = cls(Path(recipe.run.dir).expanduser())
+        path = folder.path
+        if not folder.exists and path.exists() and (path.is_file() or any(path.iterdir())):
+            raise InputError(f"{path} exists and is not a Galley run. Choose another run.dir.")
+        if fresh and folder.exists:
+            path = path.resolve()
+            path.rename(path.with_name(f"{path.name}.{datetime.now():%Y%m%d-%H%M%S-%f}"))
+        if folder.has_begun:
+            folder._refuse_other_recipe(recipe)
+        elif folder.exists:  # a start that failed may have trimmed another model
+            shutil.rmtree(folder.base_model, ignore_errors=True)
+        else:
+            try:
+                folder.path.mkdir(parents=True, exist_ok=True)
+                write_json(folder._record_file, asdict(RunRecord(FORMAT, uuid4().hex)))
+            except OSError as error:
+                raise InputError(f"run.dir {path} cannot be written: {error.strerror}.") from None
+        return folder
+
+    @property
+    def exists(self) -> bool:
+        return self._record_file.is_file()
+
+    @property
+    def has_begun(self) -> bool:
+        logged = self.metrics_file.is_file() and self.metrics_file.stat().st_size > 0
+        return self.exists and (logged or self.checkpoints.exists() or self.model.exists())
+
+    @property
+    def record(self) -> RunRecord:
+        try:
+            content = read_json(self._record_file)
+            if content["format"] > FORMAT:
+                raise InputError(
+                    f"{self.path} has format {content['format']}, and this Galley reads up to "
+                    f"{FORMAT}. Upgrade Galley."
+                )
+            return RunRecord(**content)
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{self._record_file} is damaged: {error!r}") from None
+
+    def write_recipe(self, recipe: Recipe) -> None:
+        write_text(self.recipe_file, dump_yaml(recipe.model_dump(mode="json")))
+
+    def mark_exported(self, step: int) -> None:
+        write_json(self._record_file, asdict(replace(self.record, exported_step=step)))
+
+    def _refuse_other_recipe(self, recipe: Recipe) -> None:
+        self.record  # noqa: B018 - a newer format is refused before its recipe confuses us
+        if changed := differences(load_recipe(self.recipe_file), recipe):
+            lines = "".join(f"\n  {key}: {old!r} -> {new!r}" for key, (old, new) in changed.items())
+            raise InputError(
+                f"{self.path} holds a run of a different recipe:{lines}\n"
+                "Choose another run.dir, or pass --fresh to set that run aside."
+            )

@@ -1,0 +1,118 @@
+"""Drives an algorithm: resume, step, validate, record, save, export."""
+
+import logging
+import time
+from contextlib import ExitStack
+from dataclasses import asdict
+
+import torch
+
+from galley.algorithms.base import POLICY, Algorithm, Job, Metrics, Report
+from galley.algorithms.grpo import Grpo
+from galley.files import building
+from galley.recipe import Recipe
+from galley.run.checkpoints import Progress, load_checkpoint, save_checkpoint, saved_checkpoints
+from galley.run.display import Display
+from galley.run.folder import RunFolder
+from galley.run.job import open_job
+from galley.run.journal import append_to_journal, rewind_journal
+from galley.run.trackers import open_trackers
+from galley.trainer.schedule import learning_rate
+
+logger = logging.getLogger(__name__)
+
+
+def run_training(recipe: Recipe, folder: RunFolder, display: Display) -> None:
+    with ExitStack() as stack:
+        job = stack.enter_context(open_job(recipe, folder.base_model))
+        display.say(
+            f"Training {recipe.model.path}{' (trimmed)' if recipe.model.trim else ''} with "
+            f"{recipe.algorithm.name.upper()} on {job.workers.platform.name}, in {folder.path}"
+        )
+        algorithm: Algorithm = Grpo(job)
+        step = _resume(job, folder, display)
+        first_step = step + 1 if step else 0
+        folder.write_recipe(recipe)
+        for journal in (folder.metrics_file, folder.samples_file):
+            rewind_journal(journal, first_step)
+        trackers = open_trackers(recipe, folder, first_step, stack)
+
+        steps, warned = max(recipe.run.steps, step), False
+        for step in range(first_step, steps + 1):
+            reports = {"train": _train(job, algorithm, step)} if step else {}
+            if job.validation and (step % recipe.validation.every == 0 or step == steps):
+                reports["val"] = _validate(algorithm, step)
+            if metrics := _record(reports, step, recipe, folder):
+                for track in trackers:
+                    track(step, metrics)
+                display.show_step(step, steps, metrics)
+                warned = warned or _warn_of_no_signal(metrics, recipe)
+            if step and recipe.checkpoint.every and (step % recipe.checkpoint.every == 0 or step == steps):
+                progress = Progress(step, job.stream.position, job.stream.dropped)
+                save_checkpoint(folder.checkpoints, progress, job.trained, recipe.checkpoint.keep)
+
+        policy = job.trained[POLICY]
+        # Rounding to a source's bfloat16 would undo most of a float32 run's small updates.
+        keeps_float32 = steps > 0 and policy.dtype == torch.float32
+        with building(folder.model) as partial:
+            policy.export(partial, torch.float32 if keeps_float32 else None)
+        folder.mark_exported(steps)
+
+
+def _resume(job: Job, folder: RunFolder, display: Display) -> int:
+    checkpoints = saved_checkpoints(folder.checkpoints)
+    if not checkpoints:
+        if folder.has_begun:
+            display.say("The run has no checkpoint, so it starts again from step 0.")
+        return 0
+    progress = load_checkpoint(checkpoints[-1], job.trained)
+    job.stream.position, job.stream.dropped = progress.data_position, progress.dropped_rows
+    display.say(f"Resuming after step {progress.step}.")
+    return progress.step
+
+
+def _train(job: Job, algorithm: Algorithm, step: int) -> Report:
+    started = time.perf_counter()
+    lr = learning_rate(job.recipe.optimizer, step, job.recipe.run.steps)
+    report = algorithm.step(step, lr)
+    report.metrics.update(
+        {
+            "train/lr": lr,
+            "data/epochs": job.stream.epochs,
+            "data/dropped_rows": job.stream.dropped,
+            "time/step": time.perf_counter() - started,
+            "memory/peak_gib": job.workers.platform.peak_memory_bytes() / 2**30,
+        }
+    )
+    return report
+
+
+def _validate(algorithm: Algorithm, step: int) -> Report:
+    started = time.perf_counter()
+    report = algorithm.validate(step)
+    report.metrics["time/validation"] = time.perf_counter() - started
+    return report
+
+
+def _record(reports: dict[str, Report], step: int, recipe: Recipe, folder: RunFolder) -> Metrics:
+    metrics: Metrics = {}
+    for split, report in reports.items():
+        metrics |= report.metrics
+        answers = report.answers[: recipe.logging.samples]
+        records = ({"step": step, "split": split, **asdict(answer)} for answer in answers)
+        append_to_journal(folder.samples_file, records)
+    if metrics:
+        append_to_journal(folder.metrics_file, [{"step": step, **metrics}])
+    return metrics
+
+
+def _warn_of_no_signal(metrics: Metrics, recipe: Recipe) -> bool:
+    starved = metrics.get("train/skipped_groups") == 1 and metrics["train/reward"] <= 0
+    if starved:
+        cut_off = metrics["train/truncated"]
+        hint = f" {cut_off:.0%} were cut off at rollout.max_new_tokens={recipe.rollout.max_new_tokens}."
+        logger.warning(
+            "No answer beat its group, so this step had nothing to learn from.%s",
+            hint if cut_off else "",
+        )
+    return starved

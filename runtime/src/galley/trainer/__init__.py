@@ -1,0 +1,1 @@
+"""Trainers: they score samples and follow a given loss, and know no algorithm."""
