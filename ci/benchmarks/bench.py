@@ -11,11 +11,10 @@ from statistics import median
 from typing import Any
 
 from floor import peak_flops, step_flops
-from workloads import WORKLOADS
-
 from galley.data.sources import open_rows
 from galley.errors import InputError
 from galley.platform.cpu import MMAP_THRESHOLD_BYTES, TRIM_THRESHOLD_BYTES
+from workloads import WORKLOADS
 
 GENERATION_MODES = ("generate", "generate_batch")
 ENVIRONMENT = {
@@ -59,7 +58,9 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--trl-microbatches", nargs="+", type=int, help="sizes to try")
-    parser.add_argument("--trl-modes", nargs="+", choices=GENERATION_MODES, default=GENERATION_MODES)
+    parser.add_argument(
+        "--trl-modes", nargs="+", choices=GENERATION_MODES, default=GENERATION_MODES
+    )
     options = parser.parse_args()
     try:
         gsm8k = open_rows(options.data, validation=False)

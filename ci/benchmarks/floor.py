@@ -4,10 +4,10 @@ import time
 
 import torch
 from transformers import AutoConfig, AutoTokenizer
-from workloads import MODEL
 
 from galley.family import decoder_tensors
 from galley.family.tensors import count_parameters
+from workloads import MODEL
 
 PASSES = 4  # one forward pass to generate; training costs three
 

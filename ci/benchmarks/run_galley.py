@@ -3,9 +3,8 @@
 import sys
 from pathlib import Path
 
-from workloads import LEARNING_RATE, MODEL, WORKLOADS, write_result
-
 import galley
+from workloads import LEARNING_RATE, MODEL, WORKLOADS, write_result
 
 
 def main(name: str, folder: Path) -> None:

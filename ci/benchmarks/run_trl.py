@@ -8,6 +8,7 @@ from typing import Any
 from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
+
 from workloads import LEARNING_RATE, MODEL, WORKLOADS, hashed_reward, write_result
 
 

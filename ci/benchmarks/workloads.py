@@ -27,13 +27,29 @@ class Workload:
     def questions(self, gsm8k: Any, steps: int) -> list[str]:
         """Questions in file order, each behind the same worked examples."""
         examples = [gsm8k[FIRST_EXAMPLE_ROW + i] for i in range(self.worked_examples)]
-        preamble = "".join(f"Question: {e['question']}\nAnswer: {e['answer']}\n\n" for e in examples)
+        preamble = "".join(
+            f"Question: {e['question']}\nAnswer: {e['answer']}\n\n" for e in examples
+        )
         return [preamble + gsm8k[i]["question"] + INSTRUCTION for i in range(self.prompts * steps)]
 
 
 WORKLOADS = {
-    "short": Workload(4, 8, new_tokens=64, worked_examples=0, galley_microbatch_tokens=704, trl_microbatches=(4, 2, 8)),
-    "long": Workload(2, 8, new_tokens=32, worked_examples=3, galley_microbatch_tokens=1088, trl_microbatches=(2, 1, 4)),
+    "short": Workload(
+        4,
+        8,
+        new_tokens=64,
+        worked_examples=0,
+        galley_microbatch_tokens=704,
+        trl_microbatches=(4, 2, 8),
+    ),
+    "long": Workload(
+        2,
+        8,
+        new_tokens=32,
+        worked_examples=3,
+        galley_microbatch_tokens=1088,
+        trl_microbatches=(2, 1, 4),
+    ),
 }
 
 

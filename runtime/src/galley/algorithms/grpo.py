@@ -15,7 +15,9 @@ class Grpo:
     def __init__(self, job: Job) -> None:
         self._settings, self._seed = job.recipe.algorithm, job.recipe.run.seed
         self._policy = job.start_trainer(POLICY)
-        self._reference = job.start_trainer("reference", frozen=True) if self._settings.kl_coef else None
+        self._reference = (
+            job.start_trainer("reference", frozen=True) if self._settings.kl_coef else None
+        )
         self._rollouts = Rollouts(job, self._policy)
 
     def step(self, step: int, lr: float) -> Report:

@@ -50,7 +50,9 @@ class PolicyLoss:
             return (numerator - denominator).clamp(-LARGEST_LOG_RATIO, LARGEST_LOG_RATIO)
 
         advantages = joined([target.advantages for target in self.targets])
-        ratio = log_ratio(log_probs, joined([target.old_log_probs for target in self.targets])).exp()
+        ratio = log_ratio(
+            log_probs, joined([target.old_log_probs for target in self.targets])
+        ).exp()
         plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - clip, 1 + clip)
         terms = {"loss": torch.maximum(plain, clipped), "clip_fraction": (clipped > plain).float()}
         if self.settings.kl_coef:

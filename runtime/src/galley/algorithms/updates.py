@@ -15,7 +15,9 @@ def minibatches(
     """The samples of each update. Groups stay whole, so that they go on sharing their prompt."""
     for epoch in range(epochs):
         for part in np.array_split(permutation(groups, seed, epoch), parts):
-            yield [group * group_size + i for group in sorted(part.tolist()) for i in range(group_size)]
+            yield [
+                group * group_size + i for group in sorted(part.tolist()) for i in range(group_size)
+            ]
 
 
 def mean_of_updates(updates: Sequence[Metrics]) -> Metrics:

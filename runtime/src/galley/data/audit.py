@@ -27,7 +27,9 @@ def audit(train: PromptSet, validation: PromptSet, check: Callable[[Prompt], Non
     too_long = [prompt for prompt in trained + validated if not train.fits(prompt)]
     _warn(too_long, f"Rows longer than {limit}, which are left out")
     first_seen = {prompt.tokens: prompt for prompt in reversed(trained)}
-    _warn([p for p in trained if first_seen[p.tokens] is not p], "Rows that repeat an earlier prompt")
+    _warn(
+        [p for p in trained if first_seen[p.tokens] is not p], "Rows that repeat an earlier prompt"
+    )
     _warn([p for p in validated if p.tokens in first_seen], "Validation rows also in training")
     if train.settings.validation is not None and not validated:
         logger.warning("No validation: fewer than 10 rows are too few to hold one out.")

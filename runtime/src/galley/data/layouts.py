@@ -33,4 +33,6 @@ def _as_messages(value: Any, field: str) -> list[dict[str, Any]]:
 
 
 def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and all(isinstance(value.get(k), str) for k in ("role", "content"))
+    return isinstance(value, dict) and all(
+        isinstance(value.get(k), str) for k in ("role", "content")
+    )

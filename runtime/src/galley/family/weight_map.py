@@ -33,7 +33,9 @@ class WeightMap:
     def locate(self, name: str, shape: tuple[int, ...], stored: Container[str]) -> list[Piece]:
         """Where a tensor lies among the `stored` names; its first form if it lies nowhere."""
         forms = self.forms(name, shape)
-        return next((form for form in forms if any(p.stored_name in stored for p in form)), forms[0])
+        return next(
+            (form for form in forms if any(p.stored_name in stored for p in form)), forms[0]
+        )
 
     def forms(self, name: str, shape: tuple[int, ...]) -> list[list[Piece]]:
         """Each way to store a tensor, the published one first."""

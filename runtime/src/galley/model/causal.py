@@ -35,7 +35,9 @@ class CausalModel(nn.Module):
     def __init__(self, source: SourceModel, platform: Platform) -> None:
         super().__init__()
         AttentionInterface.register(ATTENTION, _attention)
-        config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False).get_text_config()
+        config = AutoConfig.from_pretrained(
+            source.folder, trust_remote_code=False
+        ).get_text_config()
         config.tie_word_embeddings = source.text_config.get("tie_word_embeddings", False)
         with torch.device("meta"):
             whole = AutoModelForCausalLM.from_config(
@@ -70,6 +72,8 @@ class CausalModel(nn.Module):
 
     def forward(self, tokens: Tensor, positions: Tensor, mixer: Mixer) -> Tensor:
         """The final hidden state of each token."""
-        output = self.model(tokens[None], position_ids=positions[None], use_cache=False, mixer=mixer)
+        output = self.model(
+            tokens[None], position_ids=positions[None], use_cache=False, mixer=mixer
+        )
         hidden: Tensor = output.last_hidden_state[0]
         return hidden

@@ -90,7 +90,9 @@ def copy_companions(source: Path, target: Path) -> None:
 def with_dtype(config: Config, dtype: torch.dtype) -> dict[str, Any]:
     """transformers loads a model in the dtype that its config states."""
     name = str(dtype).removeprefix("torch.")
-    updated = {key: value for key, value in config.items() if key != "torch_dtype"} | {"dtype": name}
+    updated = {key: value for key, value in config.items() if key != "torch_dtype"} | {
+        "dtype": name
+    }
     if "text_config" in config:
         updated["text_config"] = with_dtype(config["text_config"], dtype)
     return updated

@@ -118,7 +118,9 @@ class SourceModel:
             if found is None:
                 problems.append(f"{name} is missing")
             elif found.shape != piece.shape:
-                problems.append(f"{name} has the shape {list(found.shape)}, not {list(piece.shape)}")
+                problems.append(
+                    f"{name} has the shape {list(found.shape)}, not {list(piece.shape)}"
+                )
             elif found.dtype not in FLOAT_DTYPES:
                 problems.append(f"{name} is {found.dtype}, and quantised weights cannot be trained")
         if problems:

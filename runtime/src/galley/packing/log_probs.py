@@ -86,7 +86,9 @@ class _ChunkedLogProbs(torch.autograd.Function):
                 grad = logits.softmax(1).mul_(-to_target)
             else:
                 log_probs = logits.log_softmax(1)
-                spread = (log_probs + entropy[rows]).mul_(entropy_grad[rows, None] / ctx.temperature)
+                spread = (log_probs + entropy[rows]).mul_(
+                    entropy_grad[rows, None] / ctx.temperature
+                )
                 grad = log_probs.exp_().mul_(spread.add_(to_target).neg_())
             grad = grad.scatter_add_(1, targets[rows], to_target).to(hidden.dtype)
             hidden_grad[rows] = grad @ weight

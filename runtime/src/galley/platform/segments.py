@@ -77,7 +77,9 @@ class Segments:
         blocks = []
         for _, own in sorted(members.items()):
             parents = [parent for index in own if (parent := self.parents[index]) is not None]
-            blocks.append(Block(self._rectangle(own), self._rectangle(parents) if parents else None))
+            blocks.append(
+                Block(self._rectangle(own), self._rectangle(parents) if parents else None)
+            )
         return blocks
 
     def join(self, rectangles: list[Tensor]) -> Tensor:

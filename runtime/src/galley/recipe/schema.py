@@ -1,4 +1,4 @@
-"""Every recipe key, with its type, default and meaning. docs/recipes.md is generated from here."""
+"""Every recipe key, with its type, default and meaning. docs/keys.md is generated from here."""
 
 import re
 from typing import Annotated, Any, Literal, Self

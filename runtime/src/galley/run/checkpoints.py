@@ -24,7 +24,9 @@ def saved_checkpoints(folder: Path) -> list[Path]:
     return sorted(numbered, key=lambda path: int(path.name[5:]))
 
 
-def save_checkpoint(folder: Path, progress: Progress, trainers: Mapping[str, Trainer], keep: int) -> None:
+def save_checkpoint(
+    folder: Path, progress: Progress, trainers: Mapping[str, Trainer], keep: int
+) -> None:
     with building(folder / f"step-{progress.step:06d}") as partial:
         for role, trainer in trainers.items():
             trainer.save(partial / role)

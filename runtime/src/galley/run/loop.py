@@ -47,7 +47,11 @@ def run_training(recipe: Recipe, folder: RunFolder, display: Display) -> None:
                     track(step, metrics)
                 display.show_step(step, steps, metrics)
                 warned = warned or _warn_of_no_signal(metrics, recipe)
-            if step and recipe.checkpoint.every and (step % recipe.checkpoint.every == 0 or step == steps):
+            if (
+                step
+                and recipe.checkpoint.every
+                and (step % recipe.checkpoint.every == 0 or step == steps)
+            ):
                 progress = Progress(step, job.stream.position, job.stream.dropped)
                 save_checkpoint(folder.checkpoints, progress, job.trained, recipe.checkpoint.keep)
 

@@ -18,7 +18,9 @@ def check_trackers(recipe: Recipe) -> None:
         require_extra("wandb", "wandb", "logging.wandb_project")
 
 
-def open_trackers(recipe: Recipe, folder: RunFolder, first_step: int, stack: ExitStack) -> list[Tracker]:
+def open_trackers(
+    recipe: Recipe, folder: RunFolder, first_step: int, stack: ExitStack
+) -> list[Tracker]:
     trackers = []
     if recipe.logging.tensorboard:
         trackers.append(_tensorboard(folder, first_step, stack))

@@ -70,7 +70,9 @@ class Trainer:
 
     def _compute(self, samples: Sequence[Sample], loss: Loss | None) -> Outcome:
         settings = self.spec.settings
-        divide, build = (packed_microbatches, pack) if settings.packing else (padded_microbatches, pad)
+        divide, build = (
+            (packed_microbatches, pack) if settings.packing else (padded_microbatches, pad)
+        )
         microbatches = [
             Microbatch(indices, build([samples[i] for i in indices]), loss and loss.select(indices))
             for indices in divide(samples, settings.tokens_per_microbatch)

@@ -12,5 +12,7 @@ def learning_rate(optimizer: Optimizer, step: int, steps: int) -> float:
     if optimizer.schedule == "constant":
         return optimizer.lr
     progress = (step - 1 - optimizer.warmup_steps) / (steps - optimizer.warmup_steps)
-    left = 1 - progress if optimizer.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
+    left = (
+        1 - progress if optimizer.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
+    )
     return optimizer.min_lr + (optimizer.lr - optimizer.min_lr) * left

@@ -32,12 +32,18 @@ class Cache:
         """By kind (keys or values) and layer: [slots, heads, tokens, dim]."""
         self.sample_heads: dict[tuple[str, int], Tensor] = {}
 
-    def write_prompts(self, name: tuple[str, int], slots: Tensor, places: Tensor, new: Tensor) -> None:
+    def write_prompts(
+        self, name: tuple[str, int], slots: Tensor, places: Tensor, new: Tensor
+    ) -> None:
         if name not in self.prompt_heads:
             shape, (_, heads, dim) = self.shape, new.shape
             # Zeros, since a masked NaN in unused memory would still spoil a product.
-            self.prompt_heads[name] = new.new_zeros(shape.prompt_slots, heads, shape.prompt_tokens, dim)
-            self.sample_heads[name] = new.new_zeros(shape.sample_slots, heads, shape.sample_tokens, dim)
+            self.prompt_heads[name] = new.new_zeros(
+                shape.prompt_slots, heads, shape.prompt_tokens, dim
+            )
+            self.sample_heads[name] = new.new_zeros(
+                shape.sample_slots, heads, shape.sample_tokens, dim
+            )
         self.prompt_heads[name][slots, :, places] = new
 
     def move_samples(self, moves: Mapping[int, int], tokens: int) -> None:
@@ -53,7 +59,9 @@ class Cache:
         return token_bytes * tokens
 
 
-def fit_cache(probe: Cache, requests: Collection[Request], new_tokens: int, budget: int) -> CacheShape:
+def fit_cache(
+    probe: Cache, requests: Collection[Request], new_tokens: int, budget: int
+) -> CacheShape:
     """The shape with the most samples that stays within `budget` bytes."""
     longest_prompt = max(len(request.prompt) for request in requests)
     smallest_group = min(request.samples for request in requests)

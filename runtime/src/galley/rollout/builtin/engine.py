@@ -40,7 +40,9 @@ class Engine:
         requests, sampling = order.requests, order.sampling
         if not requests:
             return
-        shape = fit_cache(self._probe, requests.values(), sampling.max_new_tokens, self._cache_bytes)
+        shape = fit_cache(
+            self._probe, requests.values(), sampling.max_new_tokens, self._cache_bytes
+        )
         cache, scheduler = Cache(shape), Scheduler(requests, shape.prompt_slots, shape.sample_slots)
         head = self._model.head_weight
         prompt_hidden = head.new_empty(shape.prompt_slots, head.shape[1])
@@ -88,13 +90,17 @@ class Engine:
         """Caches the prompts in their slots, and returns the last hidden state of each."""
         lengths = tuple(map(len, prompts.values()))
         segments = Segments(lengths, (None,) * len(lengths), self._device)
-        tokens = torch.tensor([t for prompt in prompts.values() for t in prompt], device=self._device)
+        tokens = torch.tensor(
+            [t for prompt in prompts.values() for t in prompt], device=self._device
+        )
         slots = torch.tensor(list(prompts), device=self._device)
         mixer = PrefillMixer(self._platform, segments, cache, slots)
         hidden: Tensor = self._model(tokens, segments.positions, mixer)
         return hidden[torch.tensor(lengths).cumsum(0) - 1]
 
-    def _decode(self, batch: list[Running], requests: Mapping[int, Request], cache: Cache) -> Tensor:
+    def _decode(
+        self, batch: list[Running], requests: Mapping[int, Request], cache: Cache
+    ) -> Tensor:
         if not batch:
             return self._model.head_weight[:0]
         mixer = DecodeMixer(

@@ -21,7 +21,9 @@ class PrefillMixer(PackedMixer):
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         for kind, new in (("keys", key), ("values", value)):
-            self._cache.write_prompts((kind, layer), self._token_slots, self.segments.positions, new)
+            self._cache.write_prompts(
+                (kind, layer), self._token_slots, self.segments.positions, new
+            )
         return super().attend(layer, query, key, value, scale)
 
 

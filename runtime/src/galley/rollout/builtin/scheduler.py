@@ -26,7 +26,9 @@ class Running:
 class Scheduler:
     """A sample's place in `batch` is its cache slot; a prompt keeps one until its group ends."""
 
-    def __init__(self, requests: Mapping[int, Request], prompt_slots: int, sample_slots: int) -> None:
+    def __init__(
+        self, requests: Mapping[int, Request], prompt_slots: int, sample_slots: int
+    ) -> None:
         self.batch: list[Running] = []
         self._requests = requests
         self._waiting = deque((key, i) for key, r in requests.items() for i in range(r.samples))

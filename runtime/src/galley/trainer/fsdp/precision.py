@@ -21,7 +21,9 @@ def lower_precision(model: nn.Module, dtype: torch.dtype, trainable: bool) -> di
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:
     assert parameter.grad is not None
-    master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
+    master.grad = (
+        parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
+    )
     parameter.grad = None
 
 

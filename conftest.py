@@ -1,0 +1,14 @@
+import os
+
+# Tests contact nothing, and each takes one core so that they can run side by side.
+os.environ.update(
+    DO_NOT_TRACK="1",
+    GALLEY_PLATFORM="cpu",
+    GLOO_SOCKET_IFNAME="lo",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_MODE="offline",
+)
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"

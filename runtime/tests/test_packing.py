@@ -1,0 +1,66 @@
+import pytest
+import torch
+
+from galley.packing import log_probs
+from galley.packing.batch import pack
+from galley.packing.microbatches import packed_microbatches, padded_microbatches
+from support.models import make_samples
+
+
+def test_a_prompt_is_stored_once_and_positions_continue_it():
+    samples = make_samples([3], [3, 1, 2])
+    batch = pack(samples)
+    first, _, third = (sample.response.tolist() for sample in samples)
+    assert batch.tokens.tolist() == [*samples[0].prompt, *first[:2], third[0]]
+    assert batch.segments.positions.tolist() == [0, 1, 2, 3, 4, 3]
+    assert batch.segments.parents == (None, 0, 0)
+
+
+@pytest.mark.parametrize("budget", [1, 50, 75, 128, 10_000])
+def test_microbatches_hold_each_sample_once_within_the_budget(budget):
+    samples = make_samples()
+    for divide in (packed_microbatches, padded_microbatches):
+        assert sorted(i for part in divide(samples, budget) for i in part) == list(range(12))
+    for part in packed_microbatches(samples, budget):
+        batch = pack([samples[i] for i in part])
+        assert len(batch.tokens) <= budget or len(batch.segments.lengths) <= 2
+
+
+def test_a_group_is_split_only_when_it_does_not_fit():
+    samples = make_samples([40], [31, 31, 31, 31])
+    assert packed_microbatches(samples, 160) == [[0, 1, 2, 3]]
+    assert packed_microbatches(samples, 100) == [[0, 1], [2, 3]]
+
+
+@pytest.mark.parametrize("truncated", [False, True])
+@pytest.mark.parametrize("scale", [1, 30])
+def test_chunked_log_probs_equal_plain_ones_in_value_and_gradient(scale, truncated, monkeypatch):
+    monkeypatch.setattr(log_probs, "CHUNK_ELEMENTS", 101 * 7)
+    torch.manual_seed(0)
+    hidden, weight = (torch.randn(23, 8) * scale).requires_grad_(), torch.randn(101, 8)
+    weight.requires_grad_()
+    targets, mix = torch.randint(101, (23,)), torch.randn(2, 23)
+    support = torch.randint(1, 30, (23,)) if truncated else None
+
+    logits = hidden.double() @ weight.double().T / 0.7
+    if truncated:
+        outside = logits.argsort(descending=True).argsort() >= support[:, None]
+        outside[range(23), targets] = False
+        logits = logits.masked_fill(outside, -1e9)
+    distribution = torch.distributions.Categorical(logits=logits)
+    expected = torch.stack([distribution.log_prob(targets), distribution.entropy()])
+    actual = torch.stack(log_probs.token_log_probs(hidden, weight, targets, support, 0.7))
+
+    def with_gradients(values):
+        return [values, *torch.autograd.grad((values * mix).sum(), [hidden, weight])]
+
+    for ours, theirs in zip(with_gradients(actual), with_gradients(expected), strict=True):
+        assert (ours - theirs).abs().max() <= 1e-5 * theirs.abs().max()
+
+
+def test_no_tokens_by_vocabulary_matrix_is_kept_for_the_backward_pass():
+    hidden, weight = torch.randn(500, 4, requires_grad=True), torch.randn(300, 4)
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), lambda t: t):
+        log_probs.token_log_probs(hidden, weight, torch.randint(300, (500,)), None, 1.0)
+    assert max(sizes) == hidden.numel()

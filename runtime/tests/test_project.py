@@ -1,0 +1,28 @@
+"""Rules about the source tree itself."""
+
+import re
+from pathlib import Path
+
+import galley
+from galley.recipe.reference import key_reference
+
+SOURCE = Path(galley.__file__).parent
+ROOT = Path(__file__).parents[2]
+
+
+def files_matching(pattern):
+    files = SOURCE.rglob("*.py")
+    return {str(f.relative_to(SOURCE)) for f in files if re.search(pattern, f.read_text(), re.I)}
+
+
+def test_only_the_platform_names_a_vendor():
+    naming = files_matching(r"\b(cuda|npu|nccl|hccl)\b")
+    assert {name.split("/")[0] for name in naming} == {"platform"}
+
+
+def test_no_runtime_file_names_a_model():
+    assert not files_matching("qwen|smollm")
+
+
+def test_the_key_reference_is_current():
+    assert key_reference() == (ROOT / "docs/keys.md").read_text(), "run: hatch run keys"

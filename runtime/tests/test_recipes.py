@@ -1,0 +1,121 @@
+import subprocess
+import sys
+
+import pydantic
+import pytest
+
+from galley import InputError, load_recipe
+from galley.recipe.files import dump_yaml, shipped_recipes
+from support.runs import cli
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_shipped_recipe_loads_and_survives_being_written(name, tmp_path):
+    recipe = load_recipe(name)
+    (tmp_path / "resolved.yaml").write_text(dump_yaml(recipe.model_dump(mode="json")))
+    assert load_recipe(tmp_path / "resolved.yaml") == recipe
+
+
+def test_child_overrides_its_parent_from_another_package(tmp_path):
+    (tmp_path / "a.yaml").write_text("extends: qwen3/tiny\noptimizer: {lr: 3e-4, beta1: 0.5}")
+    (tmp_path / "b.yaml").write_text("extends: a\noptimizer: {beta1: 0.6}\nrun: {steps: 7}")
+    recipe = load_recipe(tmp_path / "b.yaml", ["run.steps=9", "model.trim=null"])
+    assert (recipe.optimizer.lr, recipe.optimizer.beta1, recipe.run.steps) == (3e-4, 0.6, 9)
+    assert (recipe.model.path, recipe.model.trim) == ("Qwen/Qwen3-0.6B", None)
+
+
+def test_paths_are_relative_to_the_file_that_sets_them(tmp_path):
+    (tmp_path / "rows.jsonl").touch()
+    (tmp_path / "score.py").touch()
+    (tmp_path / "addition").mkdir()
+    (tmp_path / "r.yaml").write_text(
+        "extends: qwen3/tiny\ndata: {train: rows.jsonl, validation: addition}\n"
+        "reward: {function: 'score.py:judge'}"
+    )
+    recipe = load_recipe(tmp_path / "r.yaml")
+    assert recipe.data.train == str(tmp_path / "rows.jsonl")
+    assert recipe.data.validation == "addition"
+    assert recipe.reward.function == f"{tmp_path}/score.py:judge"
+
+
+def test_recipe_is_frozen():
+    with pytest.raises(pydantic.ValidationError):
+        load_recipe("quickstart").optimizer.lr = 1.0
+
+
+def test_prose_in_an_override_stays_as_typed():
+    recipe = load_recipe("quickstart", ["data.system_prompt=Answer: after #### x=1"])
+    assert recipe.data.system_prompt == "Answer: after #### x=1"
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ("rollout.temprature=1", "rollout.temprature: unknown key. Did you mean 'rollout.temperat"),
+        ("optimiser.lr=1", "Did you mean 'optimizer'?"),
+        ("trainer.lr=1", "Did you mean 'optimizer.lr'?"),
+        ("optimizer.schedule=cosin", "Did you mean 'cosine'?"),
+        ("optimizer.lr=-1", "optimizer.lr: should be greater than 0, not -1"),
+        ("optimizer.lr=.nan", "optimizer.lr: should be a finite number"),
+        ("run.steps=true", "run.steps: should be a valid integer, not True"),
+        ("rollout=3", "rollout: this is a section of keys"),
+        ("optimizer.min_lr=1e-9", "'min_lr' has no effect with a constant schedule"),
+        ("rollout.samples_per_prompt=1", "must be 2 or more"),
+        ("algorithm.minibatches=9", "each needs a prompt"),
+        ("steps", "Write key=value"),
+    ],
+)
+def test_bad_override_is_explained(override, expected):
+    with pytest.raises(InputError) as error:
+        load_recipe("quickstart", [override])
+    assert expected in str(error.value)
+
+
+def test_error_names_the_ancestor_that_holds_the_key(tmp_path):
+    (tmp_path / "parent.yaml").write_text("extends: quickstart\nrun: {stepz: 3}")
+    (tmp_path / "child.yaml").write_text("extends: parent.yaml\nrun: {seed: 3}")
+    with pytest.raises(InputError, match=r"parent.yaml: run.stepz: .* 'run.steps'"):
+        load_recipe(tmp_path / "child.yaml")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("extends: r.yaml", "in a circle"),
+        ("extends: smollm2/quikstart", "Did you mean 'smollm2/quickstart'"),
+        ("extends: tiny", "Several recipes are named 'tiny'"),
+        ("run: {steps: 1}\nrun: {seed: 1}", "duplicate key"),
+        ("- a list", "must hold sections"),
+        ("model: {path: x}", "data: this key is required"),
+    ],
+)
+def test_bad_file_is_explained(text, expected, tmp_path):
+    (tmp_path / "r.yaml").write_text(text)
+    with pytest.raises(InputError, match=expected):
+        load_recipe(tmp_path / "r.yaml")
+
+
+def test_only_overrides_that_matter_get_a_run_folder_of_their_own():
+    def folder(*overrides):
+        return load_recipe("quickstart", overrides).run.dir
+
+    assert folder() == folder("run.steps=99", "checkpoint.keep=1") == "runs/smollm2-quickstart"
+    assert len({folder(), folder("run.seed=1"), folder("run.seed=2")}) == 3
+
+
+def test_bad_key_is_found_before_anything_heavy_is_imported():
+    program = (
+        "import sys, galley.cli\n"
+        "sys.argv = ['galley', 'train', 'quickstart', 'run.stepz=1']\n"
+        "try: galley.cli.main()\n"
+        "finally: print({'torch', 'transformers', 'numpy', 'datasets'} & set(sys.modules))"
+    )
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (run.returncode, run.stdout) == (2, "set()\n")
+    assert run.stderr.startswith("Error: the command line: run.stepz")
+
+
+def test_recipes_list_shows_every_family():
+    assert [line.split()[0] for line in cli("recipes", "list").stdout.splitlines()] == list(
+        shipped_recipes()
+    )

@@ -1,0 +1,134 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+from galley import InputError
+from galley.rollout.builtin import engine
+from galley.rollout.builtin.sampler import BuiltinSampler
+from galley.rollout.sampler import Request, Sampling
+from support.models import make_samples, padded_log_probs, plain_model, start_trainer
+
+STOPS = frozenset(range(0, 273, 9))
+PROMPTS = [sample.prompt for sample in make_samples([1, 5, 33, 18, 3], [1])]
+BYTES_A_TOKEN = 2 * 2 * 2 * 16 * 4  # layers, keys and values, heads, dim, float32
+
+
+def generate(checkpoint, sampling, *, samples=4, seed=0, cache_gib=1.0, prompts=PROMPTS):
+    workers, trainer = start_trainer(checkpoint, temperature=sampling.temperature or 1.0)
+    sampler = BuiltinSampler(workers, trainer, cache_gib)
+    requests = [Request(prompt, samples, 100 * seed + i) for i, prompt in enumerate(prompts)]
+    return trainer, list(sampler.generate(requests, sampling))
+
+
+def responses(trajectories):
+    return {(t.request, t.index): t.response.tolist() for t in trajectories}
+
+
+def largest_error(trajectories, log_probs):
+    sampled = np.concatenate([trajectory.log_probs for trajectory in trajectories])
+    return np.abs(torch.cat(log_probs).detach().numpy() - sampled).max()
+
+
+def test_log_probs_equal_transformers(checkpoint):
+    _, trajectories = generate(checkpoint, Sampling(20, STOPS, temperature=0.7))
+    expected = padded_log_probs(plain_model(checkpoint), trajectories, 0.7)
+    assert largest_error(trajectories, expected) < 2e-5
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"top_k": 5},
+        {"top_p": 0.6},
+        {"top_k": 20, "top_p": 0.9, "temperature": 1.3},
+        {"top_k": 999},
+    ],
+    ids=str,
+)
+def test_trainer_scores_the_distribution_that_was_sampled(checkpoint, settings):
+    trainer, trajectories = generate(checkpoint, Sampling(20, STOPS, **settings))
+    assert largest_error(trajectories, trainer.score(trajectories).outputs) < 2e-5
+
+
+def test_tokens_follow_the_distribution_that_transformers_truncates(checkpoint):
+    sampling = Sampling(1, STOPS, temperature=0.7, top_k=12, top_p=0.8)
+    _, trajectories = generate(checkpoint, sampling, samples=4000, prompts=PROMPTS[1:2])
+    logits = plain_model(checkpoint)(torch.tensor(PROMPTS[1:2])).logits[:, -1].detach() / 0.7
+    expected = TopPLogitsWarper(0.8)(None, TopKLogitsWarper(12)(None, logits))[0].softmax(0)
+    counts = Counter(int(trajectory.response[0]) for trajectory in trajectories)
+    assert sorted(counts) == expected.nonzero()[:, 0].tolist()
+    assert max(abs(count / 4000 - expected[token]) for token, count in counts.items()) < 0.025
+
+
+def test_greedy_equals_transformers_generate(checkpoint):
+    _, trajectories = generate(checkpoint, Sampling(12, STOPS, temperature=0.0), samples=1)
+    model = plain_model(checkpoint)
+    for t in trajectories:
+        prompt = torch.tensor([t.prompt])
+        expected = model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=12,
+            eos_token_id=list(STOPS),
+        )
+        assert t.response.tolist() == expected[0, len(t.prompt) :].tolist()
+
+
+def test_every_stop_token_ends_a_response_and_is_trained(checkpoint):
+    _, trajectories = generate(checkpoint, Sampling(10, STOPS), samples=16)
+    for t in trajectories:
+        assert not STOPS & set(t.response[:-1])
+        assert t.stop_reason == ("stop" if t.response[-1] in STOPS else "length")
+        assert t.stop_reason == "stop" or len(t.response) == 10
+        assert t.loss_mask.all()
+    assert len({t.response[-1] for t in trajectories if t.stop_reason == "stop"}) > 5
+    lengths = [len(t.response) for t in trajectories]
+    assert lengths == sorted(lengths), "each is yielded as it finishes"
+
+
+def test_one_seed_repeats_and_others_differ(checkpoint):
+    first, again, other = (
+        responses(generate(checkpoint, Sampling(8, frozenset()), seed=seed)[1])
+        for seed in (0, 0, 1)
+    )
+    assert first == again
+    assert len({tuple(tokens) for tokens in [*first.values(), *other.values()]}) == 40
+
+
+@pytest.mark.parametrize("cached_tokens", [52, 170, 330])
+def test_a_small_cache_gives_the_same_samples(checkpoint, cached_tokens, monkeypatch):
+    sampling, budget = Sampling(20, STOPS), cached_tokens * BYTES_A_TOKEN
+    _, roomy = generate(checkpoint, sampling)
+    caches, prefilled, batches = [], [], []
+    prefill, decode = engine.Engine._prefill, engine.Engine._decode
+
+    def watched_prefill(self, prompts, cache):
+        caches.append(cache)
+        prefilled.extend(prompts.values())
+        return prefill(self, prompts, cache)
+
+    def watched_decode(self, batch, *rest):
+        batches.append([len(sample.tokens) for sample in batch])
+        return decode(self, batch, *rest)
+
+    monkeypatch.setattr(engine.Engine, "_prefill", watched_prefill)
+    monkeypatch.setattr(engine.Engine, "_decode", watched_decode)
+    trainer, cramped = generate(checkpoint, sampling, cache_gib=budget / 2**30)
+
+    assert responses(cramped) == responses(roomy)
+    assert largest_error(cramped, trainer.score(cramped).outputs) < 2e-5
+    held = [*caches[-1].prompt_heads.values(), *caches[-1].sample_heads.values()]
+    assert sum(tensor.nbytes for tensor in held) <= budget
+    assert prefilled[1:] == PROMPTS, "each prompt once, after the probe"
+    assert sum(map(len, batches)) == sum(t.own_tokens for t in cramped), "finished samples leave"
+    if cached_tokens > 52:
+        assert any(len(set(ages)) > 1 for ages in batches), "waiting samples join running ones"
+
+
+def test_a_cache_too_small_for_one_sample_is_refused(checkpoint):
+    with pytest.raises(InputError, match=r"rollout\.cache_gib"):
+        generate(checkpoint, Sampling(20, STOPS), cache_gib=51 * BYTES_A_TOKEN / 2**30)

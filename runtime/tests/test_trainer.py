@@ -1,0 +1,141 @@
+import pytest
+import torch
+
+from galley.algorithms.policy_loss import PolicyLoss, PolicyTarget
+from galley.recipe.schema import Grpo, Optimizer
+from galley.trainer.schedule import learning_rate
+from support.models import (
+    make_samples,
+    padded_log_probs,
+    plain_gradients,
+    plain_model,
+    start_trainer,
+    worst_relative_error,
+)
+
+
+def reinforce(samples):
+    targets = [
+        PolicyTarget(torch.full((sample.scored_tokens,), index % 3 - 0.7))
+        for index, sample in enumerate(samples)
+    ]
+    return PolicyLoss(Grpo(), targets, sum(sample.scored_tokens for sample in samples))
+
+
+def plain_backward(model, samples):
+    loss = reinforce(samples)
+    advantages = torch.cat([target.advantages for target in loss.targets])
+    (-(advantages * torch.cat(padded_log_probs(model, samples))).mean()).backward()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"tokens_per_microbatch": 1},
+        {"tokens_per_microbatch": 90},
+        {"packing": False, "tokens_per_microbatch": 200},
+        {"recompute": True},
+    ],
+    ids=str,
+)
+def test_loss_and_gradient_equal_a_plain_padded_computation(checkpoint, settings):
+    samples, model = make_samples(), plain_model(checkpoint)
+    log_probs = padded_log_probs(model, samples, temperature=0.7)
+    torch.manual_seed(1)
+    targets = [
+        PolicyTarget(
+            torch.randn(len(row)), *(row.detach() + 0.3 * torch.randn(2, len(row))).float()
+        )
+        for row in log_probs
+    ]
+    terms, clipped = [], 0
+    for row, target in zip(log_probs, targets, strict=True):
+        columns = (target.advantages, target.old_log_probs, target.reference_log_probs)
+        for now, advantage, old, reference in zip(
+            row, *map(torch.Tensor.double, columns), strict=True
+        ):
+            ratio = (now - old).exp()
+            if (ratio > 1.2 and advantage > 0) or (ratio < 0.8 and advantage < 0):
+                ratio, clipped = (1.2 if advantage > 0 else 0.8), clipped + 1
+            kl = (reference - now).exp() - (reference - now) - 1
+            terms.append(-ratio * advantage + 0.1 * kl)
+    expected = torch.stack(terms).mean()
+    expected.backward()
+
+    _, trainer = start_trainer(checkpoint, temperature=0.7, **settings)
+    outcome = trainer.accumulate(samples, PolicyLoss(Grpo(kl_coef=0.1), targets, len(terms)))
+    assert outcome.sums["loss"] == pytest.approx(expected.item(), rel=1e-5)
+    assert outcome.sums["clip_fraction"] == pytest.approx(clipped / len(terms))
+    assert clipped > 20
+    assert worst_relative_error(trainer.gradients(), plain_gradients(model)) < 1e-4
+
+
+def test_recomputation_keeps_fewer_activations(checkpoint):
+    def saved_elements(recompute):
+        _, trainer = start_trainer(checkpoint, recompute=recompute)
+        samples, sizes = make_samples(), []
+
+        def note(tensor):
+            sizes.append(tensor.numel())
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            trainer.accumulate(samples, reinforce(samples))
+        return sum(sizes)
+
+    assert saved_elements(True) < saved_elements(False) / 4
+
+
+def test_steps_equal_torch_adamw_with_clipping_and_an_empty_step(checkpoint):
+    settings = {"beta1": 0.8, "beta2": 0.9, "eps": 1e-3, "weight_decay": 0.1, "max_grad_norm": 0.05}
+    _, trainer = start_trainer(checkpoint, settings)
+    model, samples = plain_model(checkpoint), make_samples()
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim == dims], "weight_decay": decay}
+        for dims, decay in ((2, 0.1), (1, 0.0))
+    ]
+    adamw = torch.optim.AdamW(groups, lr=0.01, betas=(0.8, 0.9), eps=1e-3)
+    for has_gradient in (True, False, True):
+        adamw.zero_grad(set_to_none=False)
+        if has_gradient:
+            plain_backward(model, samples)
+            trainer.accumulate(samples, reinforce(samples))
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.05).item()
+        assert (norm > 0.05) == has_gradient
+        adamw.step()
+        assert trainer.step(0.01) == pytest.approx(norm, rel=1e-4)
+    assert worst_relative_error(trainer.weights(), dict(model.named_parameters())) < 1e-5
+
+
+def test_bfloat16_updates_of_1e_6_reach_float32_masters(checkpoint):
+    _, trainer = start_trainer(checkpoint, dtype="bfloat16", tokens_per_microbatch=90)
+    model, samples, before = plain_model(checkpoint), make_samples(), trainer.weights()
+    plain_backward(model, samples)
+    trainer.accumulate(samples, reinforce(samples))
+    assert 1e-4 < worst_relative_error(trainer.gradients(), plain_gradients(model)) < 0.1
+    trainer.step(1e-6)
+    for name, weight in trainer.weights().items():
+        assert (weight - before[name]).abs().median() == pytest.approx(1e-6, rel=0.1)
+
+
+def test_bfloat16_model_follows_its_masters(checkpoint):
+    _, trainer = start_trainer(checkpoint, dtype="bfloat16")
+    samples = make_samples()
+    before = trainer.accumulate(samples, reinforce(samples)).outputs
+    trainer.step(0.01)
+    assert (torch.cat(trainer.score(samples).outputs) - torch.cat(before)).abs().max() > 0.1
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [
+        ({}, [0.5, 1, 1, 1, 1, 1]),
+        ({"schedule": "linear", "min_lr": 0.2}, [0.5, 1, 1, 0.8, 0.6, 0.4]),
+        ({"schedule": "cosine"}, [0.5, 1, 1, 0.853553, 0.5, 0.146447]),
+    ],
+)
+def test_learning_rates(schedule, expected):
+    optimizer = Optimizer(lr=1.0, warmup_steps=2, **schedule)
+    rates = [learning_rate(optimizer, step, 6) for step in range(1, 7)]
+    assert rates == pytest.approx(expected, abs=1e-6)
