@@ -14,8 +14,10 @@ from floor import peak_flops, step_flops
 from galley.data.sources import open_rows
 from galley.errors import InputError
 from galley.platform.cpu import MMAP_THRESHOLD_BYTES, TRIM_THRESHOLD_BYTES
+from sharing import compare_sharing
 from workloads import WORKLOADS
 
+ALL_WORKLOADS = (*WORKLOADS, "sharing")
 GENERATION_MODES = ("generate", "generate_batch")
 ENVIRONMENT = {
     "GALLEY_PLATFORM": "cpu",
@@ -55,13 +57,17 @@ def fastest_trl(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="openai/gsm8k:main", help="GSM8K's training set")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=ALL_WORKLOADS, default=ALL_WORKLOADS)
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--trl-microbatches", nargs="+", type=int, help="sizes to try")
     parser.add_argument(
         "--trl-modes", nargs="+", choices=GENERATION_MODES, default=GENERATION_MODES
     )
     options = parser.parse_args()
+    if "sharing" in options.workloads:
+        compare_sharing(options.steps)
+    if not (beside_trl := [name for name in options.workloads if name in WORKLOADS]):
+        return
     try:
         gsm8k = open_rows(options.data, validation=False)
     except InputError as error:
@@ -69,7 +75,7 @@ def main() -> None:
 
     flops = peak_flops()
     print(f"{os.cpu_count()} cores reach {flops / 1e9:.0f} GFLOP/s in float32")
-    for name in options.workloads:
+    for name in beside_trl:
         print(name, flush=True)
         questions = WORKLOADS[name].questions(gsm8k, options.steps)
         ours = measure("galley", name, questions)

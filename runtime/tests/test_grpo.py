@@ -5,13 +5,16 @@ import numpy as np
 import pytest
 import torch
 
+import galley
 from galley.algorithms.advantages import group_advantages
 from galley.algorithms.grpo import Grpo
 from galley.algorithms.mismatch import sampler_mismatch
+from galley.family.discovery import installed_families
 from galley.rollout.sampler import Trajectory
 from galley.run.job import open_job
+from galley.testing.reference import plain_gradients, plain_model, worst_relative_error
 from galley.trainer.driver import Trainer
-from support.models import padded_log_probs, plain_gradients, plain_model, worst_relative_error
+from support.models import padded_log_probs
 from support.runs import SMALL, small_recipe, train
 
 REWARDS = SMALL[0].removesuffix("varied")
@@ -139,3 +142,10 @@ def test_a_rollout_from_stale_weights_raises_the_alarm(tmp_path):
         rollout = grpo._rollouts.collect(1)
         alarms = [grpo.update(rollout, step, 1e-3)["train/mismatch_alarm"] for step in (1, 2)]
     assert alarms == [0, 1]
+
+
+@pytest.mark.parametrize("family", installed_families())
+def test_tiny_learns_from_chance(family, tmp_path):
+    metrics = galley.train(galley.load_recipe(f"{family}/tiny", [f"run.dir={tmp_path}"])).metrics
+    assert metrics[0]["val/accuracy"] <= 0.15
+    assert metrics[-1]["val/accuracy"] >= 0.8

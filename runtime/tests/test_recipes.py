@@ -119,3 +119,12 @@ def test_recipes_list_shows_every_family():
     assert [line.split()[0] for line in cli("recipes", "list").stdout.splitlines()] == list(
         shipped_recipes()
     )
+
+
+def test_naming_another_model_drops_an_inherited_trim():
+    assert load_recipe("qwen3/tiny", ["model.path=Qwen/Qwen3-4B"]).model.trim is None
+    for overrides in (
+        ["model.path=a/b", "model.trim.layers=2"],
+        ["model.trim.layers=2", "model.path=a/b"],
+    ):
+        assert load_recipe("qwen3/tiny", overrides).model.trim.layers == 2

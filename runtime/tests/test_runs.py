@@ -2,12 +2,15 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from galley import InputError
 from galley.algorithms.grpo import Grpo
+from galley.run.evaluate import evaluate_recipe
+from galley.run.export import export_run
 from galley.trainer.driver import Trainer
-from support.runs import SMALL, cli, exported, train, without_timing
+from support.runs import SMALL, cli, exported, small_recipe, train, without_timing
 
 
 def stop_at(monkeypatch, stop):
@@ -116,3 +119,28 @@ def test_piped_output_is_plain_and_wandb_gets_the_metrics(tmp_path):
     (log,) = tmp_path.glob("runs/*/wandb/offline-run-*/*.wandb")
     last = json.loads((log.parents[2] / "metrics.jsonl").read_text().splitlines()[-1])
     assert str(last["train/grad_norm"]).encode() in log.read_bytes()
+
+
+def test_export_writes_any_saved_step(tmp_path):
+    early = exported(train(tmp_path / "short", "run.steps=2"))
+    last = exported(train(tmp_path / "run", "checkpoint.every=2"))
+
+    def export(name, step=None, dtype="auto"):
+        export_run(tmp_path / "run", tmp_path / name, step, dtype)
+        return load_file(tmp_path / name / "model.safetensors")
+
+    torch.testing.assert_close(export("newest"), last, rtol=0, atol=0)
+    torch.testing.assert_close(export("second", step=2), early, rtol=0, atol=0)
+    rounded = {name: tensor.bfloat16() for name, tensor in last.items()}
+    torch.testing.assert_close(export("small", dtype="bfloat16"), rounded, rtol=0, atol=0)
+    with pytest.raises(InputError, match="Saved steps: 2, 3"):
+        export("missing", step=1)
+    refused = cli("export", tmp_path / "run", "--out", tmp_path / "short")
+    assert (refused.returncode, "not empty" in refused.stderr) == (2, True)
+
+
+def test_eval_measures_a_recipe_before_and_a_run_after_training(tmp_path):
+    first, *_, last = train(tmp_path, "optimizer.lr=0.01").metrics
+    before = evaluate_recipe(small_recipe(tmp_path))
+    after = json.loads(cli("eval", tmp_path, "--json").stdout)
+    assert before["val/reward"] == first["val/reward"] != last["val/reward"] == after["val/reward"]

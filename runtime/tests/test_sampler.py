@@ -9,7 +9,8 @@ from galley import InputError
 from galley.rollout.builtin import engine
 from galley.rollout.builtin.sampler import BuiltinSampler
 from galley.rollout.sampler import Request, Sampling
-from support.models import make_samples, padded_log_probs, plain_model, start_trainer
+from galley.testing.reference import make_samples, plain_model
+from support.models import padded_log_probs, start_trainer
 
 STOPS = frozenset(range(0, 273, 9))
 PROMPTS = [sample.prompt for sample in make_samples([1, 5, 33, 18, 3], [1])]

@@ -3,15 +3,14 @@ import torch
 
 from galley.algorithms.policy_loss import PolicyLoss, PolicyTarget
 from galley.recipe.schema import Grpo, Optimizer
-from galley.trainer.schedule import learning_rate
-from support.models import (
+from galley.testing.reference import (
     make_samples,
-    padded_log_probs,
     plain_gradients,
     plain_model,
-    start_trainer,
     worst_relative_error,
 )
+from galley.trainer.schedule import learning_rate
+from support.models import padded_log_probs, start_trainer
 
 
 def reinforce(samples):

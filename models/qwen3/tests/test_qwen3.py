@@ -1,8 +1,12 @@
 import pytest
 
-import galley
 from galley.family.tensors import count_parameters
+from galley.testing import Conformance
 from galley_qwen3 import FAMILY
+
+
+class TestQwen3(Conformance):
+    recipe = "qwen3/tiny"
 
 
 @pytest.mark.parametrize(
@@ -10,9 +14,3 @@ from galley_qwen3 import FAMILY
 )
 def test_published_sizes(size, parameters):
     assert count_parameters(FAMILY.tensors(FAMILY.published[f"Qwen/Qwen3-{size}"])) == parameters
-
-
-def test_tiny_learns(tmp_path):
-    metrics = galley.train(galley.load_recipe("qwen3/tiny", [f"run.dir={tmp_path}"])).metrics
-    assert metrics[0]["val/accuracy"] <= 0.15
-    assert metrics[-1]["val/accuracy"] >= 0.8

@@ -3,17 +3,16 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import galley
+from galley.testing import Conformance
 from support.runs import write_jsonl
+
+
+class TestSmolLM2(Conformance):
+    recipe = "smollm2/tiny"
 
 
 def train(recipe, folder, *overrides):
     return galley.train(galley.load_recipe(recipe, [f"run.dir={folder}", *overrides]))
-
-
-def test_tiny_learns(tmp_path):
-    metrics = train("smollm2/tiny", tmp_path).metrics
-    assert metrics[0]["val/accuracy"] <= 0.15
-    assert metrics[-1]["val/accuracy"] >= 0.8
 
 
 def test_real_weights_train_on_a_file_and_generate_in_transformers(tmp_path):

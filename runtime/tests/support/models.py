@@ -1,13 +1,11 @@
 """Small checkpoints that transformers saves, and plain computations to compare with."""
 
-import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 from galley.cluster.in_process import InProcessGroup
 from galley.model.chatml import write_chatml_tokenizer
 from galley.model.source import SourceModel
-from galley.packing.batch import Sample
 from galley.platform import detect_platform
 from galley.recipe import schema
 from galley.trainer.backend import TrainerSpec
@@ -40,34 +38,16 @@ def save_model(folder, dtype=torch.float32, shard_size="1GB", **changes):
     return folder
 
 
-def plain_model(folder):
-    return AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
-    )
-
-
-def start_trainer(folder, optimizer=None, temperature=1.0, **settings):
+def start_trainer(folder, optimizer=None, temperature=1.0, router_aux_loss_coef=0.0, **settings):
     workers = InProcessGroup(detect_platform())
     spec = TrainerSpec(
         SourceModel.open(str(folder)),
         schema.Trainer(**settings),
         schema.Optimizer(**(optimizer or {})),
         temperature,
+        router_aux_loss_coef,
     )
     return workers, Trainer(workers, "policy", spec)
-
-
-def make_samples(prompt_lengths=(1, 7, 40), response_lengths=(1, 2, 30, 60), seed=0):
-    rng = np.random.default_rng(seed)
-    samples = []
-    for prompt_length in prompt_lengths:
-        prompt = tuple(rng.integers(VOCABULARY, size=prompt_length).tolist())
-        for length in response_lengths:
-            mask = rng.random(length) > 0.2
-            mask[0] = True
-            response = rng.integers(VOCABULARY, size=length)
-            samples.append(Sample(prompt=prompt, response=response, loss_mask=mask))
-    return samples
 
 
 def padded_log_probs(model, samples, temperature=1.0):
@@ -81,15 +61,3 @@ def padded_log_probs(model, samples, temperature=1.0):
         row[len(s.prompt) - 1 :][: len(s.response)][torch.from_numpy(s.loss_mask)]
         for row, s in zip(log_probs, samples, strict=True)
     ]
-
-
-def worst_relative_error(actual, expected):
-    assert actual.keys() == expected.keys()
-    return max(
-        ((actual[name] - tensor).abs().max() / tensor.abs().max()).item()
-        for name, tensor in expected.items()
-    )
-
-
-def plain_gradients(model):
-    return {name: parameter.grad for name, parameter in model.named_parameters()}

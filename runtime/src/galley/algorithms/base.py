@@ -40,13 +40,21 @@ class Job:
     validation: list[Prompt]
     scorer: Scorer
     workers: WorkerGroup
+    learns: bool = True
+    """False when the job only evaluates, and needs no optimizer."""
     trained: dict[str, Trainer] = field(default_factory=dict)
     """By role: what a checkpoint holds."""
 
     def start_trainer(self, role: str, *, frozen: bool = False) -> Trainer:
         recipe = self.recipe
-        optimizer = None if frozen else recipe.optimizer
-        spec = TrainerSpec(self.source, recipe.trainer, optimizer, recipe.rollout.temperature)
+        optimizer = recipe.optimizer if self.learns and not frozen else None
+        spec = TrainerSpec(
+            self.source,
+            recipe.trainer,
+            optimizer,
+            recipe.rollout.temperature,
+            recipe.model.router_aux_loss_coef,
+        )
         trainer = Trainer(self.workers, role, spec)
         if not frozen:
             self.trained[role] = trainer

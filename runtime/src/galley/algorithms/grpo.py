@@ -35,7 +35,7 @@ class Grpo:
             normalize=settings.normalize == "group",
         )
         # A group without advantage adds nothing to the gradient, unless the loss has other terms.
-        useful = advantages.any(1) | bool(settings.kl_coef)
+        useful = advantages.any(1) | bool(settings.kl_coef or policy.spec.router_aux_loss_coef)
         kept = [i for i in range(len(samples)) if useful[i // rollout.group_size]]
         measured = kept or list(range(len(samples)))
         measured_samples = [samples[i] for i in measured]
@@ -70,6 +70,6 @@ class Grpo:
         return {
             **mean_of_updates(updates),
             **sampler_mismatch(measured_samples, before.outputs, policy.dtype),
-            "train/entropy": before.entropy,
+            **before.observations,
             "train/skipped_groups": 1 - len(kept) / len(samples),
         }

@@ -4,13 +4,16 @@ import sys
 
 import typer
 
-from galley.cli import recipes, train
+from galley.cli import evaluate, export, recipes, train, trim
 from galley.errors import InputError
 
 BAD_INPUT = 2
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(train.train)
+app.command("eval")(evaluate.evaluate)
+app.command()(export.export)
+app.command()(trim.trim)
 app.add_typer(recipes.app, name="recipes")
 
 

@@ -1,5 +1,6 @@
-"""The `RECIPE [key=value ...]` arguments that most commands take."""
+"""Arguments that several commands take."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -21,6 +22,12 @@ FamilyOption = Annotated[
     str | None,
     typer.Option(help="Look RECIPE up in this family, and take its default when none is named."),
 ]
+OutOption = Annotated[Path, typer.Option(help="A new or empty folder.", show_default=False)]
+
+
+def require_empty(out: Path) -> None:
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise InputError(f"{out} exists and is not empty. Choose another --out.")
 
 
 def recipe_from(arguments: list[str] | None, family: str | None) -> Recipe:

@@ -1,7 +1,15 @@
 """What a model family declares. Importing this package does not import torch."""
 
 from galley.family.record import ModelFamily, Trimming
-from galley.family.tensors import Config, TensorSpec, decoder_tensors
+from galley.family.tensors import Config, TensorSpec, decoder_tensors, expert_count
 from galley.family.weight_map import WeightMap
 
-__all__ = ["Config", "ModelFamily", "TensorSpec", "Trimming", "WeightMap", "decoder_tensors"]
+__all__ = [
+    "Config",
+    "ModelFamily",
+    "TensorSpec",
+    "Trimming",
+    "WeightMap",
+    "decoder_tensors",
+    "expert_count",
+]

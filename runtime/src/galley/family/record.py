@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from galley.family.tensors import Config, TensorSpec
 from galley.family.weight_map import WeightMap
@@ -16,6 +17,8 @@ class Trimming:
     """Each width's key, with the number that it stays a multiple of."""
     ffn_width: str = "intermediate_size"
     """The width that is adjusted last, to meet a parameter budget."""
+    finish: Callable[[Config], dict[str, Any]] = dict
+    """Brings the rest of a whole, trimmed config into line with its new widths."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +32,14 @@ class ModelFamily:
     """The config.json of each published model, by Hub id, for work without a network."""
     tensors: Callable[[Config], dict[str, TensorSpec]]
     """The trained tensors of a text config, under the names of transformers' causal model."""
+    untrained_tensors: Callable[[Config], dict[str, TensorSpec]] = lambda config: {}
+    """What else transformers expects of a whole config, such as a vision tower, by stored name."""
+    layers: Mapping[str, str] = field(default_factory=dict)
+    """transformers' module classes that mix tokens or route them, other than plain attention.
+
+    Each name has a `module:function` that takes the place of its forward pass, and is called with
+    the module, hidden states of [tokens, hidden], a `galley.layers.Mixer` and the layer's number.
+    """
     weights: WeightMap = field(default_factory=WeightMap)
     stop_tokens: tuple[str, ...] = ()
     """Tokens that end an answer, besides those that the checkpoint's own files name."""

@@ -10,6 +10,7 @@ Config = Mapping[str, Any]
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+EXPERT_KEYS = ("num_experts", "num_local_experts")  # as published, and as transformers saves it
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,10 @@ def text_config(config: Config) -> Config:
 
 def head_dim(config: Config) -> int:
     return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
+
+
+def expert_count(config: Config) -> int:
+    return int(next((config[key] for key in EXPERT_KEYS if key in config), 0))
 
 
 def decoder_tensors(config: Config, *, qk_norm: bool = False) -> dict[str, TensorSpec]:

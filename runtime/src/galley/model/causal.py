@@ -1,6 +1,8 @@
 """A transformers model that reads one flat row of tokens, and leaves their mixing to a Mixer."""
 
+from collections.abc import Callable
 from functools import partial
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -29,6 +31,30 @@ def _linear(platform: Platform, module: nn.Linear, rows: Tensor) -> Tensor:
     return platform.linear(rows, module.weight)
 
 
+class MixerTap:
+    """Holds the mixer of a layer's present call, for those of its parts that are not given it."""
+
+    mixer: Mixer
+
+    def __init__(self, layer: nn.Module, keyword: str) -> None:
+        self._keyword = keyword
+        layer.register_forward_pre_hook(self._note, with_kwargs=True)
+
+    def _note(self, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        self.mixer = kwargs[self._keyword]
+
+
+def _family_forward(
+    forward: Callable[..., Tensor],
+    module: nn.Module,
+    tap: MixerTap,
+    layer: int,
+    hidden_states: Tensor,
+    **unused: Any,
+) -> Tensor:
+    return forward(module, hidden_states[0], tap.mixer, layer)[None]
+
+
 class CausalModel(nn.Module):
     """Built without storage: `materialize` allocates it, after any sharding."""
 
@@ -48,6 +74,13 @@ class CausalModel(nn.Module):
         for module in self.modules():
             if isinstance(module, nn.Linear) and module.bias is None:
                 module.forward = partial(_linear, platform, module)
+        for index, layer in enumerate(self.model.layers):
+            for module in layer.children():
+                if name := source.family.layers.get(type(module).__name__):
+                    tap = MixerTap(layer, "mixer")
+                    module.forward = partial(
+                        _family_forward, resolve_name(name), module, tap, index
+                    )
         if unknown := sorted(dict(self.named_parameters()).keys() - source.tensors.keys()):
             raise InputError(
                 f"The config in {source.folder} asks for {unknown[0]}, which the family "

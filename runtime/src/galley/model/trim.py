@@ -1,52 +1,89 @@
 """Writes a small model of a given architecture, one tensor at a time."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from galley.family import TensorSpec
+from galley.family import Config, TensorSpec
 from galley.family.discovery import family_serving
 from galley.family.shrink import shrink
 from galley.family.tensors import text_config
 from galley.files import building, write_json
 from galley.model.chatml import write_chatml_tokenizer
-from galley.model.export import copy_companions, with_dtype, write_shards
+from galley.model.export import copy_companions, split_into, with_dtype, write_shards
 from galley.model.locate import model_config
 from galley.model.source import SourceModel
 from galley.recipe.schema import Trim
 from galley.seeds import derive_seed
 
+INITIAL_STD = 0.02
 
-def trim_model(model: str, trim: Trim, out: Path, seed: int) -> None:
+
+def trim_model(
+    model: str,
+    trim: Trim,
+    out: Path,
+    *,
+    seed: int = 0,
+    stages: int = 1,
+    ep: int = 1,
+    revealing: bool = False,
+) -> None:
+    """`revealing` draws weights that hide no fault: large enough, and norms away from 1."""
     source = SourceModel.open(model) if trim.weights == "cut" else None
     full = source.config if source else model_config(model)
     family = family_serving(full, model)
-    config = shrink(family, text_config(full), layers=trim.layers, params=trim.params)
+    text = shrink(
+        family, text_config(full), layers=trim.layers, params=trim.params, stages=stages, ep=ep
+    )
+    nested = "text_config" in full
+    config = family.trimming.finish({**full, "text_config": text} if nested else text)
+    weight_map = family.weights if nested else replace(family.weights, prefixes={})
 
     def tensors() -> Iterator[tuple[str, torch.Tensor]]:
-        for name, spec in family.tensors(config).items():
+        for name, spec in family.tensors(text).items():
             if source:
-                yield name, _cut(source.read(name), source.tensors[name], spec)
+                tensor = _cut(source.read(name), source.tensors[name], spec)
             else:
-                yield name, _random(spec, derive_seed(seed, "weights", name))
+                tensor = _random(spec, derive_seed(seed, "weights", name), revealing)
+            pieces = weight_map.forms(name, spec.shape)[0]
+            for stored_name, part in split_into(pieces, tensor):
+                yield stored_name, part.clone() if len(pieces) > 1 else part
+        for name, spec in family.untrained_tensors(config).items():
+            yield name, _random(spec, derive_seed(seed, "weights", name), revealing)
 
     with building(out) as folder:
         write_shards(tensors(), folder)
-        if source and config["vocab_size"] == source.text_config["vocab_size"]:
+        if source and text["vocab_size"] == source.text_config["vocab_size"]:
             copy_companions(source.folder, folder)
         else:
-            end = write_chatml_tokenizer(folder)
-            config |= {"bos_token_id": None, "pad_token_id": None, "eos_token_id": end}
+            config = _with_token_ids(config, write_chatml_tokenizer(folder), text["vocab_size"])
         write_json(folder / "config.json", config if source else with_dtype(config, torch.bfloat16))
 
 
-def _random(spec: TensorSpec, seed: int) -> torch.Tensor:
+def _with_token_ids(config: Config, end_of_turn: int, vocabulary: int) -> dict[str, Any]:
+    """The ids of the model's own tokenizer mean nothing to the small one."""
+    updated = dict(config)
+    foreign = [key for key in config if key.endswith("_token_id")]
+    for offset, key in enumerate(foreign, 1):
+        is_standard = key in ("bos_token_id", "pad_token_id", "eos_token_id")
+        updated[key] = None if is_standard else vocabulary - offset
+    if "text_config" in config:
+        updated["text_config"] = _with_token_ids(config["text_config"], end_of_turn, vocabulary)
+    return updated | {"eos_token_id": end_of_turn}
+
+
+def _random(spec: TensorSpec, seed: int, revealing: bool) -> torch.Tensor:
+    if spec.fill is None:
+        mean, std = 0.0, spec.shape[-1] ** -0.5 if revealing else INITIAL_STD
+    else:
+        mean, std = spec.fill, 0.2 if revealing else 0.0
     tensor = torch.empty(spec.shape, dtype=torch.bfloat16)
-    if spec.fill is not None:
-        return tensor.fill_(spec.fill)
-    return tensor.normal_(std=0.02, generator=torch.Generator().manual_seed(seed))
+    return tensor.normal_(mean, std, generator=torch.Generator().manual_seed(seed))
 
 
 def _cut(tensor: torch.Tensor, full: TensorSpec, small: TensorSpec) -> torch.Tensor:

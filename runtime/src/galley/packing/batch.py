@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from galley.platform.segments import Segments
@@ -41,68 +42,75 @@ class PackedBatch:
     """For each target, the place in `tokens` whose output predicts it."""
     support: Tensor | None
     target_counts: tuple[int, ...]
+    real: Tensor
+    """False at padding."""
+    sample_segments: Tensor
+    """[samples, 2]: each sample's prompt and response; -1 where it has no segment for one."""
 
     def to(self, device: torch.device) -> Self:
-        return replace(
-            self,
-            tokens=self.tokens.to(device),
-            segments=replace(self.segments, device=device),
-            targets=self.targets.to(device),
-            sources=self.sources.to(device),
-            support=None if self.support is None else self.support.to(device),
-        )
+        tensors = {k: v.to(device) for k, v in vars(self).items() if isinstance(v, Tensor)}
+        return replace(self, segments=replace(self.segments, device=device), **tensors)  # type: ignore[arg-type]
 
 
 class _Row:
     """A row under construction."""
 
     def __init__(self) -> None:
-        self.pieces: list[NDArray[np.int64]] = []
+        self.tokens: list[NDArray[np.int64]] = []
+        self.real: list[NDArray[np.bool_]] = []
         self.parents: list[int | None] = []
         self.length = 0
+        self.sources: list[NDArray[np.int64]] = []
+        self.sample_segments: list[tuple[int, int]] = []
 
-    def add(self, tokens: Sequence[int] | NDArray[np.int64], parent: int | None = None) -> None:
-        if len(tokens):
-            self.pieces.append(np.asarray(tokens, dtype=np.int64))
-            self.parents.append(parent)
-            self.length += len(tokens)
+    def add(self, tokens: ArrayLike, parent: int | None = None, padding: int = 0) -> int:
+        """Returns the new segment's number, or -1 if there is nothing to add."""
+        real = np.asarray(tokens, dtype=np.int64)
+        length = len(real) + padding
+        if not length:
+            return -1
+        self.tokens.append(np.pad(real, (0, padding)) if padding else real)
+        self.real.append(np.arange(length) < len(real))
+        self.parents.append(parent)
+        self.length += length
+        return len(self.parents) - 1
 
-    def finish(self, samples: Sequence[Sample], sources: list[NDArray[np.int64]]) -> PackedBatch:
+    def finish(self, samples: Sequence[Sample]) -> PackedBatch:
         def scored(columns: Sequence[NDArray[np.int64]]) -> Tensor:
             kept = [column[s.loss_mask] for column, s in zip(columns, samples, strict=True)]
             return torch.from_numpy(np.concatenate([np.empty(0, np.int64), *kept]))
 
         supports = [sample.support for sample in samples if sample.support is not None]
         return PackedBatch(
-            tokens=torch.from_numpy(np.concatenate(self.pieces)),
-            segments=Segments(tuple(map(len, self.pieces)), tuple(self.parents)),
+            tokens=torch.from_numpy(np.concatenate(self.tokens)),
+            segments=Segments(tuple(map(len, self.tokens)), tuple(self.parents)),
             targets=scored([sample.response for sample in samples]),
-            sources=scored(sources),
+            sources=scored(self.sources),
             support=scored(supports) if supports else None,
             target_counts=tuple(sample.scored_tokens for sample in samples),
+            real=torch.from_numpy(np.concatenate(self.real)),
+            sample_segments=torch.tensor(self.sample_segments, dtype=torch.int64).view(-1, 2),
         )
 
 
 def pack(samples: Sequence[Sample]) -> PackedBatch:
     """Neighbours with the same prompt continue one copy of it."""
-    row, sources = _Row(), []
-    prompt: tuple[int, ...] | None = None
-    for sample in samples:
-        if sample.prompt != prompt:
-            prompt, parent = sample.prompt, len(row.pieces)
-            row.add(prompt)
-            prompt_end = row.length - 1
-        sources.append(np.append(prompt_end, row.length + np.arange(sample.own_tokens)))
-        row.add(sample.response[:-1], parent)
-    return row.finish(samples, sources)
+    row = _Row()
+    for prompt, group in groupby(samples, key=lambda sample: sample.prompt):
+        parent = row.add(prompt)
+        prompt_end = row.length - 1
+        for sample in group:
+            row.sources.append(np.append(prompt_end, row.length + np.arange(sample.own_tokens)))
+            row.sample_segments.append((parent, row.add(sample.response[:-1], parent)))
+    return row.finish(samples)
 
 
 def pad(samples: Sequence[Sample]) -> PackedBatch:
     """Each sample with its own copy of the prompt, right-padded to the longest."""
-    row, sources = _Row(), []
+    row = _Row()
     longest = max(len(sample.prompt) + sample.own_tokens for sample in samples)
     for sample in samples:
-        sources.append(row.length + len(sample.prompt) - 1 + np.arange(len(sample.response)))
+        row.sources.append(row.length + len(sample.prompt) - 1 + np.arange(len(sample.response)))
         tokens = np.append(sample.prompt, sample.response[:-1])
-        row.add(np.pad(tokens, (0, longest - len(tokens))))
-    return row.finish(samples, sources)
+        row.sample_segments.append((row.add(tokens, padding=longest - len(tokens)), -1))
+    return row.finish(samples)

@@ -1,26 +1,59 @@
 """The only operations of a model in which tokens see each other."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from abc import ABC, abstractmethod
 
 from torch import Tensor
 
+from galley.packing.routing import RoutingMonitor
 from galley.platform import Platform
 from galley.platform.segments import Segments
 
 
-class Mixer(Protocol):
+class Mixer(ABC):
     """Layers hand these to a Mixer, so one model serves training, prefill and decoding."""
 
+    def __init__(self, platform: Platform, routing: RoutingMonitor | None = None) -> None:
+        self._platform, self._routing = platform, routing
+
+    @abstractmethod
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """Causal attention. All tensors are [tokens, heads, dim]."""
-        ...
+
+    @abstractmethod
+    def convolve(self, layer: int, inputs: Tensor, weight: Tensor) -> Tensor:
+        """Causal depthwise convolution of [tokens, channels] by [channels, taps]."""
+
+    @abstractmethod
+    def delta_rule(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor
+    ) -> Tensor:
+        """The gated delta rule. The first three are [tokens, heads, dim], the rest [tokens, heads]."""
+
+    def watch_router(self, layer: int, logits: Tensor, top_k: int) -> Tensor:
+        """Counts expert load. Route with the logits returned, which carry any auxiliary loss."""
+        return self._routing.watch(layer, logits, top_k) if self._routing else logits
+
+    def experts(
+        self, hidden: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor
+    ) -> Tensor:
+        """Each token's `chosen` SwiGLU experts, summed by `weights`; both are [tokens, top_k]."""
+        return self._platform.experts(hidden, chosen, weights, gate_up, down)
 
 
-@dataclass
-class PackedMixer:
-    platform: Platform
-    segments: Segments
+class PackedMixer(Mixer):
+    def __init__(
+        self, platform: Platform, segments: Segments, routing: RoutingMonitor | None = None
+    ) -> None:
+        super().__init__(platform, routing)
+        self._segments = segments
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        return self.platform.attention(query, key, value, self.segments, scale)
+        return self._platform.attention(query, key, value, self._segments, scale)
+
+    def convolve(self, layer: int, inputs: Tensor, weight: Tensor) -> Tensor:
+        return self._platform.convolution(inputs, weight, self._segments)
+
+    def delta_rule(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor
+    ) -> Tensor:
+        return self._platform.delta_rule(query, key, value, log_decay, beta, self._segments)[0]

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from galley.platform.attention import blocked_attention
+from galley.platform.experts import sequential_experts
+from galley.platform.recurrent import packed_convolution, packed_delta_rule
 from galley.platform.segments import Segments
 
 
@@ -40,3 +42,23 @@ class Platform(ABC):
     ) -> Tensor:
         """Causal attention of [tokens, heads, dim] in which a segment also sees its parent."""
         return blocked_attention(query, key, value, segments, scale)
+
+    def convolution(self, row: Tensor, weight: Tensor, segments: Segments) -> Tensor:
+        return packed_convolution(row, weight, segments)
+
+    def delta_rule(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        log_decay: Tensor,
+        beta: Tensor,
+        segments: Segments,
+    ) -> tuple[Tensor, Tensor]:
+        """A segment starts from its parent's final state. Also returns the parents' states."""
+        return packed_delta_rule(query, key, value, log_decay, beta, segments)
+
+    def experts(
+        self, hidden: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor
+    ) -> Tensor:
+        return sequential_experts(hidden, chosen, weights, gate_up, down)

@@ -56,6 +56,21 @@ class Segments:
         return torch.tensor((0, *self.lengths[:-1]), device=self.device).cumsum(0)
 
     @cached_property
+    def last_tokens(self) -> Tensor:
+        return torch.tensor(self.lengths, device=self.device).cumsum(0) - 1
+
+    @cached_property
+    def predecessors(self) -> Tensor:
+        """The token before each in its sequence. One place past the row stands for "none"."""
+        end = sum(self.lengths)
+        before = torch.arange(-1, end, device=self.device)
+        lasts = self.last_tokens.tolist()
+        inherited = [end if parent is None else lasts[parent] for parent in self.parents]
+        before[self.starts] = torch.tensor(inherited, device=self.device)
+        before[end] = end
+        return before
+
+    @cached_property
     def of_token(self) -> Tensor:
         """Each token's segment."""
         return torch.repeat_interleave(torch.tensor(self.lengths)).to(self.device)

@@ -64,7 +64,13 @@ def _parse_value(text: str, key: str) -> Any:
 
 def merge(layers: Sequence[Layer]) -> Tree:
     merged: Tree = {}
+    trimmed_by = None
     for layer in layers:
+        # Whoever names another model means that model, not random weights in its shape.
+        if layer.sets("model.path") and not layer.sets("model.trim") and layer.origin != trimmed_by:
+            merged = _merge_trees(merged, {"model": {"trim": None}})
+        if layer.sets("model.trim"):
+            trimmed_by = layer.origin
         merged = _merge_trees(merged, layer.tree)
     return merged
 

@@ -83,7 +83,12 @@ class Model(Section):
     path: Text
     """A Hub id or a folder. The family follows from its config."""
     trim: Trim | None = None
-    """Train a smaller model of the same architecture."""
+    """Train a smaller model of the same architecture. Setting `path` drops an inherited one."""
+    router_aux_loss_coef: NonNegativeFloat = 0.0
+    """Weight of a mixture of experts' load-balancing loss. The checkpoint's own is not used."""
+
+    def describe(self) -> str:
+        return f"{self.path} (trimmed, {self.trim.weights} weights)" if self.trim else self.path
 
 
 class Data(Section):

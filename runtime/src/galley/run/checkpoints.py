@@ -18,10 +18,10 @@ class Progress:
     dropped_rows: int = 0
 
 
-def saved_checkpoints(folder: Path) -> list[Path]:
-    """Oldest first."""
-    numbered = [path for path in folder.glob("step-*") if path.name[5:].isdigit()]
-    return sorted(numbered, key=lambda path: int(path.name[5:]))
+def saved_checkpoints(folder: Path) -> dict[int, Path]:
+    """By step, oldest first."""
+    numbered = (path for path in folder.glob("step-*") if path.name[5:].isdigit())
+    return dict(sorted((int(path.name[5:]), path) for path in numbered))
 
 
 def save_checkpoint(
@@ -31,7 +31,7 @@ def save_checkpoint(
         for role, trainer in trainers.items():
             trainer.save(partial / role)
         write_json(partial / STATE_FILE, asdict(progress))
-    for old in saved_checkpoints(folder)[:-keep]:
+    for old in list(saved_checkpoints(folder).values())[:-keep]:
         shutil.rmtree(old)
 
 

@@ -82,6 +82,10 @@ class RunFolder:
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{self._record_file} is damaged: {error!r}") from None
 
+    def read_recipe(self) -> Recipe:
+        self.record  # noqa: B018 - a newer format is refused before its recipe confuses us
+        return load_recipe(self.recipe_file)
+
     def write_recipe(self, recipe: Recipe) -> None:
         write_text(self.recipe_file, dump_yaml(recipe.model_dump(mode="json")))
 
@@ -89,8 +93,7 @@ class RunFolder:
         write_json(self._record_file, asdict(replace(self.record, exported_step=step)))
 
     def _refuse_other_recipe(self, recipe: Recipe) -> None:
-        self.record  # noqa: B018 - a newer format is refused before its recipe confuses us
-        if changed := differences(load_recipe(self.recipe_file), recipe):
+        if changed := differences(self.read_recipe(), recipe):
             lines = "".join(f"\n  {key}: {old!r} -> {new!r}" for key, (old, new) in changed.items())
             raise InputError(
                 f"{self.path} holds a run of a different recipe:{lines}\n"

@@ -5,14 +5,13 @@ import time
 from contextlib import ExitStack
 from dataclasses import asdict
 
-import torch
-
 from galley.algorithms.base import POLICY, Algorithm, Job, Metrics, Report
 from galley.algorithms.grpo import Grpo
 from galley.files import building
 from galley.recipe import Recipe
 from galley.run.checkpoints import Progress, load_checkpoint, save_checkpoint, saved_checkpoints
 from galley.run.display import Display
+from galley.run.export import export_dtype
 from galley.run.folder import RunFolder
 from galley.run.job import open_job
 from galley.run.journal import append_to_journal, rewind_journal
@@ -26,7 +25,7 @@ def run_training(recipe: Recipe, folder: RunFolder, display: Display) -> None:
     with ExitStack() as stack:
         job = stack.enter_context(open_job(recipe, folder.base_model))
         display.say(
-            f"Training {recipe.model.path}{' (trimmed)' if recipe.model.trim else ''} with "
+            f"Training {recipe.model.describe()} with "
             f"{recipe.algorithm.name.upper()} on {job.workers.platform.name}, in {folder.path}"
         )
         algorithm: Algorithm = Grpo(job)
@@ -56,10 +55,8 @@ def run_training(recipe: Recipe, folder: RunFolder, display: Display) -> None:
                 save_checkpoint(folder.checkpoints, progress, job.trained, recipe.checkpoint.keep)
 
         policy = job.trained[POLICY]
-        # Rounding to a source's bfloat16 would undo most of a float32 run's small updates.
-        keeps_float32 = steps > 0 and policy.dtype == torch.float32
         with building(folder.model) as partial:
-            policy.export(partial, torch.float32 if keeps_float32 else None)
+            policy.export(partial, export_dtype(policy.dtype, steps))
         folder.mark_exported(steps)
 
 
@@ -69,7 +66,7 @@ def _resume(job: Job, folder: RunFolder, display: Display) -> int:
         if folder.has_begun:
             display.say("The run has no checkpoint, so it starts again from step 0.")
         return 0
-    progress = load_checkpoint(checkpoints[-1], job.trained)
+    progress = load_checkpoint(checkpoints[max(checkpoints)], job.trained)
     job.stream.position, job.stream.dropped = progress.data_position, progress.dropped_rows
     display.say(f"Resuming after step {progress.step}.")
     return progress.step

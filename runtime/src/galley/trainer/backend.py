@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from galley.cluster.group import Worker
 from galley.model.export import export_model
 from galley.model.source import SourceModel
 from galley.packing.batch import PackedBatch
+from galley.packing.routing import RoutingMonitor
 from galley.recipe import schema
 from galley.trainer.loss import Loss, Scores
 
@@ -23,6 +25,7 @@ class TrainerSpec:
     optimizer: schema.Optimizer | None
     """None for a frozen model."""
     temperature: float = 1.0
+    router_aux_loss_coef: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -31,22 +34,29 @@ class Microbatch:
     batch: PackedBatch
     loss: Loss | None
     """None asks for scores alone."""
+    router_loss_scale: float = 0.0
 
     def evaluate(self, scores: Scores) -> tuple[Tensor | None, "MicrobatchResult"]:
         """The loss to differentiate, and what the driver hears of this micro-batch."""
         sums = self.loss(scores) if self.loss else {}
         reported = {name: value.item() for name, value in sums.items()}
-        outputs = list(scores.outputs.detach().cpu().split(list(scores.counts)))
-        entropy = scores.entropy.sum().item()
-        return sums.get("loss"), MicrobatchResult(self.samples, outputs, entropy, reported)
+        outputs = scores.outputs.detach().cpu().split(list(scores.counts))
+        by_sample = dict(zip(self.samples, outputs, strict=True))
+        return sums.get("loss"), MicrobatchResult(by_sample, scores.entropy.sum().item(), reported)
 
 
 @dataclass(frozen=True)
 class MicrobatchResult:
-    samples: list[int]
-    outputs: list[Tensor]
-    entropy: float
-    sums: dict[str, float]
+    outputs: dict[int, Tensor] = field(default_factory=dict)
+    entropy: float = 0.0
+    sums: dict[str, float] = field(default_factory=dict)
+    expert_loads: dict[int, Tensor] = field(default_factory=dict)
+    expert_imbalance: float = 0.0
+
+    @classmethod
+    def of_routing(cls, routing: RoutingMonitor) -> Self:
+        loads = {layer: load.cpu() for layer, load in routing.loads.items()}
+        return cls(expert_loads=loads, expert_imbalance=sum(map(float, routing.imbalance.values())))
 
 
 class Backend(ABC):

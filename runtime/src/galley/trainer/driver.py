@@ -1,9 +1,7 @@
 """The Trainer that algorithms call: samples in, one result a sample out, whatever the backend."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -16,15 +14,7 @@ from galley.packing.microbatches import packed_microbatches, padded_microbatches
 from galley.trainer.backend import Backend, Microbatch, TrainerSpec
 from galley.trainer.fsdp.backend import FsdpBackend
 from galley.trainer.loss import Loss
-
-
-@dataclass(frozen=True)
-class Outcome:
-    outputs: list[Tensor]
-    """For each sample, the log-probabilities of its scored tokens."""
-    entropy: float
-    """The mean over scored tokens."""
-    sums: dict[str, float]
+from galley.trainer.outcome import Outcome
 
 
 def _make_backend(spec: TrainerSpec, worker: Worker) -> Backend:
@@ -73,17 +63,15 @@ class Trainer:
         divide, build = (
             (packed_microbatches, pack) if settings.packing else (padded_microbatches, pad)
         )
+        layers = self.spec.source.text_config["num_hidden_layers"]
+        router_scale = self.spec.router_aux_loss_coef / (max(len(samples), 1) * layers)
         microbatches = [
-            Microbatch(indices, build([samples[i] for i in indices]), loss and loss.select(indices))
+            Microbatch(
+                indices,
+                build([samples[i] for i in indices]),
+                loss and loss.select(indices),
+                router_scale,
+            )
             for indices in divide(samples, settings.tokens_per_microbatch)
         ]
-        outputs: dict[int, Tensor] = {}
-        sums: dict[str, float] = defaultdict(float)
-        entropy = 0.0
-        for result in self._ranks.scatter(Backend.compute, [microbatches]):
-            outputs.update(zip(result.samples, result.outputs, strict=True))
-            entropy += result.entropy
-            for name, value in result.sums.items():
-                sums[name] += value
-        tokens = sum(map(len, outputs.values()))
-        return Outcome([outputs[i] for i in range(len(samples))], entropy / max(tokens, 1), sums)
+        return Outcome.gather(self._ranks.scatter(Backend.compute, [microbatches]))

@@ -31,6 +31,9 @@ class Cache:
         self.prompt_heads: dict[tuple[str, int], Tensor] = {}
         """By kind (keys or values) and layer: [slots, heads, tokens, dim]."""
         self.sample_heads: dict[tuple[str, int], Tensor] = {}
+        self.prompt_states: dict[tuple[str, int], Tensor] = {}
+        """By kind (convolution or recurrence) and layer: [slots, ...], the same at any length."""
+        self.sample_states: dict[tuple[str, int], Tensor] = {}
 
     def write_prompts(
         self, name: tuple[str, int], slots: Tensor, places: Tensor, new: Tensor
@@ -46,17 +49,31 @@ class Cache:
             )
         self.prompt_heads[name][slots, :, places] = new
 
+    def write_states(self, name: tuple[str, int], slots: Tensor, new: Tensor) -> None:
+        if name not in self.prompt_states:
+            self.prompt_states[name] = new.new_zeros(self.shape.prompt_slots, *new.shape[1:])
+            self.sample_states[name] = new.new_zeros(self.shape.sample_slots, *new.shape[1:])
+        self.prompt_states[name][slots] = new
+
+    def fork(self, prompt_slots: list[int], first_slot: int) -> None:
+        """Starts the samples from `first_slot` on, each with a copy of its prompt's states."""
+        for name, states in self.sample_states.items():
+            states[first_slot:][: len(prompt_slots)] = self.prompt_states[name][prompt_slots]
+
     def move_samples(self, moves: Mapping[int, int], tokens: int) -> None:
         if moves:
             old, new = torch.tensor(list(moves)), torch.tensor(list(moves.values()))
             for heads in self.sample_heads.values():
                 heads[new, :, :tokens] = heads[old, :, :tokens]
+            for states in self.sample_states.values():
+                states[new] = states[old]
 
     def bytes_at(self, shape: CacheShape) -> int:
         """What a cache of the same model would take in another shape."""
         token_bytes = sum(heads[0, :, 0].nbytes for heads in self.prompt_heads.values())
         tokens = shape.prompt_slots * shape.prompt_tokens + shape.sample_slots * shape.sample_tokens
-        return token_bytes * tokens
+        state_bytes = sum(states[0].nbytes for states in self.prompt_states.values())
+        return token_bytes * tokens + state_bytes * (shape.prompt_slots + shape.sample_slots)
 
 
 def fit_cache(

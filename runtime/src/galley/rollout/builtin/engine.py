@@ -52,7 +52,9 @@ class Engine:
             for prompts in self._prefill_batches(to_prefill, requests):
                 prompt_hidden[list(prompts)] = self._prefill(prompts, cache)
             if joined:
-                hidden = torch.cat([hidden, prompt_hidden[[s.prompt_slot for s in joined]]])
+                prompt_slots = [sample.prompt_slot for sample in joined]
+                cache.fork(prompt_slots, first_slot=len(hidden))
+                hidden = torch.cat([hidden, prompt_hidden[prompt_slots]])
 
             batch = scheduler.batch
             uniforms = torch.tensor([sample.randomness.random() for sample in batch])
@@ -96,7 +98,7 @@ class Engine:
         slots = torch.tensor(list(prompts), device=self._device)
         mixer = PrefillMixer(self._platform, segments, cache, slots)
         hidden: Tensor = self._model(tokens, segments.positions, mixer)
-        return hidden[torch.tensor(lengths).cumsum(0) - 1]
+        return hidden[segments.last_tokens]
 
     def _decode(
         self, batch: list[Running], requests: Mapping[int, Request], cache: Cache
@@ -104,6 +106,7 @@ class Engine:
         if not batch:
             return self._model.head_weight[:0]
         mixer = DecodeMixer(
+            self._platform,
             cache,
             prompt_slots=[sample.prompt_slot for sample in batch],
             prompt_lengths=[len(requests[sample.request].prompt) for sample in batch],

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from galley.packing.mixer import PackedMixer
+from galley.packing.mixer import Mixer, PackedMixer
 from galley.platform import Platform
+from galley.platform.recurrent import convolution_state, delta_rule_step
 from galley.platform.segments import Segments
 from galley.rollout.builtin.cache import Cache
 
@@ -17,27 +18,43 @@ class PrefillMixer(PackedMixer):
 
     def __init__(self, platform: Platform, segments: Segments, cache: Cache, slots: Tensor) -> None:
         super().__init__(platform, segments)
-        self._cache, self._token_slots = cache, slots[segments.of_token]
+        self._cache, self._slots, self._token_slots = cache, slots, slots[segments.of_token]
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         for kind, new in (("keys", key), ("values", value)):
             self._cache.write_prompts(
-                (kind, layer), self._token_slots, self.segments.positions, new
+                (kind, layer), self._token_slots, self._segments.positions, new
             )
         return super().attend(layer, query, key, value, scale)
 
+    def convolve(self, layer: int, inputs: Tensor, weight: Tensor) -> Tensor:
+        state = convolution_state(inputs, weight.shape[1], self._segments)
+        self._cache.write_states(("convolution", layer), self._slots, state)
+        return super().convolve(layer, inputs, weight)
 
-class DecodeMixer:
+    def delta_rule(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor
+    ) -> Tensor:
+        output, states = self._platform.delta_rule(
+            query, key, value, log_decay, beta, self._segments
+        )
+        self._cache.write_states(("recurrence", layer), self._slots, states)
+        return output
+
+
+class DecodeMixer(Mixer):
     """One new token for each sample. A group's queries meet their prompt in one product."""
 
     def __init__(
         self,
+        platform: Platform,
         cache: Cache,
         prompt_slots: Sequence[int],
         prompt_lengths: Sequence[int],
         cached_tokens: Sequence[int],
         device: torch.device,
     ) -> None:
+        super().__init__(platform)
         siblings: Counter[int] = Counter()
         seats = []
         for slot in prompt_slots:
@@ -63,6 +80,18 @@ class DecodeMixer:
         weights = scores.masked_fill_(self._unseen, -torch.inf).softmax(-1, dtype=torch.float32)
         on_prompt, on_own = weights.to(query.dtype).split(self._widths, -1)
         return (self._times_prompt(on_prompt, prompt_values) + on_own @ own_values).flatten(1, 2)
+
+    def convolve(self, layer: int, inputs: Tensor, weight: Tensor) -> Tensor:
+        state = self._cache.sample_states["convolution", layer][: len(inputs)]
+        window = torch.cat([state, inputs[..., None]], -1)
+        state.copy_(window[..., 1:])
+        return (window * weight).sum(-1)
+
+    def delta_rule(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor
+    ) -> Tensor:
+        state = self._cache.sample_states["recurrence", layer][: len(query)]
+        return delta_rule_step(query, key, value, log_decay, beta, state)
 
     def _extend(self, name: tuple[str, int], new: Tensor) -> tuple[Tensor, Tensor]:
         own = self._cache.sample_heads[name]

@@ -13,6 +13,7 @@ from galley.model.causal import CausalModel
 from galley.packing.batch import PackedBatch
 from galley.packing.log_probs import token_log_probs
 from galley.packing.mixer import PackedMixer
+from galley.packing.routing import RoutingMonitor
 from galley.trainer.backend import Backend, Microbatch, MicrobatchResult, TrainerSpec
 from galley.trainer.fsdp.optimizer import MasterOptimizer
 from galley.trainer.fsdp.precision import lower_precision, refresh_from_masters
@@ -37,16 +38,17 @@ class FsdpBackend(Backend):
     def compute(self, microbatches: list[Microbatch]) -> list[MicrobatchResult]:
         results = []
         for microbatch in microbatches:
+            batch = microbatch.batch.to(self.worker.device)
+            routing = RoutingMonitor(batch, microbatch.router_loss_scale)
             with torch.set_grad_enabled(microbatch.loss is not None):
-                loss, result = microbatch.evaluate(self._score(microbatch.batch))
+                loss, result = microbatch.evaluate(self._score(batch, routing))
                 if loss is not None:
                     torch.autograd.backward(loss)
-            results.append(result)
+            results += [result, MicrobatchResult.of_routing(routing)]
         return results
 
-    def _score(self, batch: PackedBatch) -> Scores:
-        batch = batch.to(self.worker.device)
-        mixer = PackedMixer(self.worker.platform, batch.segments)
+    def _score(self, batch: PackedBatch, routing: RoutingMonitor) -> Scores:
+        mixer = PackedMixer(self.worker.platform, batch.segments, routing)
         hidden = self.model(batch.tokens, batch.segments.positions, mixer)
         log_probs, entropy = token_log_probs(
             hidden.index_select(0, batch.sources),

@@ -1,0 +1,23 @@
+"""Qwen3.8 and Qwen3.5: three Gated DeltaNet layers to each layer of full attention."""
+
+from pathlib import Path
+
+from galley.family import ModelFamily
+from galley_qwen3_8.published import PUBLISHED
+from galley_qwen3_8.trimming import TRIMMING
+from galley_qwen3_8.weights import WEIGHTS, text_tensors, vision_tensors
+
+FAMILY = ModelFamily(
+    name="qwen3_8",
+    architectures=("Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM"),
+    published=PUBLISHED,
+    tensors=text_tensors,
+    untrained_tensors=vision_tensors,
+    layers={"Qwen3_5GatedDeltaNet": "galley_qwen3_8.layers:gated_delta_net"},
+    weights=WEIGHTS,
+    # The config's eos is <|endoftext|>, which does not end a turn.
+    stop_tokens=("<|im_end|>", "<|endoftext|>"),
+    trimming=TRIMMING,
+    recipes=Path(__file__).parent / "recipes",
+    default_recipes=("tiny",),
+)

@@ -1,0 +1,54 @@
+"""The forward pass of Gated DeltaNet."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import rms_norm, silu, softplus
+
+from galley.layers import Mixer
+
+L2_EPSILON = 1e-6
+
+
+def gated_delta_net(module: Any, hidden: Tensor, mixer: Mixer, layer: int) -> Tensor:
+    projections = (module.in_proj_qkv, module.in_proj_z, module.in_proj_b, module.in_proj_a)
+    qkv, gate, beta, step = (projection(hidden) for projection in projections)
+    mixed = mix_heads(module, module.norm.weight, qkv, gate, beta, step, mixer, layer)
+    output: Tensor = module.out_proj(mixed)
+    return output
+
+
+def mix_heads(
+    module: Any,
+    norm_weight: Tensor,
+    qkv: Tensor,
+    gate: Tensor,
+    beta: Tensor,
+    step: Tensor,
+    mixer: Mixer,
+    layer: int,
+) -> Tensor:
+    """All between the input and output projections, for however many heads the inputs hold."""
+    heads, value_width = beta.shape[1], gate.shape[1]
+    key_width = (qkv.shape[1] - value_width) // 2
+    qkv = silu(mixer.convolve(layer, qkv, module.conv1d.weight[:, 0]))
+    query, key, value = qkv.split([key_width, key_width, value_width], 1)
+
+    def unit_heads(flat: Tensor) -> Tensor:
+        vectors = flat.unflatten(1, (-1, module.head_k_dim)).float()
+        vectors = vectors * torch.rsqrt(vectors.square().sum(-1, keepdim=True) + L2_EPSILON)
+        return vectors.repeat_interleave(heads // vectors.shape[1], 1)
+
+    output = mixer.delta_rule(
+        layer,
+        unit_heads(query) * module.head_k_dim**-0.5,
+        unit_heads(key),
+        value.unflatten(1, (heads, -1)),
+        log_decay=-module.A_log.float().exp() * softplus(step.float() + module.dt_bias),
+        beta=beta.float().sigmoid(),
+    )
+    normed = rms_norm(
+        output.float(), output.shape[-1:], norm_weight.float(), module.layer_norm_epsilon
+    )
+    return (normed.flatten(1) * silu(gate.float())).to(gate.dtype)

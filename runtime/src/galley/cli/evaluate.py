@@ -1,0 +1,31 @@
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from galley.cli.arguments import FamilyOption, RecipeArguments, recipe_from
+from galley.errors import InputError
+from galley.run.folder import RunFolder
+
+
+def evaluate(
+    arguments: RecipeArguments = None,
+    family: FamilyOption = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Validate a recipe's model, or, given a run folder as RECIPE, the model that it trained."""
+    if arguments and (run := RunFolder(Path(arguments[0]))).exists:
+        if not run.model.is_dir():
+            raise InputError(f"{run.path} has no model/ yet. 'galley export' writes a checkpoint.")
+        arguments = [str(run.recipe_file), f"model.path={run.model}", *arguments[1:]]
+    recipe = recipe_from(arguments, family)
+    from galley.run.evaluate import evaluate_recipe
+
+    metrics = evaluate_recipe(recipe)
+    if as_json:
+        typer.echo(json.dumps(metrics))
+        return
+    typer.echo(recipe.model.describe())
+    for name, value in metrics.items():
+        typer.echo(f"  {name:24}{value:.4g}")

@@ -1,0 +1,54 @@
+"""Expert load, and the load-balancing loss, of one packed batch.
+
+Both are defined sample by sample, with a shared prompt counted for each of its samples. A loss over
+the micro-batch, as is usual, would change with the way in which a step is divided.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from galley.packing.batch import PackedBatch
+
+
+class RoutingMonitor:
+    def __init__(self, batch: PackedBatch, loss_scale: float) -> None:
+        """`loss_scale` multiplies the sum of all samples' losses in each layer."""
+        self._batch, self._loss_scale = batch, loss_scale
+        # By layer, so that a recomputed layer is not counted twice.
+        self.loads: dict[int, Tensor] = {}
+        self.imbalance: dict[int, Tensor] = {}
+        """The samples' unscaled losses, summed. Even routing gives 1 a sample."""
+
+    def watch(self, layer: int, logits: Tensor, top_k: int) -> Tensor:
+        batch, experts = self._batch, logits.shape[1]
+        segment, real = batch.segments.of_token, batch.real[:, None]
+        probabilities = logits.float().softmax(1) * real
+        chosen = torch.zeros_like(probabilities).scatter_(1, logits.topk(top_k).indices, 1.0) * real
+        # One row more than there are segments: it stands for a segment that a sample lacks.
+        empty = chosen.new_zeros(len(batch.segments.lengths) + 1, 2, experts)
+        totals = empty.index_add(0, segment, torch.stack([chosen, probabilities.detach()], 1))
+        counts, mass = totals[batch.sample_segments].sum(1).unbind(1)
+        tokens = counts.sum(1, keepdim=True) / top_k
+        pressure = experts * counts / (top_k * tokens**2)
+        self.loads[layer], self.imbalance[layer] = counts.sum(0), (pressure * mass).sum()
+        if not self._loss_scale:
+            return logits
+        owners = batch.sample_segments.flatten() % len(empty)
+        by_segment = empty[:, 0].index_add(0, owners, pressure.repeat_interleave(2, 0))
+        loss = self._loss_scale * (probabilities * by_segment[segment]).sum()
+        carrier: Tensor = _CarryLoss.apply(logits, loss)
+        return carrier
+
+
+class _CarryLoss(torch.autograd.Function):
+    """Differentiates `loss` when the backward pass reaches `tensor`, on whichever stage that is."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, loss: Tensor) -> Tensor:
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad, grad.new_ones((), dtype=torch.float32)

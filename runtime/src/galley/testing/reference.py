@@ -1,0 +1,73 @@
+"""Plain transformers, one sequence at a time: what Galley's own computations are held to."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from galley.family.shrink import SMALLEST_VOCABULARY
+from galley.packing.batch import Sample
+
+
+def plain_model(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
+    model, loading = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, attn_implementation="eager", output_loading_info=True
+    )
+    if loading["missing_keys"]:
+        raise RuntimeError(f"transformers misses {sorted(loading['missing_keys'])} in {folder}")
+    return model
+
+
+def plain_log_probs(
+    model: Any, samples: Sequence[Sample], temperature: float = 1.0
+) -> list[Tensor]:
+    results = []
+    for sample in samples:
+        tokens = torch.tensor([*sample.prompt, *sample.response])
+        logits = model(tokens[None], use_cache=False).logits[0, len(sample.prompt) - 1 : -1]
+        log_probs = (logits.double() / temperature).log_softmax(-1)
+        chosen = log_probs.gather(-1, torch.from_numpy(sample.response)[:, None])[:, 0]
+        results.append(chosen[torch.from_numpy(sample.loss_mask)])
+    return results
+
+
+def plain_gradients(model: Any) -> dict[str, Tensor]:
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+def relative_errors(
+    actual: Mapping[str, Tensor], expected: Mapping[str, Tensor]
+) -> dict[str, float]:
+    """For each tensor, its largest error over its largest expected magnitude."""
+    if actual.keys() != expected.keys():
+        raise KeyError(f"only one side has {sorted(actual.keys() ^ expected.keys())}")
+    errors = {
+        n: (actual[n] - tensor).abs().max() / tensor.abs().max() for n, tensor in expected.items()
+    }
+    return {name: error.nan_to_num(torch.inf).item() for name, error in errors.items()}
+
+
+def worst_relative_error(actual: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> float:
+    return max(relative_errors(actual, expected).values())
+
+
+def make_samples(
+    prompt_lengths: Sequence[int] = (1, 7, 40),
+    response_lengths: Sequence[int] = (1, 2, 30, 60),
+    seed: int = 0,
+) -> list[Sample]:
+    """A group of random responses for each prompt, with a fifth of the tokens not scored."""
+    rng = np.random.default_rng(seed)
+    samples = []
+    for prompt_length in prompt_lengths:
+        prompt = tuple(rng.integers(SMALLEST_VOCABULARY, size=prompt_length).tolist())
+        for length in response_lengths:
+            mask = rng.random(length) > 0.2
+            mask[0] = True
+            response = rng.integers(SMALLEST_VOCABULARY, size=length)
+            samples.append(Sample(prompt=prompt, response=response, loss_mask=mask))
+    return samples
