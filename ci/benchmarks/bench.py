@@ -47,7 +47,7 @@ def measure(trainer: str, workload: str, questions: list[str], *settings: object
 def fastest_trl(
     workload: str, questions: list[str], microbatches: list[int], modes: list[str]
 ) -> dict[str, Any]:
-    """Generation does not depend on the micro-batch, so the two are searched one after the other."""
+    """Generation does not depend on the micro-batch, so the two are searched in turn."""
     runs = [measure("trl", workload, questions, microbatches[0], mode) for mode in modes]
     _, mode = min(runs, key=lambda run: run["seconds"])["settings"]
     runs += [measure("trl", workload, questions, size, mode) for size in microbatches[1:]]
@@ -83,7 +83,8 @@ def main() -> None:
         theirs = fastest_trl(name, questions, sizes, options.trl_modes)
         floor = step_flops(questions, options.steps, ours["sampled"]) / flops
         print(
-            f"  Galley is {theirs['seconds'] / ours['seconds']:.2f}x as fast as TRL at its best, in "
+            f"  Galley is {theirs['seconds'] / ours['seconds']:.2f}x as fast as TRL at "
+            "its best, in "
             f"{ours['peak_gib'] / theirs['peak_gib']:.0%} of its memory. The matmul floor, "
             f"{floor:.1f} s, is {floor / ours['seconds']:.0%} of Galley's step and "
             f"{floor / theirs['seconds']:.0%} of TRL's.",

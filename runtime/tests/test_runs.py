@@ -139,8 +139,8 @@ def test_export_writes_any_saved_step(tmp_path):
     assert (refused.returncode, "not empty" in refused.stderr) == (2, True)
 
 
-def test_eval_measures_a_recipe_before_and_a_run_after_training(tmp_path):
-    first, *_, last = train(tmp_path, "optimizer.lr=0.01").metrics
-    before = evaluate_recipe(small_recipe(tmp_path))
+def test_eval_measures_a_recipe_before_and_a_run_after_training(checkpoint, tmp_path):
+    first, *_, last = train(tmp_path, f"model.path={checkpoint}", "optimizer.lr=0.01").metrics
+    before = evaluate_recipe(small_recipe(tmp_path, f"model.path={checkpoint}"))
     after = json.loads(cli("eval", tmp_path, "--json").stdout)
     assert before["val/reward"] == first["val/reward"] != last["val/reward"] == after["val/reward"]

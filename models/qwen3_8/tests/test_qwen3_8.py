@@ -106,7 +106,7 @@ def test_a_text_only_checkpoint_trains_and_trims(trimmed, tmp_path):
     result = train(tmp_path / "run", f"model.path={folder}")
     assert result.metrics[-1]["train/max_logprob_error"] < 2e-4
     assert stored(result.model_dir).keys() == model.state_dict().keys()
-    trim_model(str(folder), Trim(params=250_000, weights="cut"), tmp_path / "cut")
+    trim_model(str(folder), Trim(params=330_000, weights="cut"), tmp_path / "cut")
     assert stored(tmp_path / "cut").keys() == plain_model(tmp_path / "cut").state_dict().keys()
 
 

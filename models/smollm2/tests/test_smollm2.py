@@ -4,7 +4,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import galley
 from galley.testing import Conformance
-from support.runs import write_jsonl
+from support.runs import SMALL, write_jsonl
 
 
 class TestSmolLM2(Conformance):
@@ -21,6 +21,8 @@ def test_real_weights_train_on_a_file_and_generate_in_transformers(tmp_path):
         "quickstart",
         tmp_path / "run",
         f"data.train={write_jsonl(tmp_path / 'rows.jsonl', rows)}",
+        SMALL[0],
+        "reward.require_stop=false",
         "rollout.prompts_per_step=1",
         "rollout.max_new_tokens=12",
         "checkpoint.every=null",

@@ -20,5 +20,6 @@ def suggest(wrong: str, valid: Iterable[str]) -> str:
 def require_extra(module: str, extra: str, needed_for: str) -> None:
     if importlib.util.find_spec(module) is None:
         raise InputError(
-            f"{needed_for} needs {module}. In Galley's checkout, run: pip install './runtime[{extra}]'"
+            f"{needed_for} needs {module}. In Galley's checkout, run: pip install "
+            f"'./runtime[{extra}]'"
         )

@@ -36,7 +36,7 @@ def mix_heads(
     query, key, value = qkv.split([key_width, key_width, value_width], 1)
 
     def unit_heads(flat: Tensor) -> Tensor:
-        vectors = flat.unflatten(1, (-1, module.head_k_dim)).float()
+        vectors: Tensor = flat.unflatten(1, (-1, module.head_k_dim)).float()
         vectors = vectors * torch.rsqrt(vectors.square().sum(-1, keepdim=True) + L2_EPSILON)
         return vectors.repeat_interleave(heads // vectors.shape[1], 1)
 

@@ -15,7 +15,7 @@ TOKEN_VISION_TOWER = {
 
 
 def _finish(config: Config) -> dict[str, Any]:
-    text = dict(config.get("text_config", config), mtp_num_hidden_layers=0)
+    text: dict[str, Any] = dict(config.get("text_config", config), mtp_num_hidden_layers=0)
     rope = text["rope_parameters"]
     pairs = int(text["head_dim"] * rope.get("partial_rotary_factor", 0.25)) // 2
     text["rope_parameters"] = {**rope, "mrope_section": [(pairs + 2 - i) // 3 for i in range(3)]}

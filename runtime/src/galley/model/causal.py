@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 from galley.errors import InputError
@@ -94,9 +95,8 @@ class CausalModel(nn.Module):
                 self.model._init_weights(module)
 
     def recompute_layers(self) -> None:
-        self.model.gradient_checkpointing_enable(
-            gradient_checkpointing_kwargs={"use_reentrant": False}
-        )
+        for layer in self.model.layers:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
     @property
     def head_weight(self) -> Tensor:

@@ -31,4 +31,4 @@ def write_chatml_tokenizer(folder: Path) -> int:
         tokenizer_object=core, eos_token=TURN_END, pad_token=END_OF_TEXT, chat_template=TEMPLATE
     )
     tokenizer.save_pretrained(folder)
-    return int(core.token_to_id(TURN_END))
+    return int(tokenizer.eos_token_id)

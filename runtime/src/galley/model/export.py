@@ -73,7 +73,7 @@ def write_shards(tensors: NamedTensors, folder: Path) -> None:
     if len(shards) == 1:
         (folder / "shard-0").rename(folder / SINGLE_FILE)
         return
-    files = {}
+    files: dict[str, str] = {}
     for number, names in enumerate(shards):
         file = f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors"
         (folder / f"shard-{number}").rename(folder / file)

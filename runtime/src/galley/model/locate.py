@@ -26,7 +26,8 @@ def model_folder(model: str, patterns: Sequence[str] = (*COMPANION_FILES, "*.saf
     except Exception as error:  # the client's errors share no base class
         reason = str(error).strip().splitlines()[0]
         raise InputError(
-            f"The model '{model}' is not a folder here, and the Hugging Face Hub did not supply it: "
+            f"The model '{model}' is not a folder here, and the Hugging Face Hub did "
+            "not supply it: "
             f"{reason}\nCheck the name, the network and HF_TOKEN, or name a local folder."
         ) from None
 

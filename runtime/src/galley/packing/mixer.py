@@ -27,7 +27,7 @@ class Mixer(ABC):
     def delta_rule(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor
     ) -> Tensor:
-        """The gated delta rule. The first three are [tokens, heads, dim], the rest [tokens, heads]."""
+        """The gated delta rule. `log_decay` and `beta` are [tokens, heads]; the rest add a dim."""
 
     def watch_router(self, layer: int, logits: Tensor, top_k: int) -> Tensor:
         """Counts expert load. Route with the logits returned, which carry any auxiliary loss."""

@@ -66,7 +66,7 @@ def chunked_delta_rule(
     def chunked(column: Tensor) -> Tensor:
         """[chunks, batch, heads, size, dim]"""
         padded = pad(column, (0, 0, 0, 0, 0, -length % size))
-        return padded.unflatten(1, (-1, size)).permute(1, 0, 3, 2, 4).contiguous()
+        return torch.unflatten(padded, 1, (-1, size)).permute(1, 0, 3, 2, 4).contiguous()
 
     query, key, value, beta = map(chunked, (query, key, value, beta[..., None]))
     elapsed = chunked(log_decay[..., None]).cumsum(-2)

@@ -4,7 +4,8 @@ import io
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 
 from galley.errors import InputError, suggest
 from galley.family.discovery import installed_families

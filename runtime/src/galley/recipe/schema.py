@@ -51,11 +51,11 @@ class Grpo(Section):
     name: Literal["grpo"] = "grpo"
     """The algorithm."""
     baseline: Literal["group_mean", "leave_one_out"] = "group_mean"
-    """What a reward is compared with: its group's mean, or the mean of the group's other samples."""
+    """What a reward is compared with: its group's mean, or that of the group's other samples."""
     normalize: Literal["group", "none"] = "group"
     """`group` divides advantages by the standard deviation of the group's rewards."""
     clip: Annotated[float, Field(gt=0, lt=1)] = 0.2
-    """The probability ratio is clipped to 1 ± this. It binds only with several updates a rollout."""
+    """The probability ratio is clipped to 1 ± this, which binds with several updates a rollout."""
     kl_coef: NonNegativeFloat = 0.0
     """Weight of the k3 KL to the starting model. Above 0, a frozen copy of the model is kept."""
     epochs: PositiveInt = 1

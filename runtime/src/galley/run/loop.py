@@ -111,7 +111,8 @@ def _warn_of_no_signal(metrics: Metrics, recipe: Recipe) -> bool:
     starved = metrics.get("train/skipped_groups") == 1 and metrics["train/reward"] <= 0
     if starved:
         cut_off = metrics["train/truncated"]
-        hint = f" {cut_off:.0%} were cut off at rollout.max_new_tokens={recipe.rollout.max_new_tokens}."
+        limit = recipe.rollout.max_new_tokens
+        hint = f" {cut_off:.0%} were cut off at rollout.max_new_tokens={limit}."
         logger.warning(
             "No answer beat its group, so this step had nothing to learn from.%s",
             hint if cut_off else "",

@@ -14,9 +14,10 @@ from galley.packing.batch import Sample
 
 
 def plain_model(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
-    model, loading = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         folder, dtype=dtype, attn_implementation="eager", output_loading_info=True
     )
+    model, loading = loaded
     if loading["missing_keys"]:
         raise RuntimeError(f"transformers misses {sorted(loading['missing_keys'])} in {folder}")
     return model

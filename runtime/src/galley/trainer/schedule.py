@@ -6,7 +6,7 @@ from galley.recipe.schema import Optimizer
 
 
 def learning_rate(optimizer: Optimizer, step: int, steps: int) -> float:
-    """The rate of step 1 to `steps`. A falling rate would reach `min_lr` one step after the last."""
+    """The rate of step 1 to `steps`. A falling one reaches `min_lr` just after the last."""
     if step <= optimizer.warmup_steps:
         return optimizer.lr * step / optimizer.warmup_steps
     if optimizer.schedule == "constant":

@@ -75,10 +75,10 @@ class DecodeMixer(Mixer):
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         prompt_keys, own_keys = self._extend(("keys", layer), key)
         prompt_values, own_values = self._extend(("values", layer), value)
-        query = (query * scale).unflatten(1, (key.shape[1], -1))
+        query = torch.unflatten(query * scale, 1, (key.shape[1], -1))
         scores = torch.cat([self._times_prompt(query, prompt_keys.mT), query @ own_keys.mT], -1)
         weights = scores.masked_fill_(self._unseen, -torch.inf).softmax(-1, dtype=torch.float32)
-        on_prompt, on_own = weights.to(query.dtype).split(self._widths, -1)
+        on_prompt, on_own = torch.split(weights.to(query.dtype), self._widths, -1)
         return (self._times_prompt(on_prompt, prompt_values) + on_own @ own_values).flatten(1, 2)
 
     def convolve(self, layer: int, inputs: Tensor, weight: Tensor) -> Tensor:

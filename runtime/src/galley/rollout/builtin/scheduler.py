@@ -42,8 +42,9 @@ class Scheduler:
         return bool(self.batch or self._waiting)
 
     def admit(self) -> tuple[dict[int, int], list[Running]]:
-        """Fills the batch. Returns the slots of requests to prefill, and the samples that joined."""
-        to_prefill, joined = {}, []
+        """Fills the batch. Returns the slots of requests to prefill, and who joined."""
+        to_prefill: dict[int, int] = {}
+        joined: list[Running] = []
         while self._waiting and len(self.batch) + len(joined) < self._sample_slots:
             request, index = self._waiting[0]
             if request not in self._prompt_slots:

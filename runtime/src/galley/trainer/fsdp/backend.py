@@ -33,7 +33,7 @@ class FsdpBackend(Backend):
             for name, parameter in self.model.named_parameters():
                 parameter.copy_(spec.source.read(name))
         self._masters = lower_precision(self.model, self.dtype, spec.optimizer is not None)
-        self._optimizer = spec.optimizer and MasterOptimizer(self._masters, spec.optimizer)
+        self._optimizer = MasterOptimizer(self._masters, spec.optimizer) if spec.optimizer else None
 
     def compute(self, microbatches: list[Microbatch]) -> list[MicrobatchResult]:
         results = []

@@ -1,5 +1,7 @@
 """AdamW over float32 master weights."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -11,11 +13,12 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 class MasterOptimizer:
     def __init__(self, masters: dict[str, Tensor], settings: Optimizer) -> None:
         self._masters, self._settings = masters, settings
+        groups: list[dict[str, Any]] = [
+            {"params": [m for m in masters.values() if m.ndim > 1]},
+            {"params": [m for m in masters.values() if m.ndim == 1], "weight_decay": 0.0},
+        ]
         self._adamw = torch.optim.AdamW(
-            [
-                {"params": [m for m in masters.values() if m.ndim > 1]},
-                {"params": [m for m in masters.values() if m.ndim == 1], "weight_decay": 0.0},
-            ],
+            groups,
             betas=(settings.beta1, settings.beta2),
             eps=settings.eps,
             weight_decay=settings.weight_decay,
