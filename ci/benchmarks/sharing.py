@@ -14,7 +14,7 @@ from galley.model.source import SourceModel
 from galley.model.trim import trim_model
 from galley.platform import detect_platform
 from galley.recipe import schema
-from galley.testing.reference import make_samples
+from galley.verify.reference import make_samples
 from galley.trainer.backend import TrainerSpec
 from galley.trainer.driver import Trainer
 

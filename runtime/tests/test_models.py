@@ -8,7 +8,7 @@ from galley import InputError
 from galley.model import export
 from galley.model.source import SourceModel
 from galley.model.tokenizer import ChatTokenizer
-from galley.testing.reference import plain_model
+from galley.verify.reference import plain_model
 from support.models import save_model
 from support.runs import exported, train
 

@@ -4,7 +4,7 @@ import torch
 from galley.packing import log_probs
 from galley.packing.batch import pack
 from galley.packing.microbatches import packed_microbatches, padded_microbatches
-from galley.testing.reference import make_samples
+from galley.verify.reference import make_samples
 
 
 def test_a_prompt_is_stored_once_and_positions_continue_it():

@@ -9,7 +9,7 @@ from galley import InputError
 from galley.rollout.builtin import engine
 from galley.rollout.builtin.sampler import BuiltinSampler
 from galley.rollout.sampler import Request, Sampling
-from galley.testing.reference import make_samples, plain_model
+from galley.verify.reference import make_samples, plain_model
 from support.models import padded_log_probs, start_trainer
 
 STOPS = frozenset(range(0, 273, 9))

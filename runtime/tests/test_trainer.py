@@ -3,7 +3,7 @@ import torch
 
 from galley.algorithms.policy_loss import PolicyLoss, PolicyTarget
 from galley.recipe.schema import Grpo, Optimizer
-from galley.testing.reference import (
+from galley.verify.reference import (
     make_samples,
     plain_gradients,
     plain_model,

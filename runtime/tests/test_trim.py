@@ -8,7 +8,7 @@ from galley.family.shrink import shrink
 from galley.family.tensors import count_parameters, expert_count, text_config
 from galley.model.trim import trim_model
 from galley.recipe.schema import Trim
-from galley.testing.reference import plain_model
+from galley.verify.reference import plain_model
 from support.models import save_model
 from support.runs import cli
 

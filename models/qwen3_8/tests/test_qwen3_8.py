@@ -11,7 +11,7 @@ from galley.model.tokenizer import ChatTokenizer
 from galley.model.trim import trim_model
 from galley.recipe.schema import Trim
 from galley.testing import Conformance
-from galley.testing.reference import plain_model
+from galley.verify.reference import plain_model
 from galley_qwen3_8 import FAMILY
 from support.models import start_trainer
 from support.runs import train

@@ -9,6 +9,10 @@ class InputError(Exception):
     """Something that the user supplied cannot work. The message gives the cause and the fix."""
 
 
+class RunError(Exception):
+    """A run failed for a reason that its message explains better than a traceback would."""
+
+
 def suggest(wrong: str, valid: Iterable[str]) -> str:
     """A sentence that names the nearest valid name, or all of them when none is near."""
     names = sorted(valid)

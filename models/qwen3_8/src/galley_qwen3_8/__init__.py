@@ -14,6 +14,7 @@ FAMILY = ModelFamily(
     tensors=text_tensors,
     untrained_tensors=vision_tensors,
     layers={"Qwen3_5GatedDeltaNet": "galley_qwen3_8.layers:gated_delta_net"},
+    megatron="galley_qwen3_8.megatron:layers",
     weights=WEIGHTS,
     # The config's eos is <|endoftext|>, which does not end a turn.
     stop_tokens=("<|im_end|>", "<|endoftext|>"),

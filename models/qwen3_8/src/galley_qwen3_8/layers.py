@@ -14,13 +14,15 @@ L2_EPSILON = 1e-6
 def gated_delta_net(module: Any, hidden: Tensor, mixer: Mixer, layer: int) -> Tensor:
     projections = (module.in_proj_qkv, module.in_proj_z, module.in_proj_b, module.in_proj_a)
     qkv, gate, beta, step = (projection(hidden) for projection in projections)
-    mixed = mix_heads(module, module.norm.weight, qkv, gate, beta, step, mixer, layer)
+    conv, norm = module.conv1d.weight[:, 0], module.norm.weight
+    mixed = mix_heads(module, conv, norm, qkv, gate, beta, step, mixer, layer)
     output: Tensor = module.out_proj(mixed)
     return output
 
 
 def mix_heads(
     module: Any,
+    conv_weight: Tensor,
     norm_weight: Tensor,
     qkv: Tensor,
     gate: Tensor,
@@ -32,7 +34,7 @@ def mix_heads(
     """All between the input and output projections, for however many heads the inputs hold."""
     heads, value_width = beta.shape[1], gate.shape[1]
     key_width = (qkv.shape[1] - value_width) // 2
-    qkv = silu(mixer.convolve(layer, qkv, module.conv1d.weight[:, 0]))
+    qkv = silu(mixer.convolve(layer, qkv, conv_weight))
     query, key, value = qkv.split([key_width, key_width, value_width], 1)
 
     def unit_heads(flat: Tensor) -> Tensor:

@@ -42,8 +42,12 @@ class Job:
     workers: WorkerGroup
     learns: bool = True
     """False when the job only evaluates, and needs no optimizer."""
-    trained: dict[str, Trainer] = field(default_factory=dict)
-    """By role: what a checkpoint holds."""
+    trainers: dict[str, Trainer] = field(default_factory=dict)
+
+    @property
+    def trained(self) -> dict[str, Trainer]:
+        """By role: what a checkpoint holds."""
+        return {role: trainer for role, trainer in self.trainers.items() if trainer.spec.optimizer}
 
     def start_trainer(self, role: str, *, frozen: bool = False) -> Trainer:
         recipe = self.recipe
@@ -55,10 +59,8 @@ class Job:
             recipe.rollout.temperature,
             recipe.model.router_aux_loss_coef,
         )
-        trainer = Trainer(self.workers, role, spec)
-        if not frozen:
-            self.trained[role] = trainer
-        return trainer
+        self.trainers[role] = Trainer(self.workers, role, spec)
+        return self.trainers[role]
 
 
 class Algorithm(Protocol):

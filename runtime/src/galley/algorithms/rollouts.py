@@ -1,7 +1,8 @@
 """Samples the policy and scores its answers, for training and for validation."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from statistics import fmean
 
@@ -13,6 +14,7 @@ from galley.data.prompts import Prompt
 from galley.rollout.builtin.sampler import BuiltinSampler
 from galley.rollout.sampler import Request, Sampler, Sampling, Trajectory
 from galley.seeds import derive_seed
+from galley.trainer.backend import PARTS
 from galley.trainer.driver import Trainer
 
 
@@ -48,9 +50,8 @@ class Rollout:
 
 class Rollouts:
     def __init__(self, job: Job, policy: Trainer) -> None:
-        self._job, self._settings = job, job.recipe.rollout
+        self._job, self._policy, self._settings = job, policy, job.recipe.rollout
         self._sampler: Sampler = BuiltinSampler(job.workers, policy, self._settings.cache_gib)
-        self._version: int | None = None
         self._sampling = Sampling(
             self._settings.max_new_tokens,
             job.tokenizer.stop_ids,
@@ -73,15 +74,28 @@ class Rollouts:
         self, prompts: Sequence[Prompt], samples: int, sampling: Sampling, version: int
     ) -> Rollout:
         started, job = time.perf_counter(), self._job
-        if version != self._version:
-            self._sampler.load_weights(version)
-            self._version = version
         seed = derive_seed(job.recipe.run.seed, "rollout", job.stream.position)
         requests = [Request(p.tokens, samples, derive_seed(seed, i)) for i, p in enumerate(prompts)]
-        generated = self._sampler.generate(requests, sampling)
-        trajectories = sorted(generated, key=lambda t: (t.request, t.index))
+        with self._sampler_awake(version):
+            generated = self._sampler.generate(requests, sampling)
+            trajectories = sorted(generated, key=lambda t: (t.request, t.index))
         answers = [self._answer(prompts[t.request], t) for t in trajectories]
         return Rollout(trajectories, answers, samples, time.perf_counter() - started)
+
+    @contextmanager
+    def _sampler_awake(self, version: int) -> Iterator[None]:
+        """Takes the devices in the order that needs least memory. Trainers return on demand."""
+        sampler, policy = self._sampler, self._policy
+        if not sampler.shares_weights:
+            for trainer in self._job.trainers.values():
+                trainer.offload(*(p for p in PARTS if trainer is not policy or p != "weights"))
+        policy.onload("weights")
+        sampler.wake()
+        sampler.load_weights(version)
+        if not sampler.shares_weights:
+            policy.offload("weights")
+        yield
+        sampler.sleep()
 
     def _answer(self, prompt: Prompt, trajectory: Trajectory) -> Answer:
         stopped = trajectory.stop_reason == "stop"

@@ -4,13 +4,14 @@ import sys
 
 import typer
 
-from galley.cli import evaluate, export, recipes, train, trim
-from galley.errors import InputError
+from galley.cli import evaluate, export, recipes, train, trim, verify
+from galley.errors import InputError, RunError
 
 BAD_INPUT = 2
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(train.train)
+app.command()(verify.verify)
 app.command("eval")(evaluate.evaluate)
 app.command()(export.export)
 app.command()(trim.trim)
@@ -25,6 +26,6 @@ def describe() -> None:
 def main() -> None:
     try:
         app(prog_name="galley")
-    except InputError as error:
+    except (InputError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)
-        sys.exit(BAD_INPUT)
+        sys.exit(BAD_INPUT if isinstance(error, InputError) else 1)

@@ -12,6 +12,15 @@ def train(
     fresh: Annotated[
         bool, typer.Option("--fresh", help="Rename an existing run folder, and start anew.")
     ] = False,
+    rehearse: Annotated[
+        bool, typer.Option("--rehearse", help="Run the layout briefly on the CPU, with a small model.")
+    ] = False,
 ) -> None:
     """Run a recipe, or resume its run."""
-    api.train(recipe_from(arguments, family), fresh=fresh)
+    recipe = recipe_from(arguments, family)
+    if rehearse:
+        from galley.verify import rehearsal
+
+        rehearsal.rehearse(recipe)
+    else:
+        api.train(recipe, fresh=fresh)

@@ -5,6 +5,7 @@ from pydantic import ValidationError
 
 from galley.cli.arguments import OutOption, require_empty
 from galley.errors import InputError
+from galley.family.shrink import Division
 from galley.recipe.schema import Trim
 
 
@@ -14,6 +15,7 @@ def trim(
     layers: Annotated[int | None, typer.Option(help="Keep this many layers.")] = None,
     params: Annotated[str | None, typer.Option(help="A budget such as 1B, met within 10%.")] = None,
     weights: Annotated[str, typer.Option(help="random, or cut from the real ones.")] = "random",
+    tp: Annotated[int, typer.Option(min=1, help="Keep widths that divide by this.")] = 1,
     pp: Annotated[int, typer.Option(min=1, help="Keep layers for this many pipeline stages.")] = 1,
     ep: Annotated[int, typer.Option(min=1, help="Keep experts that divide by this.")] = 1,
     seed: Annotated[int, typer.Option(help="Of random weights.")] = 0,
@@ -28,16 +30,8 @@ def trim(
         reason = problem["msg"].removeprefix("Input ")
         raise InputError(f"--{problem['loc'][0]} {reason}, not {problem['input']!r}.") from None
     require_empty(out)
-    from galley.family.tensors import count_parameters, expert_count
     from galley.model.source import SourceModel
     from galley.model.trim import trim_model
 
-    trim_model(model, size, out.resolve(), seed=seed, stages=pp, ep=ep)
-    small = SourceModel.open(str(out))
-    config = small.text_config
-    experts = f" of {expert_count(config)} experts" if expert_count(config) else ""
-    typer.echo(
-        f"{out}: {count_parameters(small.tensors):,} parameters, {size.weights} weights; "
-        f"{config['num_hidden_layers']} layers{experts}, hidden size {config['hidden_size']}, "
-        f"vocabulary {config['vocab_size']}."
-    )
+    trim_model(model, size, out.resolve(), seed=seed, division=Division(tp, pp, ep))
+    typer.echo(f"{out}: {SourceModel.open(str(out)).describe()}; {size.weights} weights.")

@@ -23,7 +23,12 @@ class Worker:
     rank: int
     platform: Platform
     device: torch.device
+    distributed: bool
+    """Whether torch.distributed joins this rank to its group."""
     residents: dict[str, Any] = field(default_factory=dict)
+
+    def peak_memory(self) -> int:
+        return self.platform.peak_memory_bytes()
 
 
 Task = Callable[[Worker], Iterable[Any]]
@@ -31,6 +36,7 @@ Task = Callable[[Worker], Iterable[Any]]
 
 class WorkerGroup(ABC):
     size: int
+    distributed: bool
     platform: Platform
 
     @abstractmethod

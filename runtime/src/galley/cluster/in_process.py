@@ -10,10 +10,11 @@ from galley.platform import Platform
 
 class InProcessGroup(WorkerGroup):
     size = 1
+    distributed = False
 
     def __init__(self, platform: Platform) -> None:
         self.platform = platform
-        self._worker = Worker(0, platform, platform.claim_device(0))
+        self._worker = Worker(0, platform, platform.claim_device(0, 1), distributed=False)
 
     def run(self, phase: str, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:
         (task,) = tasks

@@ -40,6 +40,8 @@ class ModelFamily:
     Each name has a `module:function` that takes the place of its forward pass, and is called with
     the module, hidden states of [tokens, hidden], a `galley.layers.Mixer` and the layer's number.
     """
+    megatron: str | None = None
+    """`module:function`, from a text config to `galley.layers.megatron.MegatronLayers`."""
     weights: WeightMap = field(default_factory=WeightMap)
     stop_tokens: tuple[str, ...] = ()
     """Tokens that end an answer, besides those that the checkpoint's own files name."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from galley.errors import InputError
@@ -12,6 +13,20 @@ TOLERANCE = 0.1
 SMALLEST_VOCABULARY = 272  # the bytes and special tokens of the ChatML tokenizer
 VOCABULARY_MULTIPLE = 16
 FEWEST_LAYERS = 2
+SCALES = [0.97**power for power in range(1, 220)]
+MINIATURE_WIDTH = 64
+
+
+@dataclass(frozen=True)
+class Division:
+    """How many ways a trimmed model's widths, layers and experts must divide."""
+
+    tp: int = 1
+    stages: int = 1
+    ep: int = 1
+
+
+UNDIVIDED = Division()
 
 
 def shrink(
@@ -20,18 +35,14 @@ def shrink(
     *,
     layers: int | None,
     params: int | None,
-    stages: int = 1,
-    ep: int = 1,
+    division: Division = UNDIVIDED,
 ) -> dict[str, Any]:
-    """A text config of `params` parameters: fewer layers first, then experts, then widths.
-
-    Its layers divide among `stages` pipeline stages, and its experts among `ep` ranks.
-    """
+    """A text config of `params` parameters: fewer layers first, then experts, then widths."""
 
     def size(candidate: Config) -> int:
         return count_parameters(family.tensors(candidate))
 
-    depths = _depths(config, layers, stages)
+    depths = _depths(config, layers, division.stages)
     trimmed = _with_layers({**config, "head_dim": head_dim(config)}, depths[-1])
     if params is None:
         return trimmed
@@ -42,9 +53,9 @@ def shrink(
 
     cuts: list[Callable[[Config], Iterable[dict[str, Any]]]] = [
         lambda c: [_with_layers(c, depth) for depth in depths],
-        lambda c: _with_fewer_experts(c, ep),
-        lambda c: [_scaled(family, c, 0.97**power) for power in range(1, 220)],
-        lambda c: _with_narrower_ffn(family, c),
+        lambda c: _with_fewer_experts(c, division.ep),
+        lambda c: [_scaled(family, c, scale, division.tp) for scale in SCALES],
+        lambda c: _with_narrower_ffn(family, c, division.tp),
     ]
     for cut in cuts:
         candidates = [(size(candidate), candidate) for candidate in (trimmed, *cut(trimmed))]
@@ -58,9 +69,17 @@ def shrink(
     )
 
 
+def miniature_size(family: ModelFamily, config: Config, layers: int, division: Division) -> int:
+    """The parameters of a model that has the layers and heads, and little else."""
+    small = _with_layers({**config, "head_dim": head_dim(config)}, layers)
+    small = next(iter(_with_fewer_experts(small, division.ep)), small)
+    scale = next(scale for scale in SCALES if scale * config["hidden_size"] <= MINIATURE_WIDTH)
+    return count_parameters(family.tensors(_scaled(family, small, scale, division.tp)))
+
+
 def _depths(config: Config, layers: int | None, stages: int) -> list[int]:
     """The layer counts to choose from, smallest first."""
-    full, period = config["num_hidden_layers"], _layer_period(config)
+    full, period = config["num_hidden_layers"], layer_period(config)
     if layers is None:
         step = math.lcm(period, stages)
         return [n for n in range(step, full, step) if n >= FEWEST_LAYERS] + [full]
@@ -76,7 +95,7 @@ def _depths(config: Config, layers: int | None, stages: int) -> list[int]:
     return [layers]
 
 
-def _layer_period(config: Config) -> int:
+def layer_period(config: Config) -> int:
     if kinds := config.get("layer_types"):
         return next(n for n in range(1, len(kinds) + 1) if kinds[n:] == kinds[:-n])
     return int(config.get("full_attention_interval", 1))
@@ -100,17 +119,21 @@ def _with_fewer_experts(config: Config, ep: int) -> list[dict[str, Any]]:
     return [{**config, **dict.fromkeys(keys, n)} for n in range(step, expert_count(config), step)]
 
 
-def _scaled(family: ModelFamily, config: Config, scale: float) -> dict[str, Any]:
-    scaled = dict(config)
-    for key, multiple in family.trimming.widths.items():
-        scaled[key] = min(config[key], math.ceil(config[key] * scale / multiple) * multiple)
+def _scaled(family: ModelFamily, config: Config, scale: float, tp: int) -> dict[str, Any]:
+    wanted = {key: (config[key] * scale, step) for key, step in _steps(family, tp).items()}
     # The vocabulary falls faster than the widths, or a small model would be all embedding.
-    vocabulary = int(config["vocab_size"] * scale**3) // VOCABULARY_MULTIPLE * VOCABULARY_MULTIPLE
-    scaled["vocab_size"] = min(config["vocab_size"], max(vocabulary, SMALLEST_VOCABULARY))
-    return scaled
+    vocabulary = max(config["vocab_size"] * scale**3, SMALLEST_VOCABULARY)
+    wanted["vocab_size"] = (vocabulary, math.lcm(VOCABULARY_MULTIPLE, tp))
+    rounded = {key: math.ceil(width / step) * step for key, (width, step) in wanted.items()}
+    return {**config, **{key: min(config[key], width) for key, width in rounded.items()}}
 
 
-def _with_narrower_ffn(family: ModelFamily, config: Config) -> list[dict[str, Any]]:
+def _with_narrower_ffn(family: ModelFamily, config: Config, tp: int) -> list[dict[str, Any]]:
     key = family.trimming.ffn_width
-    multiple = family.trimming.widths[key]
-    return [{**config, key: width} for width in range(multiple, config[key], multiple)]
+    step = _steps(family, tp)[key]
+    return [{**config, key: width} for width in range(step, config[key], step)]
+
+
+def _steps(family: ModelFamily, tp: int) -> dict[str, int]:
+    widths, ffn = family.trimming.widths, family.trimming.ffn_width
+    return {**widths, ffn: math.lcm(widths[ffn], tp)}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 from pkgutil import resolve_name
 from typing import Any
 
@@ -37,12 +38,12 @@ class MixerTap:
 
     mixer: Mixer
 
-    def __init__(self, layer: nn.Module, keyword: str) -> None:
-        self._keyword = keyword
+    def __init__(self, layer: nn.Module, find: Callable[[dict[str, Any]], Mixer]) -> None:
+        self._find = find
         layer.register_forward_pre_hook(self._note, with_kwargs=True)
 
     def _note(self, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        self.mixer = kwargs[self._keyword]
+        self.mixer = self._find(kwargs)
 
 
 def _family_forward(
@@ -78,7 +79,7 @@ class CausalModel(nn.Module):
         for index, layer in enumerate(self.model.layers):
             for module in layer.children():
                 if name := source.family.layers.get(type(module).__name__):
-                    tap = MixerTap(layer, "mixer")
+                    tap = MixerTap(layer, itemgetter("mixer"))
                     module.forward = partial(
                         _family_forward, resolve_name(name), module, tap, index
                     )
@@ -88,11 +89,20 @@ class CausalModel(nn.Module):
                 f"{source.family.name} does not support."
             )
 
-    def materialize(self, device: torch.device) -> None:
-        self.to_empty(device=device)
-        for module in self.modules():
-            if list(module.buffers(recurse=False)):  # rotary frequencies are not in a checkpoint
-                self.model._init_weights(module)
+    def cast_parameters(self, dtype: torch.dtype) -> None:
+        """Unlike `to`, leaves the rotary frequencies in float32."""
+        for parameter in self.parameters():
+            parameter.data = parameter.data.to(dtype)
+
+    def materialize(self, device: torch.device, *, parameters_on_host: bool = False) -> None:
+        self.to_empty(device="cpu" if parameters_on_host else device)
+        self.rotary_embedding(device)
+
+    def rotary_embedding(self, device: torch.device) -> nn.Module:
+        """Computes its frequencies, which no checkpoint holds."""
+        rotary: nn.Module = self.model.rotary_emb.to_empty(device=device)
+        self.model._init_weights(rotary)
+        return rotary
 
     def recompute_layers(self) -> None:
         for layer in self.model.layers:

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from galley.errors import InputError
 from galley.family import Config, ModelFamily, TensorSpec
 from galley.family.discovery import family_serving
-from galley.family.tensors import text_config
+from galley.family.tensors import count_parameters, expert_count, text_config
 from galley.family.weight_map import Piece
 from galley.files import read_json
 from galley.model.locate import model_config, model_folder, read_config
@@ -73,6 +73,14 @@ class SourceModel:
             except (OSError, SafetensorError) as error:
                 raise InputError(f"{file} is missing or damaged: {error}") from None
         return stored
+
+    def describe(self) -> str:
+        config = self.text_config
+        experts = f" of {expert_count(config)} experts" if expert_count(config) else ""
+        return (
+            f"{count_parameters(self.tensors):,} parameters, {config['num_hidden_layers']} layers"
+            f"{experts}, hidden size {config['hidden_size']}, vocabulary {config['vocab_size']}"
+        )
 
     def pieces(self, name: str) -> list[Piece]:
         return self.family.weights.locate(name, self.tensors[name].shape, self.stored)

@@ -10,7 +10,7 @@ import torch
 
 from galley.family import Config, TensorSpec
 from galley.family.discovery import family_serving
-from galley.family.shrink import shrink
+from galley.family.shrink import UNDIVIDED, Division, shrink
 from galley.family.tensors import text_config
 from galley.files import building, write_json
 from galley.model.chatml import write_chatml_tokenizer
@@ -29,8 +29,7 @@ def trim_model(
     out: Path,
     *,
     seed: int = 0,
-    stages: int = 1,
-    ep: int = 1,
+    division: Division = UNDIVIDED,
     revealing: bool = False,
 ) -> None:
     """`revealing` draws weights that hide no fault: large enough, and norms away from 1."""
@@ -38,7 +37,7 @@ def trim_model(
     full = source.config if source else model_config(model)
     family = family_serving(full, model)
     text = shrink(
-        family, text_config(full), layers=trim.layers, params=trim.params, stages=stages, ep=ep
+        family, text_config(full), layers=trim.layers, params=trim.params, division=division
     )
     nested = "text_config" in full
     config = family.trimming.finish({**full, "text_config": text} if nested else text)

@@ -75,7 +75,10 @@ class _Row:
         self.length += length
         return len(self.parents) - 1
 
-    def finish(self, samples: Sequence[Sample]) -> PackedBatch:
+    def finish(self, samples: Sequence[Sample], multiple: int) -> PackedBatch:
+        """Pads the row to a multiple, and to no less than one."""
+        self.add((), padding=-self.length % multiple if self.length else multiple)
+
         def scored(columns: Sequence[NDArray[np.int64]]) -> Tensor:
             kept = [column[s.loss_mask] for column, s in zip(columns, samples, strict=True)]
             return torch.from_numpy(np.concatenate([np.empty(0, np.int64), *kept]))
@@ -93,7 +96,7 @@ class _Row:
         )
 
 
-def pack(samples: Sequence[Sample]) -> PackedBatch:
+def pack(samples: Sequence[Sample], multiple: int = 1) -> PackedBatch:
     """Neighbours with the same prompt continue one copy of it."""
     row = _Row()
     for prompt, group in groupby(samples, key=lambda sample: sample.prompt):
@@ -102,15 +105,16 @@ def pack(samples: Sequence[Sample]) -> PackedBatch:
         for sample in group:
             row.sources.append(np.append(prompt_end, row.length + np.arange(sample.own_tokens)))
             row.sample_segments.append((parent, row.add(sample.response[:-1], parent)))
-    return row.finish(samples)
+    return row.finish(samples, multiple)
 
 
-def pad(samples: Sequence[Sample]) -> PackedBatch:
+def pad(samples: Sequence[Sample], multiple: int = 1) -> PackedBatch:
     """Each sample with its own copy of the prompt, right-padded to the longest."""
     row = _Row()
-    longest = max(len(sample.prompt) + sample.own_tokens for sample in samples)
+    longest = max((len(sample.prompt) + sample.own_tokens for sample in samples), default=0)
+    longest += -longest % multiple
     for sample in samples:
         row.sources.append(row.length + len(sample.prompt) - 1 + np.arange(len(sample.response)))
         tokens = np.append(sample.prompt, sample.response[:-1])
         row.sample_segments.append((row.add(tokens, padding=longest - len(tokens)), -1))
-    return row.finish(samples)
+    return row.finish(samples, multiple)

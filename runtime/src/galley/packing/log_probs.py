@@ -1,10 +1,13 @@
 """Log-probabilities of chosen tokens, without ever keeping a tokens by vocabulary matrix."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from galley.packing.collectives import Group, stacked, summed
 
 CHUNK_ELEMENTS = 2**24
 # Stands for minus infinity, whose product with a probability of zero would be NaN.
@@ -18,82 +21,92 @@ def scaled_logits(head_output: Tensor, temperature: float) -> Tensor:
 
 
 def token_log_probs(
-    hidden: Tensor, weight: Tensor, targets: Tensor, support: Tensor | None, temperature: float
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    support: Tensor | None,
+    temperature: float,
+    vocabulary_group: Group = None,
 ) -> tuple[Tensor, Tensor]:
     """Each target's log-probability and its distribution's entropy, both differentiable.
 
-    With `support`, a distribution holds only that many likeliest tokens, and the target.
+    With `support`, a distribution holds only that many likeliest tokens, and the target. With a
+    group, `weight` is this rank's part of the head, and `hidden` gets that part's gradient.
     """
-    log_probs, entropy = _ChunkedLogProbs.apply(hidden, weight, targets, support, temperature)
+    columns = targets[:, None] - (vocabulary_group.rank() * len(weight) if vocabulary_group else 0)
+    own_columns = columns.clamp(0, len(weight) - 1)
+    head = _Head(own_columns, columns == own_columns, support, temperature, vocabulary_group)
+    log_probs, entropy = _ChunkedLogProbs.apply(hidden, weight, head)
     return log_probs, entropy
 
 
-def _chunks(tokens: int, vocabulary: int) -> Iterator[slice]:
-    size = max(1, CHUNK_ELEMENTS // vocabulary)
-    return (slice(start, start + size) for start in range(0, tokens, size))
+@dataclass(frozen=True)
+class _Head:
+    columns: Tensor
+    holds_target: Tensor
+    support: Tensor | None
+    temperature: float
+    group: Group
 
+    def chunks(self, hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Rows, with their log-probabilities over this rank's part of the vocabulary."""
+        size = max(1, CHUNK_ELEMENTS // len(weight))
+        for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
+            logits = scaled_logits(hidden[rows] @ weight.T, self.temperature)
+            if self.support is not None:
+                self._truncate(logits, rows, self.support[rows])
+            if self.group is None:
+                yield rows, logits.log_softmax(1)
+            else:
+                yield rows, logits.sub_(stacked(logits.logsumexp(1, True), self.group).logsumexp(0))
 
-def _truncate(logits: Tensor, targets: Tensor, floor: Tensor) -> None:
-    excluded = (logits < floor).scatter_(1, targets, False)
-    logits.masked_fill_(excluded, EXCLUDED)
+    def _truncate(self, logits: Tensor, rows: slice, support: Tensor) -> None:
+        most = int(support.max())
+        likeliest = logits.topk(min(most, logits.shape[1])).values
+        if self.group is not None:
+            likeliest = stacked(likeliest, self.group).transpose(0, 1).flatten(1).topk(most).values
+        excluded = logits < likeliest.gather(1, support[:, None] - 1)
+        columns = self.columns[rows]
+        excluded.scatter_(1, columns, excluded.gather(1, columns) & ~self.holds_target[rows])
+        logits.masked_fill_(excluded, EXCLUDED)
 
 
 class _ChunkedLogProbs(torch.autograd.Function):
     """The backward pass computes each chunk's logits again."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        targets: Tensor,
-        support: Tensor | None,
-        temperature: float,
-    ) -> tuple[Tensor, Tensor]:
-        targets = targets[:, None]
-        log_probs, entropy, floors = (
-            torch.empty_like(targets, dtype=torch.float32) for _ in range(3)
-        )
-        for rows in _chunks(len(hidden), len(weight)):
-            logits = scaled_logits(hidden[rows] @ weight.T, temperature)
-            if support is not None:
-                likeliest = logits.topk(int(support[rows].max())).values
-                floors[rows] = likeliest.gather(1, support[rows, None] - 1)
-                _truncate(logits, targets[rows], floors[rows])
-            logits = logits.log_softmax(1)
-            log_probs[rows] = logits.gather(1, targets[rows])
-            entropy[rows] = -logits.exp().mul_(logits).sum(1, keepdim=True)
-        ctx.save_for_backward(hidden, weight, targets, entropy, None if support is None else floors)
-        ctx.temperature = temperature
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, head: _Head) -> tuple[Tensor, Tensor]:
+        results = hidden.new_empty(2, len(hidden), dtype=torch.float32)
+        for rows, log_probs in head.chunks(hidden, weight):
+            results[0, rows] = (log_probs.gather(1, head.columns[rows]) * head.holds_target[rows])[:, 0]
+            results[1, rows] = -log_probs.exp().mul_(log_probs).sum(1)
+        chosen, entropy = summed(results, head.group)
+        ctx.save_for_backward(hidden, weight, entropy[:, None])
+        ctx.head = head
         ctx.set_materialize_grads(False)
-        return log_probs[:, 0], entropy[:, 0].clone()
+        return chosen.clone(), entropy.clone()
 
     @staticmethod
     def backward(
         ctx: Any, log_prob_grad: Tensor | None, entropy_grad: Tensor | None
-    ) -> tuple[Tensor | None, ...]:
-        hidden, weight, targets, entropy, floors = ctx.saved_tensors
+    ) -> tuple[Tensor, Tensor, None]:
+        (hidden, weight, entropy), head = ctx.saved_tensors, ctx.head
         if log_prob_grad is None:
             log_prob_grad = entropy.new_zeros(len(entropy))
         hidden_grad = torch.empty_like(hidden)
         weight_grad = torch.zeros_like(weight, dtype=torch.float32)
-        for rows in _chunks(len(hidden), len(weight)):
-            logits = scaled_logits(hidden[rows] @ weight.T, ctx.temperature)
-            if floors is not None:
-                _truncate(logits, targets[rows], floors[rows])
-            to_target = log_prob_grad[rows, None] / ctx.temperature
-            if entropy_grad is None:
-                grad = logits.softmax(1).mul_(-to_target)
-            else:
-                log_probs = logits.log_softmax(1)
-                spread = (log_probs + entropy[rows]).mul_(
-                    entropy_grad[rows, None] / ctx.temperature
-                )
-                grad = log_probs.exp_().mul_(spread.add_(to_target).neg_())
-            grad = grad.scatter_add_(1, targets[rows], to_target).to(hidden.dtype)
+        for rows, log_probs in head.chunks(hidden, weight):
+            to_target = log_prob_grad[rows, None] / head.temperature
+            to_all = to_target
+            if entropy_grad is not None:
+                surprise = (log_probs + entropy[rows]) / head.temperature
+                to_all = surprise.mul_(entropy_grad[rows, None]).add_(to_target)
+            grad = log_probs.exp_().mul_(-to_all)
+            grad.scatter_add_(1, head.columns[rows], to_target * head.holds_target[rows])
+            grad = grad.to(hidden.dtype)
             hidden_grad[rows] = grad @ weight
             if grad.dtype == weight_grad.dtype:
                 weight_grad.addmm_(grad.T, hidden[rows])
             else:
                 weight_grad += grad.T @ hidden[rows]
-        return hidden_grad, weight_grad.to(weight.dtype), None, None, None
+        return hidden_grad, weight_grad.to(weight.dtype), None

@@ -1,5 +1,6 @@
-"""Divides a step's samples into micro-batches under a token budget."""
+"""Divides a step's samples among data-parallel ranks, and into micro-batches by token budget."""
 
+import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -13,20 +14,32 @@ class Bin:
     tokens: int
 
 
-def packed_microbatches(samples: Sequence[Sample], budget: int) -> list[list[int]]:
-    """Indices of samples. A group stays whole if it fits; else each part repeats the prompt."""
-    bins: list[Bin] = []
-    for part in sorted(_group_parts(samples, budget), key=lambda part: -part.tokens):
-        home = next((bin for bin in bins if bin.tokens + part.tokens <= budget), None)
-        if home is None:
-            bins.append(part)
-        else:
-            home.samples += part.samples
-            home.tokens += part.tokens
-    return [bin.samples for bin in bins]
+def plan_microbatches(
+    samples: Sequence[Sample], budget: int, *, packing: bool, ranks: int = 1, count_multiple: int = 1
+) -> list[list[list[int]]]:
+    """For each rank, the indices of each micro-batch's samples.
+
+    Ranks get nearly equal tokens. Their collectives run in step, so all get equally many
+    micro-batches, some of them empty.
+    """
+    if packing:
+        parts = list(_group_parts(samples, budget))
+    else:
+        parts = [Bin([i], len(s.prompt) + s.own_tokens) for i, s in enumerate(samples)]
+    shares: list[list[Bin]] = [[] for _ in range(ranks)]
+    loads = [(0, rank) for rank in range(ranks)]
+    for part in sorted(parts, key=lambda part: -part.tokens):
+        tokens, rank = loads[0]
+        shares[rank].append(part)
+        heapq.heapreplace(loads, (tokens + part.tokens, rank))
+    plan = [(_first_fit if packing else _padded_rows)(share, budget) for share in shares]
+    count = max(map(len, plan))
+    count += -count % count_multiple
+    return [share + [[] for _ in range(count - len(share))] for share in plan]
 
 
 def _group_parts(samples: Sequence[Sample], budget: int) -> Iterator[Bin]:
+    """A group stays whole if it fits; else each part repeats the prompt."""
     for prompt, members in groupby(range(len(samples)), key=lambda index: samples[index].prompt):
         part = Bin([], len(prompt))
         for index in members:
@@ -39,13 +52,24 @@ def _group_parts(samples: Sequence[Sample], budget: int) -> Iterator[Bin]:
         yield part
 
 
-def padded_microbatches(samples: Sequence[Sample], budget: int) -> list[list[int]]:
-    """Indices of samples, of similar length together. Padding counts against the budget."""
-    lengths = [len(sample.prompt) + sample.own_tokens for sample in samples]
-    batches: list[list[int]] = []
-    for index in sorted(range(len(samples)), key=lambda index: -lengths[index]):
-        if batches and (len(batches[-1]) + 1) * lengths[batches[-1][0]] <= budget:
-            batches[-1].append(index)
+def _first_fit(longest_first: list[Bin], budget: int) -> list[list[int]]:
+    bins: list[Bin] = []
+    for part in longest_first:
+        home = next((bin for bin in bins if bin.tokens + part.tokens <= budget), None)
+        if home is None:
+            bins.append(part)
         else:
-            batches.append([index])
-    return batches
+            home.samples += part.samples
+            home.tokens += part.tokens
+    return [bin.samples for bin in bins]
+
+
+def _padded_rows(longest_first: list[Bin], budget: int) -> list[list[int]]:
+    """Padding counts against the budget; a bin's `tokens` is its longest row."""
+    bins: list[Bin] = []
+    for part in longest_first:
+        if bins and (len(bins[-1].samples) + len(part.samples)) * bins[-1].tokens <= budget:
+            bins[-1].samples += part.samples
+        else:
+            bins.append(part)
+    return [bin.samples for bin in bins]

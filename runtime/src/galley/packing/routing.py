@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from galley.packing.batch import PackedBatch
+from galley.packing.collectives import Group, summed
 
 
 class RoutingMonitor:
-    def __init__(self, batch: PackedBatch, loss_scale: float) -> None:
+    def __init__(self, batch: PackedBatch, loss_scale: float, own_tokens: slice, group: Group) -> None:
         """`loss_scale` multiplies the sum of all samples' losses in each layer."""
         self._batch, self._loss_scale = batch, loss_scale
+        self._own_tokens, self._group = own_tokens, group
         # By layer, so that a recomputed layer is not counted twice.
         self.loads: dict[int, Tensor] = {}
         self.imbalance: dict[int, Tensor] = {}
@@ -23,13 +25,13 @@ class RoutingMonitor:
 
     def watch(self, layer: int, logits: Tensor, top_k: int) -> Tensor:
         batch, experts = self._batch, logits.shape[1]
-        segment, real = batch.segments.of_token, batch.real[:, None]
+        segment, real = batch.segments.of_token[self._own_tokens], batch.real[self._own_tokens, None]
         probabilities = logits.float().softmax(1) * real
         chosen = torch.zeros_like(probabilities).scatter_(1, logits.topk(top_k).indices, 1.0) * real
         # One row more than there are segments: it stands for a segment that a sample lacks.
         empty = chosen.new_zeros(len(batch.segments.lengths) + 1, 2, experts)
         totals = empty.index_add(0, segment, torch.stack([chosen, probabilities.detach()], 1))
-        counts, mass = totals[batch.sample_segments].sum(1).unbind(1)
+        counts, mass = summed(totals, self._group)[batch.sample_segments].sum(1).unbind(1)
         tokens = counts.sum(1, keepdim=True) / top_k
         pressure = experts * counts / (top_k * tokens**2)
         self.loads[layer], self.imbalance[layer] = counts.sum(0), (pressure * mass).sum()

@@ -1,6 +1,9 @@
 """What the runtime asks of the hardware. The kernels here are the portable references."""
 
+import sys
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from types import MappingProxyType
 
 import torch
 from torch import Tensor
@@ -14,13 +17,23 @@ from galley.platform.segments import Segments
 class Platform(ABC):
     name: str
     default_dtype: torch.dtype
+    collective_backend: str
+    start_method = "spawn"
+    """Of worker processes. A device's runtime does not survive a fork."""
+    kernels: Mapping[str, str] = MappingProxyType(
+        {
+            "attention": "torch's scaled_dot_product_attention, on blocks of segments",
+            "convolution": "portable, by gathering",
+            "delta rule": "portable, in chunks",
+            "experts": "one product an expert",
+        }
+    )
 
     @abstractmethod
-    def device_count(self) -> int:
-        """How many ranks this host can hold."""
+    def device_count(self) -> int: ...
 
     @abstractmethod
-    def claim_device(self, local_rank: int) -> torch.device:
+    def claim_device(self, local_rank: int, local_ranks: int) -> torch.device:
         """Sets this process up to compute on its device."""
 
     @abstractmethod
@@ -29,6 +42,16 @@ class Platform(ABC):
 
     @abstractmethod
     def peak_memory_bytes(self) -> int: ...
+
+    def holds(self, ranks: int) -> bool:
+        return ranks <= self.device_count()
+
+    def worker_environment(self) -> dict[str, str]:
+        """Defaults for the processes of one host's workers."""
+        return {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+    def prepare_megatron(self) -> None:  # noqa: B027 - most platforms need nothing
+        """Runs in a worker before it builds anything of Megatron's."""
 
     def compute_dtype(self, name: str) -> torch.dtype:
         dtypes = {"auto": self.default_dtype, "float32": torch.float32, "bfloat16": torch.bfloat16}

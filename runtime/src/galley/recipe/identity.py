@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from galley.recipe.layers import leaves
-from galley.recipe.schema import Recipe
+from galley.recipe.schema import Recipe, Trainer
 
 # These decide how long, how fast and how visibly a run goes, not what it learns.
 FREE_KEYS = (
@@ -15,9 +15,8 @@ FREE_KEYS = (
     "logging.",
     "validation.every",
     "rollout.cache_gib",
-    "trainer.packing",
-    "trainer.tokens_per_microbatch",
-    "trainer.recompute",
+    "cluster.",
+    *(f"trainer.{key}" for key in Trainer.model_fields if key not in ("backend", "dtype")),
 )
 
 

@@ -1,5 +1,6 @@
 """Every recipe key, with its type, default and meaning. docs/keys.md is generated from here."""
 
+import math
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -15,6 +16,8 @@ from pydantic import (
     PositiveInt,
     model_validator,
 )
+
+from galley.family.shrink import Division
 
 HOLDOUT = "holdout"
 
@@ -133,8 +136,8 @@ class Rollout(Section):
 
 
 class Trainer(Section):
-    backend: Literal["fsdp"] = "fsdp"
-    """`fsdp` trains the transformers model."""
+    backend: Literal["fsdp", "megatron"] = "fsdp"
+    """`fsdp` trains the transformers model, with FSDP2 on several devices."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Of computation; `auto` is float32 on a CPU, else bfloat16. Master weights are float32."""
     packing: bool = True
@@ -143,6 +146,73 @@ class Trainer(Section):
     """Tokens in one forward pass, which bounds memory. A longer sample gets a pass of its own."""
     recompute: bool = False
     """Recompute each layer in the backward pass: less memory, about a third more time."""
+    tp: PositiveInt = 1
+    """Tensor parallelism: ranks that divide each layer. Megatron only."""
+    sequence_parallel: bool = True
+    """Under `tp`, also divide the tokens between layers."""
+    pp: PositiveInt = 1
+    """Pipeline stages. Megatron only."""
+    vpp: PositiveInt = 1
+    """Virtual stages on each pipeline stage, interleaved."""
+    first_stage_layers: PositiveInt | None = None
+    """Layers on the first pipeline stage, if not an even share."""
+    last_stage_layers: PositiveInt | None = None
+    """Layers on the last pipeline stage, if not an even share."""
+    cp: PositiveInt = 1
+    """Context parallelism: ranks that divide a micro-batch's tokens."""
+    ep: PositiveInt = 1
+    """Expert parallelism: ranks that divide the experts. Megatron only."""
+    etp: PositiveInt = 1
+    """Ranks that divide each expert. Megatron only."""
+    length_multiple: PositiveInt | None = None
+    """Rows are padded to a multiple of this many tokens; by default `tp` x `cp` x 2 if divided."""
+    offload_params: bool = False
+    """Keep weights, gradients and optimizer on the host, and fetch a layer at a time. FSDP only."""
+    offload_optimizer: bool = False
+    """Keep the optimizer's state on the host between updates."""
+
+    @property
+    def replica_size(self) -> int:
+        return self.tp * self.pp * self.cp
+
+    @property
+    def least_length_multiple(self) -> int:
+        return self.tp * self.cp * 2 if self.tp * self.cp > 1 else 1
+
+    @property
+    def row_multiple(self) -> int:
+        return self.length_multiple or self.least_length_multiple
+
+    @property
+    def division(self) -> Division:
+        is_uneven = self.first_stage_layers or self.last_stage_layers
+        return Division(math.lcm(self.tp, self.etp), 1 if is_uneven else self.pp * self.vpp, self.ep)
+
+    @model_validator(mode="after")
+    def _keys_suit_the_backend(self) -> Self:
+        if self.backend == "fsdp":
+            keys = ("tp", "pp", "vpp", "ep", "etp", "first_stage_layers", "last_stage_layers")
+            self.refuse_changed(*keys, because="on fsdp: set trainer.backend=megatron")
+        else:
+            self.refuse_changed("offload_params", because="on megatron")
+        if self.tp == 1:
+            self.refuse_changed("sequence_parallel", because="without tp")
+        if self.offload_params:
+            self.refuse_changed("offload_optimizer", because="with offload_params, which includes it")
+        return self
+
+
+class Cluster(Section):
+    launcher: Literal["local"] = "local"
+    """`local` starts the ranks on this host."""
+    nodes: PositiveInt = 1
+    """Hosts. A recipe for several can be verified and rehearsed, but not yet launched."""
+    devices_per_node: PositiveInt = 1
+    """Ranks on each host. What `tp`, `pp` and `cp` leave over is data parallelism."""
+
+    @property
+    def devices(self) -> int:
+        return self.nodes * self.devices_per_node
 
 
 class Optimizer(Section):
@@ -161,7 +231,11 @@ class Optimizer(Section):
     eps: PositiveFloat = 1e-8
     """Added to AdamW's denominator."""
     weight_decay: NonNegativeFloat = 0.0
-    """Decoupled weight decay. Biases and norms get none."""
+    """Decoupled weight decay."""
+    no_weight_decay: list[Text] | None = None
+    """Globs over tensor names, such as `*norm*`. `null` exempts every one-dimensional tensor."""
+    lr_scale: dict[Text, NonNegativeFloat] = {}
+    """Globs over tensor names, each with a factor of the learning rate. The last match counts."""
     max_grad_norm: PositiveFloat | None = 1.0
     """The gradient is scaled down to this norm. `null` leaves it alone."""
 
@@ -169,6 +243,8 @@ class Optimizer(Section):
     def _schedule_is_consistent(self) -> Self:
         if self.schedule == "constant":
             self.refuse_changed("min_lr", because="with a constant schedule")
+        if not self.weight_decay:
+            self.refuse_changed("no_weight_decay", because="without weight_decay")
         if self.min_lr > self.lr:
             raise ValueError(f"'min_lr' ({self.min_lr}) is above 'lr' ({self.lr})")
         return self
@@ -221,6 +297,7 @@ class Recipe(Section):
     reward: Reward = Reward()
     rollout: Rollout = Rollout()
     trainer: Trainer = Trainer()
+    cluster: Cluster = Cluster()
     optimizer: Optimizer = Optimizer()
     validation: Validation = Validation()
     run: Run = Run()

@@ -44,6 +44,9 @@ class Trajectory(Sample):
 
 
 class Sampler(ABC):
+    shares_weights: bool
+    """If not, it takes turns with the trainers for the devices' memory."""
+
     @abstractmethod
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[Trajectory]:
         """Yields each sample as it finishes. A stop token is part of its response."""
@@ -51,3 +54,11 @@ class Sampler(ABC):
     @abstractmethod
     def load_weights(self, version: int) -> None:
         """Takes the policy trainer's present weights, which trajectories will call `version`."""
+
+    @abstractmethod
+    def sleep(self) -> None:
+        """Frees its memory, weights included."""
+
+    @abstractmethod
+    def wake(self) -> None:
+        """Makes room for weights again."""

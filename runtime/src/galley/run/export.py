@@ -6,7 +6,9 @@ from pathlib import Path
 import torch
 
 from galley.algorithms.base import POLICY
-from galley.cluster.in_process import InProcessGroup
+from galley.platform.cpu import CpuPlatform
+from galley.recipe import schema
+from galley.trainer.workers import start_workers
 from galley.errors import InputError
 from galley.files import building
 from galley.model.export import export_model
@@ -49,9 +51,11 @@ def export_run(run: Path, out: Path, step: int | None, dtype_name: str) -> int:
             model = SourceModel.open(str(folder.model))
             export_model(model, ((n, model.read(n)) for n in model.tensors), partial, dtype)
             return step
-        settings = recipe.trainer.model_copy(update={"dtype": "float32"})
-        with closing(InProcessGroup(platform)) as workers:
-            spec = TrainerSpec(open_source(recipe, folder.base_model), settings, None)
+        # One rank on the host reads a checkpoint of any layout, and needs no device.
+        settings = schema.Trainer(backend=recipe.trainer.backend, dtype="float32")
+        source = open_source(recipe, folder.base_model)
+        with closing(start_workers(CpuPlatform(), settings, 1, source)) as workers:
+            spec = TrainerSpec(source, settings, None)
             policy = Trainer(workers, POLICY, spec)
             load_checkpoint(places[step], {POLICY: policy})
             computed_in = platform.compute_dtype(recipe.trainer.dtype)

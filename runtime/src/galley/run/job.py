@@ -5,49 +5,77 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from galley.algorithms.base import Job
-from galley.cluster.in_process import InProcessGroup
 from galley.data.audit import audit
 from galley.data.prompts import open_prompts
 from galley.data.stream import PromptStream
 from galley.errors import InputError
-from galley.family import expert_count
+from galley.family import Config, expert_count
+from galley.family.discovery import family_serving
+from galley.family.shrink import shrink
+from galley.family.tensors import text_config
+from galley.model.locate import model_config
 from galley.model.source import SourceModel
 from galley.model.tokenizer import ChatTokenizer
 from galley.model.trim import trim_model
-from galley.platform import detect_platform
+from galley.plan.layout import check_layout
+from galley.platform import Platform, detect_platform
 from galley.recipe import Recipe
 from galley.rewards.scorer import Scorer
+from galley.trainer.parameter_groups import treatments
+from galley.trainer.workers import start_workers
 
 
-def open_source(recipe: Recipe, trimmed_folder: Path) -> SourceModel:
-    if recipe.model.trim is None:
-        return SourceModel.open(recipe.model.path)
+def open_source(recipe: Recipe, trimmed_folder: Path, *, revealing: bool = False) -> SourceModel:
+    model = recipe.model
+    if model.trim is None:
+        return SourceModel.open(model.path)
     if not trimmed_folder.exists():
-        trim_model(recipe.model.path, recipe.model.trim, trimmed_folder, seed=recipe.run.seed)
+        seed, division = recipe.run.seed, recipe.trainer.division
+        trim_model(model.path, model.trim, trimmed_folder, seed=seed, division=division, revealing=revealing)
     return SourceModel.open(str(trimmed_folder))
 
 
 @contextmanager
-def open_job(recipe: Recipe, trimmed_folder: Path) -> Iterator[Job]:
-    platform = detect_platform()
+def open_job(recipe: Recipe, trimmed_folder: Path, platform: Platform | None = None) -> Iterator[Job]:
+    if recipe.cluster.nodes > 1:
+        raise InputError(
+            f"The local launcher has one host, and cluster.nodes is {recipe.cluster.nodes}. "
+            "'--rehearse' runs all the ranks here, on the CPU."
+        )
+    platform = platform or detect_platform()
     scorer = Scorer(recipe.reward)
+    if trimmed_folder.exists():  # trimmed when the run began, perhaps for another layout
+        _check_text_model(recipe, SourceModel(trimmed_folder).text_config)
+    else:
+        check_recipe(recipe, model_config(recipe.model.path))
     source = open_source(recipe, trimmed_folder)
-    _check_against_model(recipe, source)
+    treatments(recipe.optimizer, source.tensors)
     tokenizer = ChatTokenizer(source, recipe.data.chat_template_kwargs)
     train, held_out = open_prompts(recipe.data, tokenizer, recipe.validation.rows)
     validation = audit(train, held_out, scorer.check)
     stream = PromptStream(train, recipe.run.seed)
-    with closing(InProcessGroup(platform)) as workers:
+    with closing(start_workers(platform, recipe.trainer, recipe.cluster.devices, source)) as workers:
         yield Job(recipe, source, tokenizer, stream, validation, scorer, workers)
 
 
-def _check_against_model(recipe: Recipe, source: SourceModel) -> None:
-    if recipe.model.router_aux_loss_coef and not expert_count(source.text_config):
-        raise InputError(
-            f"model.router_aux_loss_coef has no effect: {recipe.model.path} has no experts."
-        )
+def check_recipe(recipe: Recipe, full_config: Config) -> None:
+    """What a model's config alone can refuse, before its weights are fetched."""
+    family, config = family_serving(full_config, recipe.model.path), text_config(full_config)
+    try:
+        if trim := recipe.model.trim:
+            division = recipe.trainer.division
+            config = shrink(family, config, layers=trim.layers, params=trim.params, division=division)
+        _check_text_model(recipe, config)
+    except KeyError as key:
+        raise InputError(f"The config.json of {recipe.model.path} lacks the key {key}.") from None
+
+
+def _check_text_model(recipe: Recipe, config: Config) -> None:
+    check_layout(recipe.trainer, recipe.cluster.devices, config)
+    if recipe.model.router_aux_loss_coef and not expert_count(config):
+        raise InputError(f"model.router_aux_loss_coef has no effect: {recipe.model.path} has no experts.")
     prompt, response = recipe.data.max_prompt_tokens, recipe.rollout.max_new_tokens
-    context = source.text_config.get("max_position_embeddings")
+    context = config.get("max_position_embeddings")
     if context and prompt + response > context:
         raise InputError(
             f"data.max_prompt_tokens + rollout.max_new_tokens = {prompt} + {response} is more than "

@@ -7,7 +7,10 @@ from dataclasses import asdict
 
 from galley.algorithms.base import POLICY, Algorithm, Job, Metrics, Report
 from galley.algorithms.grpo import Grpo
+from galley.cluster.group import Worker
 from galley.files import building
+from galley.plan.layout import describe_layout
+from galley.platform import Platform
 from galley.recipe import Recipe
 from galley.run.checkpoints import Progress, load_checkpoint, save_checkpoint, saved_checkpoints
 from galley.run.display import Display
@@ -21,12 +24,13 @@ from galley.trainer.schedule import learning_rate
 logger = logging.getLogger(__name__)
 
 
-def run_training(recipe: Recipe, folder: RunFolder, display: Display) -> None:
+def run_training(recipe: Recipe, folder: RunFolder, display: Display, platform: Platform | None = None) -> None:
     with ExitStack() as stack:
-        job = stack.enter_context(open_job(recipe, folder.base_model))
+        job = stack.enter_context(open_job(recipe, folder.base_model, platform))
         display.say(
             f"Training {recipe.model.describe()} with "
-            f"{recipe.algorithm.name.upper()} on {job.workers.platform.name}, in {folder.path}"
+            f"{recipe.algorithm.name.upper()} on {job.workers.platform.name} "
+            f"({describe_layout(recipe.trainer, job.workers.size)}), in {folder.path}"
         )
         algorithm: Algorithm = Grpo(job)
         step = _resume(job, folder, display)
@@ -82,7 +86,7 @@ def _train(job: Job, algorithm: Algorithm, step: int) -> Report:
             "data/epochs": job.stream.epochs,
             "data/dropped_rows": job.stream.dropped,
             "time/step": time.perf_counter() - started,
-            "memory/peak_gib": job.workers.platform.peak_memory_bytes() / 2**30,
+            "memory/peak_gib": max(job.workers.call("measuring memory", Worker.peak_memory)) / 2**30,
         }
     )
     return report

@@ -19,10 +19,10 @@ from galley.platform import detect_platform
 from galley.recipe import load_recipe, schema
 from galley.rollout.builtin.sampler import BuiltinSampler
 from galley.rollout.sampler import Request, Sampling
-from galley.testing.reference import (
+from galley.verify.reference import (
     make_samples,
     plain_gradients,
-    plain_log_probs,
+    plain_scores,
     plain_model,
     relative_errors,
 )
@@ -44,7 +44,7 @@ class Conformance:
     def test_log_probs_and_gradient_equal_transformers(self, tmp_path: Path) -> None:
         folder, samples = self._model(tmp_path), make_samples(PROMPT_LENGTHS, (1, 2, 4, 70))
         model = plain_model(folder)
-        expected = torch.cat(plain_log_probs(model, samples, TEMPERATURE))
+        expected = plain_scores(model, samples, TEMPERATURE).outputs
         advantages = torch.randn(len(expected), generator=torch.Generator().manual_seed(0))
         torch.autograd.backward(-(advantages * expected).mean())
         targets = map(PolicyTarget, advantages.split([s.scored_tokens for s in samples]))

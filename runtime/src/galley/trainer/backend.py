@@ -1,10 +1,11 @@
 """The part of a trainer that runs on each rank."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
@@ -12,10 +13,14 @@ from torch import Tensor
 from galley.cluster.group import Worker
 from galley.model.export import export_model
 from galley.model.source import SourceModel
-from galley.packing.batch import PackedBatch
-from galley.packing.routing import RoutingMonitor
 from galley.recipe import schema
-from galley.trainer.loss import Loss, Scores
+from galley.trainer.microbatch import Microbatch, MicrobatchResult
+from galley.trainer.parking import Parking
+
+Part = Literal["weights", "gradients", "optimizer"]
+PARTS: tuple[Part, ...] = get_args(Part)
+Stream = Iterator[tuple[str, Tensor]]
+"""Whole tensors under the model's names. Every rank gets each, and must read to the end."""
 
 
 @dataclass(frozen=True)
@@ -28,41 +33,17 @@ class TrainerSpec:
     router_aux_loss_coef: float = 0.0
 
 
-@dataclass(frozen=True)
-class Microbatch:
-    samples: list[int]
-    batch: PackedBatch
-    loss: Loss | None
-    """None asks for scores alone."""
-    router_loss_scale: float = 0.0
-
-    def evaluate(self, scores: Scores) -> tuple[Tensor | None, "MicrobatchResult"]:
-        """The loss to differentiate, and what the driver hears of this micro-batch."""
-        sums = self.loss(scores) if self.loss else {}
-        reported = {name: value.item() for name, value in sums.items()}
-        outputs = scores.outputs.detach().cpu().split(list(scores.counts))
-        by_sample = dict(zip(self.samples, outputs, strict=True))
-        return sums.get("loss"), MicrobatchResult(by_sample, scores.entropy.sum().item(), reported)
-
-
-@dataclass(frozen=True)
-class MicrobatchResult:
-    outputs: dict[int, Tensor] = field(default_factory=dict)
-    entropy: float = 0.0
-    sums: dict[str, float] = field(default_factory=dict)
-    expert_loads: dict[int, Tensor] = field(default_factory=dict)
-    expert_imbalance: float = 0.0
-
-    @classmethod
-    def of_routing(cls, routing: RoutingMonitor) -> Self:
-        loads = {layer: load.cpu() for layer, load in routing.loads.items()}
-        return cls(expert_loads=loads, expert_imbalance=sum(map(float, routing.imbalance.values())))
-
-
 class Backend(ABC):
+    """The driver's Trainer brings back what is offloaded before it calls for it."""
+
     def __init__(self, spec: TrainerSpec, worker: Worker) -> None:
         self.spec, self.worker = spec, worker
         self.dtype = worker.platform.compute_dtype(spec.settings.dtype)
+        self._parking = {part: Parking() for part in PARTS}
+
+    @abstractmethod
+    def data_rank(self) -> int:
+        """Ranks with the same number get the same micro-batches."""
 
     @abstractmethod
     def compute(self, microbatches: list[Microbatch]) -> list[MicrobatchResult]:
@@ -73,12 +54,16 @@ class Backend(ABC):
         """Clips, updates and clears the gradient. Returns its norm before clipping."""
 
     @abstractmethod
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Each whole tensor under the model's name for it, at the best precision held."""
+    def weights(self, *, masters: bool) -> Stream:
+        """The float32 masters, or else the weights that the model computes with."""
 
     @abstractmethod
-    def gradients(self) -> Iterator[tuple[str, Tensor]]:
-        """As `weights`, for the gradient accumulated so far."""
+    def gradients(self) -> Stream:
+        """The gradient of the whole update. Nothing may be added to it before the next step."""
+
+    @abstractmethod
+    def tensors(self, part: Part) -> list[Tensor]:
+        """What holds this rank's memory for `part`."""
 
     @abstractmethod
     def save(self, folder: Path) -> None: ...
@@ -86,9 +71,21 @@ class Backend(ABC):
     @abstractmethod
     def load(self, folder: Path) -> None: ...
 
+    def offload(self, parts: Sequence[Part]) -> None:
+        for part in parts:
+            self._parking[part].release(self.tensors(part))
+        self.worker.platform.release_memory()
+
+    def onload(self, parts: Sequence[Part]) -> None:
+        for part in parts:
+            self._parking[part].restore()
+
     def export(self, folder: Path, dtype: torch.dtype | None) -> None:
-        export_model(self.spec.source, self.weights(), folder, dtype)
+        stream = self.weights(masters=True)
+        if self.worker.rank == 0:
+            export_model(self.spec.source, stream, folder, dtype)
+        deque(stream, maxlen=0)
 
     def collect(self, gradients: bool) -> dict[str, Tensor]:
-        stream = self.gradients() if gradients else self.weights()
-        return {name: tensor.to("cpu", copy=True) for name, tensor in stream}
+        stream = self.gradients() if gradients else self.weights(masters=True)
+        return {name: t.to("cpu", copy=True) for name, t in stream if self.worker.rank == 0}

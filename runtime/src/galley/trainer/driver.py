@@ -10,14 +10,21 @@ from torch import Tensor
 
 from galley.cluster.group import Remote, Worker, WorkerGroup
 from galley.packing.batch import Sample, pack, pad
-from galley.packing.microbatches import packed_microbatches, padded_microbatches
-from galley.trainer.backend import Backend, Microbatch, TrainerSpec
-from galley.trainer.fsdp.backend import FsdpBackend
+from galley.packing.microbatches import plan_microbatches
+from galley.trainer.backend import PARTS, Backend, Part, TrainerSpec
 from galley.trainer.loss import Loss
+from galley.trainer.microbatch import Microbatch
 from galley.trainer.outcome import Outcome
 
 
 def _make_backend(spec: TrainerSpec, worker: Worker) -> Backend:
+    if spec.settings.backend == "megatron":
+        worker.platform.prepare_megatron()
+        from galley.trainer.megatron.backend import MegatronBackend
+
+        return MegatronBackend(spec, worker)
+    from galley.trainer.fsdp.backend import FsdpBackend
+
     return FsdpBackend(spec, worker)
 
 
@@ -26,52 +33,87 @@ class Trainer:
         self.role, self.spec = role, spec
         self.dtype = workers.platform.compute_dtype(spec.settings.dtype)
         self._ranks = Remote(workers, role, partial(_make_backend, spec))
+        self._data_ranks = self._ranks.call(Backend.data_rank)
+        self._offloaded: set[Part] = set()
+        self._rest()
 
     def score(self, samples: Sequence[Sample]) -> Outcome:
+        self.onload("weights")
         return self._compute(samples, None)
 
     def accumulate(self, samples: Sequence[Sample], loss: Loss) -> Outcome:
         """Adds the gradient of `loss`, and returns the scores that the pass gave anyway."""
+        self.onload("weights", "gradients")
         return self._compute(samples, loss)
 
     def step(self, lr: float) -> float:
         """Updates the weights and returns the gradient's norm. No gradient counts as zero."""
+        self.onload(*PARTS)
         norm = self._ranks.call(Backend.step, lr)[0]
+        self._rest()
         if not math.isfinite(norm):
             raise FloatingPointError(f"The {self.role}'s gradient is not finite.")
         return norm
 
+    def offload(self, *parts: Part) -> None:
+        """Frees the devices of these parts until something needs them."""
+        if leaving := [part for part in parts if part not in self._offloaded]:
+            self._ranks.call(Backend.offload, leaving)
+            self._offloaded.update(leaving)
+
+    def onload(self, *parts: Part) -> None:
+        if returning := [part for part in parts if part in self._offloaded]:
+            self._ranks.call(Backend.onload, returning)
+            self._offloaded.difference_update(returning)
+
     def weights(self) -> dict[str, Tensor]:
         """A copy of the whole model, for checking small ones."""
+        self.onload(*PARTS)
         return self._ranks.call(Backend.collect, False)[0]
 
     def gradients(self) -> dict[str, Tensor]:
+        self.onload(*PARTS)
         return self._ranks.call(Backend.collect, True)[0]
 
     def save(self, folder: Path) -> None:
         folder.mkdir()
+        self.onload(*PARTS)
         self._ranks.call(Backend.save, folder.resolve())
+        self._rest()
 
     def load(self, folder: Path) -> None:
+        self.onload(*PARTS)
         self._ranks.call(Backend.load, folder.resolve())
+        self._rest()
 
     def export(self, folder: Path, dtype: torch.dtype | None) -> None:
+        self.onload("weights", "optimizer")
         self._ranks.call(Backend.export, folder.resolve(), dtype)
 
+    def _rest(self) -> None:
+        if self.spec.settings.offload_optimizer:
+            self.offload("optimizer")
+
     def _compute(self, samples: Sequence[Sample], loss: Loss | None) -> Outcome:
+        if not samples:
+            return Outcome.gather([])
         settings = self.spec.settings
-        divide, build = (
-            (packed_microbatches, pack) if settings.packing else (padded_microbatches, pad)
-        )
+        build = partial(pack if settings.packing else pad, multiple=settings.row_multiple)
         layers = self.spec.source.text_config["num_hidden_layers"]
-        router_scale = self.spec.router_aux_loss_coef / (max(len(samples), 1) * layers)
-        microbatches = [
-            Microbatch(
-                indices,
-                build([samples[i] for i in indices]),
-                loss and loss.select(indices),
-                router_scale,
-            )
-            for indices in divide(samples, settings.tokens_per_microbatch)
+        router_scale = self.spec.router_aux_loss_coef / (len(samples) * layers)
+        plan = plan_microbatches(
+            samples,
+            settings.tokens_per_microbatch,
+            packing=settings.packing,
+            ranks=max(self._data_ranks) + 1,
+            # The interleaved schedule takes micro-batches a pipeline's length at a time.
+            count_multiple=settings.pp if settings.vpp > 1 else 1,
+        )
+        shares = [
+            [
+                Microbatch(part, build([samples[i] for i in part]), loss and loss.select(part), router_scale)
+                for part in parts
+            ]
+            for parts in plan
         ]
-        return Outcome.gather(self._ranks.scatter(Backend.compute, [microbatches]))
+        return Outcome.gather(self._ranks.scatter(Backend.compute, [shares[r] for r in self._data_ranks]))

@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from galley.trainer.backend import MicrobatchResult
+from galley.trainer.microbatch import MicrobatchResult
 
 
 @dataclass(frozen=True)

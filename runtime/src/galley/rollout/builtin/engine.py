@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -32,8 +33,13 @@ class Engine:
         self._model, self._platform = model, platform
         self._cache_bytes, self._prefill_tokens = cache_bytes, prefill_tokens
         self._device = model.head_weight.device
-        self._probe = Cache(CacheShape(1, 1, 1, 1))
-        self._prefill({0: (0,)}, self._probe)
+
+    @cached_property
+    def _probe(self) -> Cache:
+        """The cache of a single token, which shows what any other will take."""
+        probe = Cache(CacheShape(1, 1, 1, 1))
+        self._prefill({0: (0,)}, probe)
+        return probe
 
     @torch.inference_mode()
     def generate(self, order: Order) -> Iterator[Trajectory]:

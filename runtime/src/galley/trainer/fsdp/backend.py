@@ -1,90 +1,128 @@
-"""Trains a transformers model."""
+"""Trains a transformers model: plain in the driver's process, with FSDP2 in a process group."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
+import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
 from galley.cluster.group import Worker
 from galley.model.causal import CausalModel
-from galley.packing.batch import PackedBatch
-from galley.packing.log_probs import token_log_probs
-from galley.packing.mixer import PackedMixer
-from galley.packing.routing import RoutingMonitor
-from galley.trainer.backend import Backend, Microbatch, MicrobatchResult, TrainerSpec
+from galley.packing.collectives import summed
+from galley.trainer.backend import Backend, Part, Stream, TrainerSpec
+from galley.trainer.fsdp.checkpoint import load_shards, save_shards
 from galley.trainer.fsdp.optimizer import MasterOptimizer
 from galley.trainer.fsdp.precision import lower_precision, refresh_from_masters
-from galley.trainer.loss import Scores
-
-STATE_FILE = "rank-00000.safetensors"
+from galley.trainer.fsdp.sharding import context_group, gather_whole, local, own_rows, shard_model
+from galley.trainer.microbatch import Microbatch, MicrobatchResult
+from galley.trainer.parameter_groups import treatments
+from galley.trainer.shard import Groups, Shard
 
 
 class FsdpBackend(Backend):
     def __init__(self, spec: TrainerSpec, worker: Worker) -> None:
         super().__init__(spec, worker)
-        self.model = CausalModel(spec.source, worker.platform)
-        if spec.settings.recompute:
+        settings, source = spec.settings, spec.source
+        self._world = dist.group.WORLD if worker.distributed else None
+        self._ranks = self._world.size() if self._world else 1
+        context = context_group(settings.cp)
+        self._groups = Groups(context=context, routed_tokens=context)
+        self._rows = {name: tensor.shape[0] for name, tensor in source.tensors.items()}
+
+        self.model = CausalModel(source, worker.platform)
+        if settings.recompute:
             self.model.recompute_layers()
-        self.model.materialize(worker.device)
-        with torch.no_grad():
-            for name, parameter in self.model.named_parameters():
-                parameter.copy_(spec.source.read(name))
-        self._masters = lower_precision(self.model, self.dtype, spec.optimizer is not None)
-        self._optimizer = MasterOptimizer(self._masters, spec.optimizer) if spec.optimizer else None
+        if self._world:
+            if spec.optimizer is None:
+                self.model.cast_parameters(self.dtype)
+            shard_model(self.model, worker.device, self.dtype, settings.offload_params)
+        self.model.materialize(worker.device, parameters_on_host=settings.offload_params)
+        self._parameters = dict(self.model.named_parameters())
+        self._masters = {name: local(parameter) for name, parameter in self._parameters.items()}
+        for name, master in self._masters.items():
+            if len(master):
+                master.copy_(source.read(name, own_rows(self._rows[name], worker.rank, self._ranks)))
+        self._has_own_masters = not self._world and self.dtype != torch.float32
+        if self._has_own_masters:
+            self._masters = lower_precision(self.model, self.dtype, spec.optimizer is not None)
+        self._optimizer = spec.optimizer and MasterOptimizer(
+            self._masters, spec.optimizer, treatments(spec.optimizer, source.tensors)
+        )
+
+    def data_rank(self) -> int:
+        return self.worker.rank // self.spec.settings.cp
 
     def compute(self, microbatches: list[Microbatch]) -> list[MicrobatchResult]:
         results = []
         for microbatch in microbatches:
-            batch = microbatch.batch.to(self.worker.device)
-            routing = RoutingMonitor(batch, microbatch.router_loss_scale)
+            shard = Shard(microbatch, self.worker, self._groups)
             with torch.set_grad_enabled(microbatch.loss is not None):
-                loss, result = microbatch.evaluate(self._score(batch, routing))
-                if loss is not None:
+                hidden = self.model(shard.tokens, shard.positions, shard.mixer)
+                loss = shard.loss(hidden, self.model.head_weight, self.spec.temperature)
+                if microbatch.loss is not None:
                     torch.autograd.backward(loss)
-            results += [result, MicrobatchResult.of_routing(routing)]
+            results += shard.results()
+        if isinstance(self.model, FSDPModule):
+            self.model.reshard()  # without a backward pass the root stays gathered, and goes stale
         return results
-
-    def _score(self, batch: PackedBatch, routing: RoutingMonitor) -> Scores:
-        mixer = PackedMixer(self.worker.platform, batch.segments, routing)
-        hidden = self.model(batch.tokens, batch.segments.positions, mixer)
-        log_probs, entropy = token_log_probs(
-            hidden.index_select(0, batch.sources),
-            self.model.head_weight,
-            batch.targets,
-            batch.support,
-            self.spec.temperature,
-        )
-        return Scores(log_probs, entropy, batch.target_counts)
 
     def step(self, lr: float) -> float:
         assert self._optimizer is not None
-        norm = self._optimizer.step(lr)
-        refresh_from_masters(self.model, self._masters)
-        return norm
+        gradients = self._local_gradients()
+        norm = torch.nn.utils.get_total_norm(gradients.values()).to(self.worker.device)
+        norm = summed(norm.square(), self._world).sqrt()
+        if norm.isfinite():
+            self._optimizer.step(gradients, norm.item(), lr)
+        for tensor in (*self._parameters.values(), *self._masters.values()):
+            tensor.grad = None
+        self._refresh()
+        return norm.item()
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        return ((name, master.detach()) for name, master in self._masters.items())
-
-    def gradients(self) -> Iterator[tuple[str, Tensor]]:
+    def weights(self, *, masters: bool) -> Stream:
         for name, master in self._masters.items():
-            yield name, torch.zeros_like(master) if master.grad is None else master.grad
+            yield name, self._whole(name, master if masters else master.to(self.dtype))
+
+    def gradients(self) -> Stream:
+        return ((name, self._whole(name, grad)) for name, grad in self._local_gradients().items())
+
+    def tensors(self, part: Part) -> list[Tensor]:
+        if part == "weights":
+            return [local(parameter) for parameter in self._parameters.values()]
+        if part == "gradients":
+            return [local(t.grad) for t in self._gradient_holders().values() if t.grad is not None]
+        if self._optimizer is None:
+            return []
+        masters = self._masters.values() if self._has_own_masters else ()
+        return [*self._optimizer.moments().values(), *masters]
 
     def save(self, folder: Path) -> None:
         assert self._optimizer is not None
-        save_file(self._state(), folder / STATE_FILE, {"updates": str(self._optimizer.updates)})
+        save_shards(folder, self._state(), self.worker.rank, self._ranks, self._optimizer.updates)
 
     def load(self, folder: Path) -> None:
-        for key, tensor in self._state().items():
-            with safe_open(folder / STATE_FILE, "pt") as file:
-                tensor.copy_(file.get_tensor(key))
-                updates = int(file.metadata()["updates"])
+        updates = load_shards(folder, self._state(), self._rows, self.worker.rank, self._ranks)
         if self._optimizer:
             self._optimizer.updates = updates
-        refresh_from_masters(self.model, self._masters)
+        self._refresh()
+
+    def _gradient_holders(self) -> dict[str, Tensor]:
+        return self._masters if self._has_own_masters else dict(self._parameters)
+
+    def _local_gradients(self) -> dict[str, Tensor]:
+        """Zeros where there is none: AdamW would skip the tensor, although momentum moves it."""
+        return {
+            name: torch.zeros_like(self._masters[name]) if holder.grad is None else local(holder.grad)
+            for name, holder in self._gradient_holders().items()
+        }
+
+    def _whole(self, name: str, shard: Tensor) -> Tensor:
+        return gather_whole(shard.to(self.worker.device), self._rows[name], self._world)
+
+    def _refresh(self) -> None:
+        if self._has_own_masters:
+            refresh_from_masters(self.model, self._masters)
 
     def _state(self) -> dict[str, Tensor]:
-        weights = {f"weight/{name}": master.detach() for name, master in self._masters.items()}
+        weights = {f"weight/{name}": master for name, master in self._masters.items()}
         return weights | (self._optimizer.moments() if self._optimizer else {})

@@ -1,27 +1,30 @@
 """AdamW over float32 master weights."""
 
-from typing import Any
+from dataclasses import asdict
 
 import torch
 from torch import Tensor
 
 from galley.recipe.schema import Optimizer
+from galley.trainer.parameter_groups import Treatment
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class MasterOptimizer:
-    def __init__(self, masters: dict[str, Tensor], settings: Optimizer) -> None:
+    def __init__(self, masters: dict[str, Tensor], settings: Optimizer, treatments: dict[str, Treatment]) -> None:
         self._masters, self._settings = masters, settings
         groups: list[dict[str, Any]] = [
             {"params": [m for m in masters.values() if m.ndim > 1]},
             {"params": [m for m in masters.values() if m.ndim == 1], "weight_decay": 0.0},
         ]
         self._adamw = torch.optim.AdamW(
-            groups,
+            [
+                {"params": [m for name, m in masters.items() if treatments[name] == kind], **asdict(kind)}
+                for kind in sorted(set(treatments.values()))
+            ],
             betas=(settings.beta1, settings.beta2),
             eps=settings.eps,
-            weight_decay=settings.weight_decay,
             fused=True,
         )
         # Made now, so that there is state to save and to load into before the first step.
@@ -29,20 +32,16 @@ class MasterOptimizer:
             self._adamw.state[master] = {name: torch.zeros_like(master) for name in MOMENTS}
             self._adamw.state[master]["step"] = torch.zeros((), device=master.device)
 
-    def step(self, lr: float) -> float:
-        masters = list(self._masters.values())
-        for master in masters:
-            if master.grad is None:  # AdamW would skip it, although its momentum still moves it
-                master.grad = torch.zeros_like(master)
-        norm = torch.nn.utils.get_total_norm([m.grad for m in masters if m.grad is not None])
-        if norm.isfinite():
-            if self._settings.max_grad_norm is not None:
-                torch.nn.utils.clip_grads_with_norm_(masters, self._settings.max_grad_norm, norm)
-            for group in self._adamw.param_groups:
-                group["lr"] = lr
-            self._adamw.step()
-        self._adamw.zero_grad()
-        return float(norm)
+    def step(self, gradients: dict[str, Tensor], norm: float, lr: float) -> None:
+        """`norm` is that of all ranks' gradients together."""
+        limit = self._settings.max_grad_norm
+        for name, master in self._masters.items():
+            master.grad = gradients[name]
+        if limit is not None:
+            torch.nn.utils.clip_grads_with_norm_(self._masters.values(), limit, torch.tensor(norm))
+        for group in self._adamw.param_groups:
+            group["lr"] = lr * group["lr_factor"]
+        self._adamw.step()
 
     def moments(self) -> dict[str, Tensor]:
         return {

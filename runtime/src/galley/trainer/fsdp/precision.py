@@ -5,17 +5,18 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from galley.model.causal import CausalModel
 
-def lower_precision(model: nn.Module, dtype: torch.dtype, trainable: bool) -> dict[str, Tensor]:
+
+def lower_precision(model: CausalModel, dtype: torch.dtype, trainable: bool) -> dict[str, Tensor]:
     """Casts the float32 parameters, and returns the masters that collect their gradients."""
-    masters: dict[str, Tensor] = dict(model.named_parameters())
-    if dtype == torch.float32:
-        return masters
+    if not trainable:
+        model.cast_parameters(dtype)
+        return {name: parameter.detach() for name, parameter in model.named_parameters()}
+    masters = {name: parameter.detach() for name, parameter in model.named_parameters()}
+    model.cast_parameters(dtype)
     for name, parameter in model.named_parameters():
-        if trainable:
-            masters[name] = parameter.detach()
-            parameter.register_post_accumulate_grad_hook(partial(_move_gradient, masters[name]))
-        parameter.data = parameter.data.to(dtype)
+        parameter.register_post_accumulate_grad_hook(partial(_move_gradient, masters[name]))
     return masters
 
 
@@ -30,5 +31,4 @@ def _move_gradient(master: Tensor, parameter: Tensor) -> None:
 @torch.no_grad()
 def refresh_from_masters(model: nn.Module, masters: dict[str, Tensor]) -> None:
     for name, parameter in model.named_parameters():
-        if parameter is not masters[name]:
-            parameter.copy_(masters[name])
+        parameter.copy_(masters[name])

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from galley.family.shrink import SMALLEST_VOCABULARY
 from galley.packing.batch import Sample
+from galley.trainer.loss import Scores
 
 
 def plain_model(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
@@ -23,17 +24,16 @@ def plain_model(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
     return model
 
 
-def plain_log_probs(
-    model: Any, samples: Sequence[Sample], temperature: float = 1.0
-) -> list[Tensor]:
-    results = []
+def plain_scores(model: Any, samples: Sequence[Sample], temperature: float = 1.0) -> Scores:
+    chosen, entropy = [], []
     for sample in samples:
         tokens = torch.tensor([*sample.prompt, *sample.response])
         logits = model(tokens[None], use_cache=False).logits[0, len(sample.prompt) - 1 : -1]
-        log_probs = (logits.double() / temperature).log_softmax(-1)
-        chosen = log_probs.gather(-1, torch.from_numpy(sample.response)[:, None])[:, 0]
-        results.append(chosen[torch.from_numpy(sample.loss_mask)])
-    return results
+        scored = torch.from_numpy(sample.loss_mask)
+        distribution = torch.distributions.Categorical(logits=logits[scored].double() / temperature)
+        chosen.append(distribution.log_prob(torch.from_numpy(sample.response)[scored]))
+        entropy.append(distribution.entropy())
+    return Scores(torch.cat(chosen), torch.cat(entropy), tuple(map(len, chosen)))
 
 
 def plain_gradients(model: Any) -> dict[str, Tensor]:

@@ -1,0 +1,6 @@
+"""What a family declares for the Megatron backend. Importing this imports megatron-core."""
+
+from galley.trainer.megatron.fusions import Fusion
+from galley.trainer.megatron.layers import MegatronLayers, RMSNorm
+
+__all__ = ["Fusion", "MegatronLayers", "RMSNorm"]

@@ -1,0 +1,63 @@
+"""Collectives that pass gradients back. A group of None stands for this rank alone."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Group = dist.ProcessGroup | None
+
+
+def summed(tensor: Tensor, group: Group) -> Tensor:
+    """In place, and outside autograd."""
+    if group is not None:
+        dist.all_reduce(tensor, group=group)
+    return tensor
+
+
+def stacked(tensor: Tensor, group: Group) -> Tensor:
+    """Every rank's tensor along a new first axis, outside autograd."""
+    if group is None or group.size() == 1:
+        return tensor[None]
+    output = tensor.new_empty(group.size(), *tensor.shape)
+    dist.all_gather_into_tensor(output.view(-1), tensor.detach().reshape(-1), group)
+    return output
+
+
+def exchange(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """Sends the i-th part of the first axis to rank i, and puts rank i's in its place."""
+    output: Tensor = _Exchange.apply(tensor, group)
+    return output
+
+
+def gather_rows(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+    output: Tensor = _GatherRows.apply(tensor, group)
+    return output
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group, output = group, tensor.new_empty(tensor.shape)
+        dist.all_to_all_single(output, tensor.contiguous(), group=group)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return exchange(grad, ctx.group), None
+
+
+class _GatherRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group, ctx.shape = group, tensor.shape
+        output = tensor.new_empty(group.size() * len(tensor), *tensor.shape[1:])
+        dist.all_gather_into_tensor(output, tensor.contiguous(), group)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        output = grad.new_empty(ctx.shape)
+        dist.reduce_scatter_tensor(output, grad.contiguous(), group=ctx.group)
+        return output, None

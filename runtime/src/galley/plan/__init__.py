@@ -1,0 +1,1 @@
+"""Checks of a recipe against its model that need no torch."""

@@ -1,0 +1,45 @@
+"""A recipe's algorithm and layout, rank for rank, around the smallest model that has them."""
+
+from itertools import product
+
+from galley.errors import InputError
+from galley.family import Config
+from galley.family.discovery import family_serving
+from galley.family.shrink import layer_period, miniature_size
+from galley.family.tensors import text_config
+from galley.plan.layout import layout_problems
+from galley.recipe import Recipe
+from galley.recipe.schema import Cluster, Trainer, Trim
+
+MICROBATCH_TOKENS = 96
+
+
+def miniature(recipe: Recipe, full_config: Config) -> Recipe:
+    family, config = family_serving(full_config, recipe.model.path), text_config(full_config)
+    devices = recipe.cluster.devices
+    layers, trainer = _fewest_layers(recipe.trainer, devices, config)
+    size = miniature_size(family, config, layers, trainer.division)
+    return recipe.model_copy(
+        update={
+            "model": recipe.model.model_copy(update={"trim": Trim(layers=layers, params=size)}),
+            "trainer": trainer.model_copy(update={"tokens_per_microbatch": MICROBATCH_TOKENS}),
+            "cluster": Cluster(devices_per_node=devices),
+        }
+    )
+
+
+def _fewest_layers(trainer: Trainer, devices: int, config: Config) -> tuple[int, Trainer]:
+    """Uneven end stages stay uneven, with as few layers as will do."""
+    period, full = layer_period(config), config["num_hidden_layers"]
+    for layers in range(max(period, 2), full + 1, period):
+        ends = [
+            range(1, layers) if count else [None]
+            for count in (trainer.first_stage_layers, trainer.last_stage_layers)
+        ]
+        for first, last in product(*ends):
+            small = trainer.model_copy(update={"first_stage_layers": first, "last_stage_layers": last})
+            is_even = {first, last} - {None} == {layers / trainer.pp}
+            problems = layout_problems(small, devices, {**config, "num_hidden_layers": layers})
+            if not any(problems) and (layers == full or not is_even):
+                return layers, small
+    raise InputError(f"No part of the model's {full} layers fits this pipeline.")

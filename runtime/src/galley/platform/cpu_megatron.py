@@ -1,0 +1,84 @@
+"""Points the CUDA calls in megatron-core 0.16 at the CPU. Only worker processes apply this."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+CPU = torch.device("cpu")
+
+
+class _NoStream:
+    """A CPU runs in order, so there is nothing to wait for."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None: ...
+
+    def __getattr__(self, name: str) -> Callable[..., "_NoStream"]:
+        return _NoStream
+
+
+@cache
+def redirect_megatron_to_cpu() -> None:
+    from megatron.core.tensor_parallel import random
+    from megatron.core.transformer.moe import token_dispatcher
+
+    replacements: list[tuple[Any, str, Any]] = [
+        (torch.cuda, "current_device", lambda: CPU),
+        (torch.cuda, "synchronize", lambda *args: None),
+        (torch.cuda, "current_stream", _NoStream),
+        (torch.cuda, "Stream", _NoStream),
+        (torch.cuda, "stream", lambda stream: contextlib.nullcontext()),
+        (torch.Tensor, "cuda", lambda tensor, *args, **kwargs: tensor),
+        (torch.Tensor, "type", _named_as_cuda(torch.Tensor.type)),
+        (random, "_get_cuda_rng_state", lambda *args, **kwargs: torch.get_rng_state()),
+        (random, "_set_cuda_rng_state", lambda state, *args, **kwargs: torch.set_rng_state(state)),
+        (token_dispatcher, "maybe_move_tensor_to_cpu", _already_on_cpu),
+        (dist, "all_gather", _of_any_sizes(dist.all_gather)),
+    ]
+    for name in ("tensor", "zeros", "ones", "empty", "empty_like"):
+        replacements.append((torch, name, _on_cpu(getattr(torch, name))))
+    for owner, name, replacement in replacements:
+        setattr(owner, name, replacement)
+
+
+def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @wraps(factory)
+    def make(*args: Any, pin_memory: bool = False, **kwargs: Any) -> torch.Tensor:
+        if str(kwargs.get("device")).startswith("cuda"):
+            kwargs["device"] = CPU
+        return factory(*args, **kwargs)
+
+    return make
+
+
+def _named_as_cuda(type_of: Callable[..., Any]) -> Callable[..., Any]:
+    """Megatron's optimizers tell dtypes by names such as torch.cuda.FloatTensor."""
+
+    def named(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = type_of(tensor, *args, **kwargs)
+        is_megatron = sys._getframe(1).f_globals["__name__"].startswith("megatron.")
+        return result.replace("torch.", "torch.cuda.") if is_megatron and isinstance(result, str) else result
+
+    return named
+
+
+def _already_on_cpu(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+    return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
+
+
+def _of_any_sizes(all_gather: Callable[..., Any]) -> Callable[..., Any]:
+    """Gloo gathers only equal sizes, and experts under tensor parallelism send unequal ones."""
+
+    def gather(outputs: list[torch.Tensor], own: torch.Tensor, group: Any = None, **kwargs: Any) -> Any:
+        if len({output.shape for output in outputs}) == 1:
+            return all_gather(outputs, own, group, **kwargs)
+        outputs[dist.get_rank(group)].copy_(own)
+        for rank, output in enumerate(outputs):
+            dist.broadcast(output, group=group, group_src=rank)
+        return None
+
+    return gather

@@ -1,0 +1,57 @@
+"""FSDP2 over all ranks. Each holds a run of every tensor's rows."""
+
+import math
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from galley.model.causal import CausalModel
+from galley.packing.collectives import Group, stacked
+
+
+def shard_model(model: CausalModel, device: torch.device, dtype: torch.dtype, offload: bool) -> None:
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    placement = CPUOffloadPolicy(pin_memory=device.type != "cpu") if offload else OffloadPolicy()
+    for module in (*model.model.layers, model):
+        # The root's head is used after its forward pass, so it stays gathered.
+        sharded = fully_shard(
+            module,
+            mesh=mesh,
+            mp_policy=precision,
+            offload_policy=placement,
+            reshard_after_forward=module is not model,
+        )
+        # The loss is normalised already, so gradients are summed, not averaged.
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_force_sum_reduction_for_comms(True)
+
+
+def context_group(cp: int) -> Group:
+    if cp == 1:
+        return None
+    group: dist.ProcessGroup = dist.new_subgroups(cp)[0]
+    return group
+
+
+def local(tensor: Tensor) -> Tensor:
+    """A view of this rank's rows."""
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def own_rows(rows: int, rank: int, ranks: int) -> slice:
+    size = math.ceil(rows / ranks)
+    return slice(min(rank * size, rows), min((rank + 1) * size, rows))
+
+
+def gather_whole(shard: Tensor, rows: int, group: Group) -> Tensor:
+    if group is None:
+        return shard
+    padded = shard.new_zeros(math.ceil(rows / group.size()), *shard.shape[1:])
+    padded[: len(shard)] = shard
+    return stacked(padded, group).flatten(0, 1)[:rows]

@@ -1,0 +1,1 @@
+"""The backend that trains Megatron-Core's GPTModel."""

@@ -1,0 +1,129 @@
+"""Runs micro-batches through Megatron's pipeline schedules."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from galley.cluster.group import Worker
+from galley.model.causal import CausalModel
+from galley.packing.collectives import Group
+from galley.recipe.schema import Trainer
+from galley.trainer.backend import Backend, Part, Stream, TrainerSpec
+from galley.trainer.megatron import checkpoint
+from galley.trainer.megatron.layers import Row
+from galley.trainer.megatron.model import build_stages, transformer_config
+from galley.trainer.megatron.optimizer import ShardedOptimizer
+from galley.trainer.megatron.weights import StageWeights
+from galley.trainer.microbatch import Microbatch, MicrobatchResult
+from galley.trainer.parameter_groups import treatments
+from galley.trainer.shard import Groups, Shard
+
+
+def _join_groups(layout: Trainer) -> Groups:
+    if not parallel_state.model_parallel_is_initialized():  # a worker's trainers share one layout
+        parallel_state.initialize_model_parallel(
+            layout.tp,
+            layout.pp,
+            layout.vpp if layout.vpp > 1 else None,
+            context_parallel_size=layout.cp,
+            expert_model_parallel_size=layout.ep,
+            expert_tensor_parallel_size=layout.etp,
+        )
+
+    def if_divided(group: Any) -> Group:
+        return group if group.size() > 1 else None
+
+    context = if_divided(parallel_state.get_context_parallel_group())
+    both = if_divided(parallel_state.get_tensor_and_context_parallel_group())
+    vocabulary = if_divided(parallel_state.get_tensor_model_parallel_group())
+    return Groups(context, vocabulary, both if layout.sequence_parallel else context)
+
+
+class MegatronBackend(Backend):
+    def __init__(self, spec: TrainerSpec, worker: Worker) -> None:
+        super().__init__(spec, worker)
+        source = spec.source
+        self._groups = _join_groups(spec.settings)
+        self._rotary = CausalModel(source, worker.platform).rotary_embedding(worker.device)
+        self._config = transformer_config(source, spec.settings, self.dtype)
+        self._stages = build_stages(source, self._config, worker.device)
+        self._weights = StageWeights(source, self._stages, worker.device)
+        self._optimizer = spec.optimizer and ShardedOptimizer(
+            self._stages, self._weights.bindings, spec.optimizer, treatments(spec.optimizer, source.tensors)
+        )
+        for parameter, shard in self._weights.read_shards():
+            parameter.detach().copy_(shard)
+            if self._optimizer:
+                self._optimizer.set_master(parameter, shard)
+
+    def data_rank(self) -> int:
+        return int(parallel_state.get_data_parallel_rank())
+
+    def compute(self, microbatches: list[Microbatch]) -> list[MicrobatchResult]:
+        shards = [Shard(microbatch, self.worker, self._groups) for microbatch in microbatches]
+        trains = microbatches[0].loss is not None
+        with torch.set_grad_enabled(trains):
+            get_forward_backward_func()(
+                forward_step_func=self._forward,
+                data_iterator=[iter(shards) for _ in self._stages],
+                model=self._optimizer.chunks if self._optimizer else self._stages,
+                num_microbatches=len(shards),
+                seq_length=len(microbatches[0].batch.tokens),  # stages tell each other the real ones
+                micro_batch_size=1,
+                forward_only=not trains,
+            )
+        return [result for shard in shards for result in shard.results()]
+
+    def _forward(self, shards: Iterator[Shard], stage: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+        shard = next(shards)
+        like = shard.positions.new_empty(0, dtype=self.dtype)
+        cos, sin = self._rotary(like, shard.positions[None])
+        row = Row(mixer=shard.mixer, cos=cos[0], sin=sin[0])
+        return stage(shard.tokens[None], None, None, packed_seq_params=row), partial(self._loss, shard)
+
+    def _loss(self, shard: Shard, hidden: Tensor) -> tuple[Tensor, Tensor, None]:
+        # Either way the backward pass sums what each part of the vocabulary adds to the gradient.
+        if self._config.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
+        else:
+            hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
+        loss = shard.loss(hidden[:, 0], self._stages[-1].head_weight, self.spec.temperature)
+        return loss, torch.zeros((), dtype=torch.int, device=loss.device), None
+
+    def step(self, lr: float) -> float:
+        assert self._optimizer is not None
+        return self._optimizer.step(lr)
+
+    def weights(self, *, masters: bool) -> Stream:
+        if masters and self._optimizer and self.dtype != torch.float32:
+            return self._weights.stream(self._optimizer.whole_master, torch.float32)
+        return self._weights.stream(lambda parameter: parameter, self.dtype)
+
+    def gradients(self) -> Stream:
+        assert self._optimizer is not None
+        self._optimizer.gather_gradients()
+        return self._weights.stream(lambda parameter: parameter.main_grad, torch.float32)
+
+    def tensors(self, part: Part) -> list[Tensor]:
+        if part == "weights":
+            return [parameter for stage in self._stages for parameter in stage.parameters()]
+        if self._optimizer is None:
+            return []
+        is_gradients = part == "gradients"
+        return self._optimizer.gradient_tensors() if is_gradients else self._optimizer.state_tensors()
+
+    def save(self, folder: Path) -> None:
+        assert self._optimizer is not None
+        checkpoint.save(folder, self._stages, self._optimizer)
+
+    def load(self, folder: Path) -> None:
+        if self._optimizer:
+            checkpoint.load(folder, self._stages, self._optimizer)
+        else:
+            checkpoint.load_weights(folder, self._stages)

@@ -1,0 +1,96 @@
+"""The one layer spec that every platform runs, with the platform's kernels beneath it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer import ModuleSpec
+from megatron.core.transformer.attention import SelfAttention
+from torch import Tensor, nn
+
+from galley.packing.mixer import Mixer
+from galley.trainer.megatron.fusions import Fusion
+
+
+@dataclass(frozen=True, kw_only=True)
+class MegatronLayers:
+    """How a family differs from a plain decoder, with or without experts."""
+
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Of Megatron's TransformerConfig."""
+    mixers: Mapping[int, type] = field(default_factory=dict)
+    """By layer, a module in place of attention. Its `packed_seq_params` has a `mixer`."""
+    fusions: Mapping[str, Fusion] = field(default_factory=dict)
+    """By a parameter's name within its layer; the sources are named within the layer too."""
+
+
+@dataclass(kw_only=True)
+class Row(PackedSeqParams):  # type: ignore[misc]
+    """Travels with a micro-batch to each layer, also when the layer is recomputed."""
+
+    mixer: Mixer
+    cos: Tensor
+    sin: Tensor
+
+
+class RMSNorm(nn.Module):
+    """Megatron's own refuses sequence parallelism and zero-centred weights."""
+
+    def __init__(self, config: Any, hidden_size: int, eps: float, **unused: Any) -> None:
+        super().__init__()
+        self._eps, self._offset = eps, float(config.layernorm_zero_centered_gamma)
+        self.weight = nn.Parameter(torch.empty(hidden_size, dtype=config.params_dtype))
+        vars(self.weight)["sequence_parallel"] = config.sequence_parallel
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        scale = self.weight.float() + self._offset
+        return nn.functional.rms_norm(hidden.float(), scale.shape, scale, self._eps).to(hidden.dtype)
+
+
+class CoreAttention(nn.Module):
+    """Also applies the rotary embedding, since Megatron's cannot follow segments."""
+
+    def __init__(self, layer_number: int, **unused: Any) -> None:
+        super().__init__()
+        self._layer = layer_number - 1
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, *args: Any, packed_seq_params: Row, **unused: Any
+    ) -> Tensor:
+        row = packed_seq_params
+        query, key = (_rotate(heads[:, 0], row.cos, row.sin) for heads in (query, key))
+        output = row.mixer.attend(self._layer, query, key, value[:, 0], query.shape[-1] ** -0.5)
+        return output.flatten(1)[:, None]
+
+
+def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    half = cos.shape[-1] // 2
+    first, second, unrotated = heads.tensor_split([half, 2 * half], -1)
+    cos, sin = cos[:, None, :half], sin[:, None, :half]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, unrotated], -1)
+
+
+class Attention(SelfAttention):  # type: ignore[misc]
+    def get_query_key_value_tensors(self, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        """With more ranks than key heads, 0.16 takes this rank's queries but every rank's gates."""
+        query, key, value, *gates = super().get_query_key_value_tensors(*args, **kwargs)
+        for index, gate in enumerate(gates):
+            sharers = gate.shape[2] // query.shape[2]
+            gates[index] = gate.chunk(sharers, 2)[self.pg_collection.tp.rank() % sharers]
+        return query, key, value, *gates
+
+
+def layer_spec(config: Any, mixer: type | None) -> Any:
+    spec = get_gpt_layer_local_spec(config.num_moe_experts, normalization="RMSNorm")
+    layer, attention = spec.submodules, spec.submodules.self_attention
+    layer.input_layernorm = layer.pre_mlp_layernorm = RMSNorm
+    layer.sharded_state_dict_keys_map = {}
+    attention.module, attention.submodules.core_attention = Attention, CoreAttention
+    if config.qk_layernorm:
+        attention.submodules.q_layernorm = attention.submodules.k_layernorm = RMSNorm
+    if mixer is not None:
+        layer.self_attention = ModuleSpec(module=mixer)
+    return spec

@@ -1,0 +1,170 @@
+"""Megatron's DDP and distributed optimizer around the stages of one rank."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer.optimizer_config import ParamKey, ParamWithNamePredicate
+from torch import Tensor
+
+from galley.errors import InputError
+from galley.packing.collectives import summed
+from galley.recipe.schema import Optimizer
+from galley.trainer.megatron.model import Stage
+from galley.trainer.megatron.weights import Binding
+from galley.trainer.parameter_groups import Treatment
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class ShardedOptimizer:
+    def __init__(
+        self,
+        stages: Sequence[Stage],
+        bindings: Sequence[Binding],
+        settings: Optimizer,
+        treatments: Mapping[str, Treatment],
+    ) -> None:
+        config = stages[0].config
+        reduction = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
+        self.chunks = [DistributedDataParallel(config, reduction, stage) for stage in stages]
+        self._chain = get_megatron_optimizer(
+            OptimizerConfig(
+                lr=1.0,
+                adam_beta1=settings.beta1,
+                adam_beta2=settings.beta2,
+                adam_eps=settings.eps,
+                clip_grad=settings.max_grad_norm or 0.0,
+                use_distributed_optimizer=True,
+                bf16=config.bf16,
+                params_dtype=config.params_dtype,
+            ),
+            self.chunks,
+            config_overrides=_overrides(bindings, treatments),
+        )
+        self.parts: list[Any] = list(self._chain.chained_optimizers)
+        """For dense layers, and for experts."""
+        self._reduced = False
+        self._updates = 0
+        # torch's AdamW makes its state at the first step, but a checkpoint may come sooner.
+        for optimizer, master in self._masters():
+            optimizer.state[master] = {name: torch.zeros_like(master) for name in MOMENTS}
+        self.set_updates(0)
+
+    @property
+    def updates(self) -> int:
+        return self._updates
+
+    def set_updates(self, count: int | None) -> None:
+        """None takes the counters away, which Megatron's loader cannot cope with."""
+        for optimizer, master in self._masters():
+            optimizer.state[master].pop("step", None)
+            if count is not None and isinstance(optimizer, torch.optim.AdamW):
+                optimizer.state[master]["step"] = torch.tensor(float(count))
+        if count is not None:
+            self._updates = count
+            for part in self.parts:  # where the fused optimizers of vendors count
+                for group in part.param_groups:
+                    group["step"] = count
+
+    def reduce_gradients(self) -> None:
+        if not self._reduced:
+            finalize_model_grads(self.chunks)
+            self._reduced = True
+
+    def gather_gradients(self) -> None:
+        """Reduction leaves each rank its own part of each bucket; this fills in the others."""
+        self.reduce_gradients()
+        for buffer in self._buffers():
+            group = buffer.data_parallel_group
+            for bucket in buffer.buckets:
+                own = bucket.grad_data.chunk(group.size())[group.rank()].clone()
+                dist.all_gather_into_tensor(bucket.grad_data, own, group)
+
+    def step(self, lr: float) -> float:
+        self.reduce_gradients()
+        for part in self.parts:
+            for group in part.param_groups:
+                group["lr"], group["weight_decay"] = lr * group["max_lr"], group["wd_mult"]
+        _, norm, _ = self._chain.step()
+        self._updates += 1
+        self._chain.zero_grad()
+        for chunk in self.chunks:
+            chunk.zero_grad_buffer()
+        self._reduced = False
+        return float(norm)
+
+    def set_master(self, parameter: Any, exact: Tensor) -> None:
+        """Megatron copies masters from the parameters, which bfloat16 has already rounded."""
+        _, span, master = self._master_of(parameter)
+        if master is not None:
+            master.detach().copy_(exact.flatten()[span])
+
+    def whole_master(self, parameter: Any) -> Tensor:
+        part, span, master = self._master_of(parameter)
+        whole = parameter.new_zeros(parameter.numel(), dtype=torch.float32)
+        if master is not None:
+            whole[span] = master.detach()
+        return summed(whole, part.data_parallel_group).view(parameter.shape)
+
+    def publish_masters(self) -> None:
+        for part in self.parts:
+            part._copy_main_params_to_model_params()
+        for chunk in self.chunks:
+            chunk.start_param_sync(force_sync=True)
+
+    def gradient_tensors(self) -> list[Tensor]:
+        return [buffer.grad_data for buffer in self._buffers()]
+
+    def state_tensors(self) -> list[Tensor]:
+        moments = [optimizer.state[m][name] for optimizer, m in self._masters() for name in MOMENTS]
+        # In float32 the masters are views of the weights.
+        return moments + [master for _, master in self._masters() if self.chunks[0].config.bf16]
+
+    def _buffers(self) -> list[Any]:
+        return [b for chunk in self.chunks for b in (*chunk.buffers, *chunk.expert_parallel_buffers)]
+
+    def _masters(self) -> Iterator[tuple[Any, Tensor]]:
+        for part in self.parts:
+            for group in part.param_groups:
+                yield from ((part.optimizer, master) for master in group["params"])
+
+    def _master_of(self, parameter: Any) -> tuple[Any, slice, Tensor | None]:
+        part = next(p for p in self.parts if any(parameter in b.param_index_map for b in p.buffers))
+        if parameter not in part.model_param_gbuf_map:
+            return part, slice(0), None
+        span = part._get_model_param_range_map(parameter)["param"]
+        master = part._get_main_param_and_optimizer_states(parameter)["param"]
+        return part, slice(span.start, span.end), master
+
+
+def _overrides(bindings: Sequence[Binding], treatments: Mapping[str, Treatment]) -> dict[Any, Any]:
+    """With a base rate of 1, `max_lr` carries a group's factor; `wd_mult` carries its decay."""
+    members: dict[Treatment, set[Any]] = {treatment: set() for treatment in treatments.values()}
+    for binding in bindings:
+        names = binding.fusion.sources
+        if len({treatments[name] for name in names}) > 1:
+            raise InputError(
+                f"Megatron holds {', '.join(names)} as one parameter, so optimizer.no_weight_decay "
+                "and optimizer.lr_scale must treat them alike."
+            )
+        members[treatments[names[0]]].update(binding.parameters)
+    return {
+        ParamKey(with_name_predicate=ParamWithNamePredicate(str(treatment), partial(_is_in, group))): {
+            "max_lr": treatment.lr_factor,
+            "wd_mult": treatment.weight_decay,
+        }
+        for treatment, group in members.items()
+    }
+
+
+def _is_in(parameters: set[Any], parameter: Any, name: str) -> bool:
+    return parameter in parameters

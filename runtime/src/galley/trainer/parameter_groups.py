@@ -1,0 +1,35 @@
+"""Each tensor's weight decay and learning-rate factor, the same on every backend."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from galley.errors import InputError
+from galley.family import TensorSpec
+from galley.recipe.schema import Optimizer
+
+
+@dataclass(frozen=True, order=True)
+class Treatment:
+    weight_decay: float
+    lr_factor: float
+
+
+def treatments(settings: Optimizer, tensors: Mapping[str, TensorSpec]) -> dict[str, Treatment]:
+    for key, patterns in (("no_weight_decay", settings.no_weight_decay), ("lr_scale", settings.lr_scale)):
+        for pattern in patterns or ():
+            if not any(fnmatchcase(name, pattern) for name in tensors):
+                raise InputError(
+                    f"optimizer.{key}: '{pattern}' matches no tensor. Patterns are globs over whole "
+                    f"names, such as {', '.join(list(tensors)[:3])}."
+                )
+
+    def treat(name: str) -> Treatment:
+        if settings.no_weight_decay is None:
+            exempt = len(tensors[name].shape) == 1
+        else:
+            exempt = any(fnmatchcase(name, pattern) for pattern in settings.no_weight_decay)
+        factors = (f for pattern, f in reversed(settings.lr_scale.items()) if fnmatchcase(name, pattern))
+        return Treatment(0.0 if exempt else settings.weight_decay, next(factors, 1.0))
+
+    return {name: treat(name) for name in tensors}

@@ -1,0 +1,77 @@
+"""One rank's part of a micro-batch. Every backend gets from tokens to a loss through this."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from galley.cluster.group import Worker
+from galley.packing.collectives import Group, summed
+from galley.packing.log_probs import token_log_probs
+from galley.packing.mixer import PackedMixer
+from galley.packing.routing import RoutingMonitor
+from galley.packing.ulysses import UlyssesMixer
+from galley.trainer.loss import Scores
+from galley.trainer.microbatch import Microbatch, MicrobatchResult
+
+
+@dataclass(frozen=True)
+class Groups:
+    """The ranks that share one micro-batch, by what they divide among them."""
+
+    context: Group = None
+    vocabulary: Group = None
+    routed_tokens: Group = None
+    """The context group, times the tensor group under sequence parallelism."""
+
+
+def own_part(length: int, group: Group) -> slice:
+    if group is None:
+        return slice(0, length)
+    size = length // group.size()
+    return slice(group.rank() * size, (group.rank() + 1) * size)
+
+
+class Shard:
+    def __init__(self, microbatch: Microbatch, worker: Worker, groups: Groups) -> None:
+        self._microbatch, self._groups = microbatch, groups
+        self._batch = batch = microbatch.batch.to(worker.device)
+        self._span = own_part(len(batch.tokens), groups.context)
+        self.tokens, self.positions = batch.tokens[self._span], batch.segments.positions[self._span]
+        routed = own_part(len(batch.tokens), groups.routed_tokens)
+        self._routing = RoutingMonitor(batch, microbatch.router_loss_scale, routed, groups.routed_tokens)
+        self.mixer = (
+            PackedMixer(worker.platform, batch.segments, self._routing)
+            if groups.context is None
+            else UlyssesMixer(worker.platform, batch.segments, self._routing, groups.context)
+        )
+        self._result = MicrobatchResult()
+
+    def loss(self, hidden: Tensor, head: Tensor, temperature: float) -> Tensor:
+        """Each rank computes the whole loss, with a gradient for its own tokens only."""
+        batch, span = self._batch, self._span
+        own = ((batch.sources >= span.start) & (batch.sources < span.stop)).nonzero()[:, 0]
+        log_probs, entropy = token_log_probs(
+            hidden.index_select(0, batch.sources[own] - span.start),
+            head,
+            batch.targets[own],
+            None if batch.support is None else batch.support[own],
+            temperature,
+            self._groups.vocabulary,
+        )
+        scores = Scores(self._whole(log_probs, own), self._whole(entropy, own), batch.target_counts)
+        loss, self._result = self._microbatch.evaluate(scores)
+        return loss
+
+    def results(self) -> list[MicrobatchResult]:
+        """From one of the ranks that share the micro-batch, since they all hold the same."""
+        if any(group and group.rank() for group in (self._groups.context, self._groups.vocabulary)):
+            return []
+        return [self._result, MicrobatchResult.of_routing(self._routing)]
+
+    def _whole(self, values: Tensor, places: Tensor) -> Tensor:
+        if self._groups.context is None:
+            return values
+        whole = torch.zeros_like(self._batch.targets, dtype=values.dtype)
+        summed(whole.index_copy_(0, places, values.detach()), self._groups.context)
+        return whole.index_copy(0, places, values)
