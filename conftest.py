@@ -1,4 +1,7 @@
 import os
+import sys
+
+import pytest
 
 # Tests contact nothing, and each takes one core so that they can run side by side.
 os.environ.update(
@@ -12,3 +15,11 @@ os.environ.update(
 )
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def close_worker_groups():
+    yield
+    groups = getattr(sys.modules.get("support.models"), "OPEN_GROUPS", [])
+    while groups:
+        groups.pop().close()

@@ -12,8 +12,8 @@ from galley.algorithms.mismatch import sampler_mismatch
 from galley.family.discovery import installed_families
 from galley.rollout.sampler import Trajectory
 from galley.run.job import open_job
-from galley.verify.reference import plain_gradients, plain_model, worst_relative_error
 from galley.trainer.driver import Trainer
+from galley.verify.reference import plain_gradients, plain_model, worst_relative_error
 from support.models import padded_log_probs
 from support.runs import SMALL, small_recipe, train
 

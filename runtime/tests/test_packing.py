@@ -3,7 +3,7 @@ import torch
 
 from galley.packing import log_probs
 from galley.packing.batch import pack
-from galley.packing.microbatches import packed_microbatches, padded_microbatches
+from galley.packing.microbatches import plan_microbatches
 from galley.verify.reference import make_samples
 
 
@@ -19,17 +19,27 @@ def test_a_prompt_is_stored_once_and_positions_continue_it():
 @pytest.mark.parametrize("budget", [1, 50, 75, 128, 10_000])
 def test_microbatches_hold_each_sample_once_within_the_budget(budget):
     samples = make_samples()
-    for divide in (packed_microbatches, padded_microbatches):
-        assert sorted(i for part in divide(samples, budget) for i in part) == list(range(12))
-    for part in packed_microbatches(samples, budget):
+    for packing in (False, True):
+        (parts,) = plan_microbatches(samples, budget, packing=packing)
+        assert sorted(i for part in parts for i in part) == list(range(12))
+    for part in parts:
         batch = pack([samples[i] for i in part])
         assert len(batch.tokens) <= budget or len(batch.segments.lengths) <= 2
 
 
 def test_a_group_is_split_only_when_it_does_not_fit():
     samples = make_samples([40], [31, 31, 31, 31])
-    assert packed_microbatches(samples, 160) == [[0, 1, 2, 3]]
-    assert packed_microbatches(samples, 100) == [[0, 1], [2, 3]]
+    assert plan_microbatches(samples, 160, packing=True) == [[[0, 1, 2, 3]]]
+    assert plan_microbatches(samples, 100, packing=True) == [[[0, 1], [2, 3]]]
+
+
+def test_ranks_get_nearly_equal_tokens_in_equally_many_microbatches():
+    samples = make_samples(range(5, 200, 5), [3, 20])
+    plan = plan_microbatches(samples, 300, packing=True, ranks=4, count_multiple=3)
+    assert sorted(i for share in plan for part in share for i in part) == list(range(len(samples)))
+    assert {len(share) for share in plan} == {6}
+    tokens = [sum(pack([samples[i] for i in part]).real.sum() for part in share) for share in plan]
+    assert max(tokens) < 1.05 * min(tokens)
 
 
 @pytest.mark.parametrize("truncated", [False, True])

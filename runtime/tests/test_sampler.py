@@ -10,6 +10,7 @@ from galley.rollout.builtin import engine
 from galley.rollout.builtin.sampler import BuiltinSampler
 from galley.rollout.sampler import Request, Sampling
 from galley.verify.reference import make_samples, plain_model
+from support import faults
 from support.models import padded_log_probs, start_trainer
 
 STOPS = frozenset(range(0, 273, 9))
@@ -133,3 +134,34 @@ def test_a_small_cache_gives_the_same_samples(checkpoint, cached_tokens, monkeyp
 def test_a_cache_too_small_for_one_sample_is_refused(checkpoint):
     with pytest.raises(InputError, match=r"rollout\.cache_gib"):
         generate(checkpoint, Sampling(20, STOPS), cache_gib=51 * BYTES_A_TOKEN / 2**30)
+
+
+@pytest.mark.parametrize(
+    "layout", [{"devices": 2}, {"backend": "megatron", "devices": 4, "tp": 2, "cp": 2}], ids=str
+)
+def test_replicas_draw_what_one_device_draws_and_follow_the_trainer(checkpoint, layout):
+    sampling = Sampling(8, STOPS, temperature=0.7, top_k=150, top_p=0.99)
+    requests = [Request(prompt, 4, seed) for seed, prompt in enumerate(PROMPTS)]
+    workers, trainer = start_trainer(checkpoint, {"weight_decay": 1.0}, 0.7, **layout)
+    sampler = BuiltinSampler(workers, trainer, 1.0)
+
+    def error_now():
+        trajectories = list(sampler.generate(requests, sampling))
+        return largest_error(trajectories, trainer.score(trajectories).outputs)
+
+    sampler.wake()
+    workers.call("spoiling", faults.fill_replica_with_nan)
+    sampler.load_weights(0)
+    assert responses(sampler.generate(requests, sampling)) == responses(
+        generate(checkpoint, sampling)[1]
+    )
+    assert error_now() < 2e-5
+    trainer.step(0.2)
+    assert error_now() > 0.1, "a skipped sync shows"
+    awake = workers.call("counting", faults.tensor_bytes)[0]
+    sampler.sleep()
+    size = sum(weight.nbytes for weight in trainer.weights().values())
+    assert awake - workers.call("counting", faults.tensor_bytes)[0] >= size
+    sampler.wake()
+    sampler.load_weights(1)
+    assert error_now() < 2e-5

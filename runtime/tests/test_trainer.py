@@ -1,16 +1,24 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
+from galley import InputError
 from galley.algorithms.policy_loss import PolicyLoss, PolicyTarget
 from galley.recipe.schema import Grpo, Optimizer
+from galley.trainer.backend import PARTS
+from galley.trainer.driver import Trainer
+from galley.trainer.schedule import learning_rate
 from galley.verify.reference import (
     make_samples,
     plain_gradients,
     plain_model,
     worst_relative_error,
 )
-from galley.trainer.schedule import learning_rate
-from support.models import padded_log_probs, start_trainer
+from support import faults
+from support.models import padded_log_probs, save_model, start_trainer
+
+MEGATRON = {"backend": "megatron", "devices": 4, "tp": 2}
 
 
 def reinforce(samples):
@@ -86,15 +94,22 @@ def test_recomputation_keeps_fewer_activations(checkpoint):
     assert saved_elements(True) < saved_elements(False) / 4
 
 
-def test_steps_equal_torch_adamw_with_clipping_and_an_empty_step(checkpoint):
+@pytest.mark.parametrize("layout", [{}, {"devices": 3}, MEGATRON], ids=str)
+@pytest.mark.parametrize("by_name", [False, True])
+def test_steps_equal_torch_adamw_with_clipping_and_an_empty_step(checkpoint, layout, by_name):
     settings = {"beta1": 0.8, "beta2": 0.9, "eps": 1e-3, "weight_decay": 0.1, "max_grad_norm": 0.05}
-    _, trainer = start_trainer(checkpoint, settings)
+    if by_name:
+        settings |= {"no_weight_decay": ["*embed*"], "lr_scale": {"*.mlp.*": 3.0, "*.0.mlp.*": 0.5}}
+    _, trainer = start_trainer(checkpoint, settings, **layout)
     model, samples = plain_model(checkpoint), make_samples()
-    groups = [
-        {"params": [p for p in model.parameters() if p.ndim == dims], "weight_decay": decay}
-        for dims, decay in ((2, 0.1), (1, 0.0))
-    ]
-    adamw = torch.optim.AdamW(groups, lr=0.01, betas=(0.8, 0.9), eps=1e-3)
+    groups = []
+    for name, parameter in model.named_parameters():
+        exempt = "embed" in name if by_name else "norm" in name
+        factor = (0.5 if ".0." in name else 3.0) if by_name and "mlp" in name else 1.0
+        groups.append(
+            {"params": parameter, "weight_decay": 0.1 * (not exempt), "lr": 0.01 * factor}
+        )
+    adamw = torch.optim.AdamW(groups, betas=(0.8, 0.9), eps=1e-3)
     for has_gradient in (True, False, True):
         adamw.zero_grad(set_to_none=False)
         if has_gradient:
@@ -107,9 +122,11 @@ def test_steps_equal_torch_adamw_with_clipping_and_an_empty_step(checkpoint):
     assert worst_relative_error(trainer.weights(), dict(model.named_parameters())) < 1e-5
 
 
-def test_bfloat16_updates_of_1e_6_reach_float32_masters(checkpoint):
-    _, trainer = start_trainer(checkpoint, dtype="bfloat16", tokens_per_microbatch=90)
+@pytest.mark.parametrize("layout", [{}, {"devices": 2}, MEGATRON], ids=str)
+def test_bfloat16_updates_of_1e_6_reach_float32_masters(checkpoint, layout):
+    _, trainer = start_trainer(checkpoint, dtype="bfloat16", tokens_per_microbatch=90, **layout)
     model, samples, before = plain_model(checkpoint), make_samples(), trainer.weights()
+    torch.testing.assert_close(before, dict(model.named_parameters()), rtol=0, atol=0)
     plain_backward(model, samples)
     trainer.accumulate(samples, reinforce(samples))
     assert 1e-4 < worst_relative_error(trainer.gradients(), plain_gradients(model)) < 0.1
@@ -138,3 +155,73 @@ def test_learning_rates(schedule, expected):
     optimizer = Optimizer(lr=1.0, warmup_steps=2, **schedule)
     rates = [learning_rate(optimizer, step, 6) for step in range(1, 7)]
     assert rates == pytest.approx(expected, abs=1e-6)
+
+
+def test_patterns_that_cannot_apply_are_refused(checkpoint):
+    with pytest.raises(InputError, match="'mlp' matches no tensor"):
+        start_trainer(checkpoint, {"lr_scale": {"mlp": 2.0}})
+    with pytest.raises(InputError, match="as one parameter"):
+        start_trainer(checkpoint, {"lr_scale": {"*q_proj*": 2.0}}, backend="megatron")
+
+
+def test_ranks_with_one_short_row_or_none_keep_in_step(checkpoint):
+    samples, model = make_samples([1], [1]), plain_model(checkpoint)
+    plain_backward(model, samples)
+    expected = plain_gradients(model)
+    for layout in ({"devices": 4, "cp": 2}, {**MEGATRON, "tp": 1, "pp": 2}):
+        _, trainer = start_trainer(checkpoint, **layout)
+        trainer.accumulate(samples, reinforce(samples))
+        torch.testing.assert_close(trainer.gradients(), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_megatron_follows_transformers_on_padding_token_and_scaled_rotary(tmp_path):
+    samples = make_samples()
+    rope = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}
+    folder = save_model(tmp_path, pad_token_id=samples[-1].prompt[3], rope_parameters=rope)
+    model, (_, trainer) = plain_model(folder), start_trainer(folder, **MEGATRON, cp=2)
+    plain_backward(model, samples)
+    trainer.accumulate(samples, reinforce(samples))
+    assert worst_relative_error(trainer.gradients(), plain_gradients(model)) < 1e-4
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "layout", [{}, {"devices": 2}, {"backend": "megatron", "devices": 2}], ids=str
+)
+def test_offload_releases_the_storage_and_changes_nothing(checkpoint, layout, dtype):
+    samples, results = make_samples(), []
+    workers, trainer = start_trainer(checkpoint, dtype=dtype, **layout)
+    reference = Trainer(workers, "reference", replace(trainer.spec, optimizer=None))
+    undisturbed = Trainer(workers, "undisturbed", trainer.spec)
+    expected = reference.score(samples).outputs
+    for each in (trainer, undisturbed):
+        each.accumulate(samples, reinforce(samples))
+
+    # Counted by walking the heap, not by asking the backend what it holds.
+    size = sum(weight.numel() for weight in trainer.weights().values())
+    weight_bytes, copies = trainer.dtype.itemsize, workers.size if "backend" in layout else 1
+    for owner, part, least in (
+        (reference, "weights", weight_bytes * copies),
+        (trainer, "optimizer", 8),
+        (trainer, "gradients", 4 * copies),
+        (trainer, "weights", weight_bytes * copies),
+    ):
+        held = sum(workers.call("counting", faults.tensor_bytes))
+        owner.offload(part)
+        assert held - sum(workers.call("counting", faults.tensor_bytes)) >= least * size, part
+
+    for each in (trainer, undisturbed):
+        each.step(0.01)
+        each.offload(*PARTS * (each is trainer))
+        results.append(each.score(samples).outputs)
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    torch.testing.assert_close(reference.score(samples).outputs, expected, rtol=0, atol=0)
+
+
+def test_offload_optimizer_keeps_its_state_off_the_device_between_updates(checkpoint):
+    held = []
+    for offload in (False, True):
+        workers, trainer = start_trainer(checkpoint, backend="megatron", offload_optimizer=offload)
+        trainer.step(0.01)
+        held += workers.call("counting", faults.tensor_bytes)
+    assert held[0] - held[1] >= 8 * sum(weight.numel() for weight in trainer.weights().values())

@@ -4,7 +4,7 @@ from transformers import AutoTokenizer
 
 from galley import InputError
 from galley.family.discovery import installed_families
-from galley.family.shrink import shrink
+from galley.family.shrink import Division, shrink
 from galley.family.tensors import count_parameters, expert_count, text_config
 from galley.model.trim import trim_model
 from galley.recipe.schema import Trim
@@ -24,7 +24,7 @@ def test_every_budget_is_met_with_the_real_heads_and_layout(model):
     family, full = PUBLISHED[model]
     budgets = [int(1e6 * 2.3**power) for power in range(13)]
     for budget in (b for b in budgets if b < count_parameters(family.tensors(full))):
-        small = shrink(family, full, layers=None, params=budget, stages=2, ep=8)
+        small = shrink(family, full, layers=None, params=budget, division=Division(4, 2, 8))
         assert count_parameters(family.tensors(small)) == pytest.approx(budget, rel=0.1)
         assert all(small[key] == full[key] for key in full if key.endswith("_heads"))
         assert small["num_hidden_layers"] % 2 == expert_count(small) % 8 == 0

@@ -70,7 +70,23 @@ def test_no_auxiliary_loss_unless_the_recipe_asks(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"tokens_per_microbatch": 60, "recompute": True}, {"packing": False}], ids=str
+    "settings",
+    [
+        {},
+        {"tokens_per_microbatch": 60, "recompute": True},
+        {"packing": False},
+        {"devices": 4, "cp": 2},
+        {
+            "backend": "megatron",
+            "devices": 8,
+            "tp": 2,
+            "pp": 2,
+            "cp": 2,
+            "ep": 2,
+            "recompute": True,
+        },
+    ],
+    ids=str,
 )
 def test_auxiliary_loss_and_load_equal_their_definition(small, settings):
     model, samples = plain_model(small), make_samples()

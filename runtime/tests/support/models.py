@@ -3,13 +3,13 @@
 import torch
 from transformers import AutoModelForCausalLM, Qwen3Config
 
-from galley.cluster.in_process import InProcessGroup
 from galley.model.chatml import write_chatml_tokenizer
 from galley.model.source import SourceModel
 from galley.platform import detect_platform
 from galley.recipe import schema
 from galley.trainer.backend import TrainerSpec
 from galley.trainer.driver import Trainer
+from galley.trainer.workers import start_workers
 
 VOCABULARY = 273
 
@@ -38,15 +38,18 @@ def save_model(folder, dtype=torch.float32, shard_size="1GB", **changes):
     return folder
 
 
-def start_trainer(folder, optimizer=None, temperature=1.0, router_aux_loss_coef=0.0, **settings):
-    workers = InProcessGroup(detect_platform())
-    spec = TrainerSpec(
-        SourceModel.open(str(folder)),
-        schema.Trainer(**settings),
-        schema.Optimizer(**(optimizer or {})),
-        temperature,
-        router_aux_loss_coef,
-    )
+OPEN_GROUPS = []
+
+
+def start_trainer(
+    folder, optimizer=None, temperature=1.0, router_aux_loss_coef=0.0, devices=1, **keys
+):
+    """Its workers end with the test."""
+    source, settings = SourceModel.open(str(folder)), schema.Trainer(**keys)
+    workers = start_workers(detect_platform(), settings, devices, source)
+    OPEN_GROUPS.append(workers)
+    adamw = schema.Optimizer(**(optimizer or {}))
+    spec = TrainerSpec(source, settings, adamw, temperature, router_aux_loss_coef)
     return workers, Trainer(workers, "policy", spec)
 
 

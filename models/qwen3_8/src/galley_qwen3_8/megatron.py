@@ -28,7 +28,10 @@ class GatedDeltaNet(MegatronModule):  # type: ignore[misc]
     def __init__(self, config: Any, layer_number: int, pg_collection: Any, **unused: Any) -> None:
         super().__init__(config)
         self._layer, self.tp_group = layer_number - 1, pg_collection.tp
-        self.head_k_dim, self.layer_norm_epsilon = config.linear_key_head_dim, config.layernorm_epsilon
+        self.head_k_dim, self.layer_norm_epsilon = (
+            config.linear_key_head_dim,
+            config.layernorm_epsilon,
+        )
         key_heads, heads = config.linear_num_key_heads, config.linear_num_value_heads
         served = heads // key_heads
         values = served * config.linear_value_head_dim
@@ -38,12 +41,21 @@ class GatedDeltaNet(MegatronModule):  # type: ignore[misc]
             return nn.Parameter(torch.empty(shape, dtype=config.params_dtype))
 
         ranks = self.tp_group.size()
-        shared = {"config": config, "init_method": config.init_method, "bias": False, "tp_group": self.tp_group}
+        shared = {
+            "config": config,
+            "init_method": config.init_method,
+            "bias": False,
+            "tp_group": self.tp_group,
+        }
         self.in_proj = tensor_parallel.ColumnParallelLinear(
             config.hidden_size, key_heads * sum(self._widths), **shared
         )
         self.out_proj = tensor_parallel.RowParallelLinear(
-            key_heads * values, config.hidden_size, input_is_parallel=True, skip_bias_add=True, **shared
+            key_heads * values,
+            config.hidden_size,
+            input_is_parallel=True,
+            skip_bias_add=True,
+            **shared,
         )
         channels = key_heads * sum(self._widths[:3]) // ranks
         self.conv = parameter(channels, 1, config.linear_conv_kernel_dim)
@@ -59,10 +71,14 @@ class GatedDeltaNet(MegatronModule):  # type: ignore[misc]
         mixed = mix_heads(self, conv, norm, torch.cat(qkv, 1), gate, beta, step, mixer, self._layer)
         return self.out_proj(mixed[:, None])[0], None
 
-    def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None
+    ) -> Any:
         divided = {name: getattr(self, name) for name in ("conv", "A_log", "dt_bias")}
         return super().sharded_state_dict(prefix, sharded_offsets, metadata) | (
-            make_sharded_tensors_for_checkpoint(divided, prefix, dict.fromkeys(divided, 0), sharded_offsets)
+            make_sharded_tensors_for_checkpoint(
+                divided, prefix, dict.fromkeys(divided, 0), sharded_offsets
+            )
         )
 
 
@@ -97,6 +113,8 @@ def layers(config: Config) -> MegatronLayers:
             "attention_output_gate": True,
             **{key: config[key] for key in DIMENSIONS},
         },
-        mixers={i: GatedDeltaNet for i in range(config["num_hidden_layers"]) if is_linear(config, i)},
+        mixers={
+            i: GatedDeltaNet for i in range(config["num_hidden_layers"]) if is_linear(config, i)
+        },
         fusions={f"self_attention.{name}": fusion for name, fusion in fusions.items()},
     )

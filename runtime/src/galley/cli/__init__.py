@@ -1,5 +1,6 @@
 """The `galley` command. Each subcommand imports what is heavy only when it runs."""
 
+import os
 import sys
 
 import typer
@@ -24,6 +25,10 @@ def describe() -> None:
 
 
 def main() -> None:
+    # transformers would advertise GPU kernels, and draw a bar for every model that it loads.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         app(prog_name="galley")
     except (InputError, RunError) as error:

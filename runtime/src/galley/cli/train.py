@@ -13,7 +13,8 @@ def train(
         bool, typer.Option("--fresh", help="Rename an existing run folder, and start anew.")
     ] = False,
     rehearse: Annotated[
-        bool, typer.Option("--rehearse", help="Run the layout briefly on the CPU, with a small model.")
+        bool,
+        typer.Option("--rehearse", help="Run the layout briefly on the CPU, with a small model."),
     ] = False,
 ) -> None:
     """Run a recipe, or resume its run."""

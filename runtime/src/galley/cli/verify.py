@@ -12,7 +12,9 @@ def verify(arguments: RecipeArguments = None, family: FamilyOption = None) -> No
     typer.echo(f"{verdict.setting}\n\n{'':20}{'error':>9}{'limit':>9}")
     for check in verdict.checks:
         result = "ok" if check.passed else "FAILED"
-        typer.echo(f"{check.name:20}{check.error:9.1e}{check.limit:9.1e}  {result:8}{check.where}".rstrip())
+        typer.echo(
+            f"{check.name:20}{check.error:9.1e}{check.limit:9.1e}  {result:8}{check.where}".rstrip()
+        )
     typer.echo("\nKernels:")
     for operation, kernel in verdict.kernels.items():
         typer.echo(f"  {operation:18}{kernel}")

@@ -22,7 +22,8 @@ from galley.cluster.group import Task, Worker, WorkerGroup
 from galley.errors import InputError, RunError
 from galley.platform import Platform
 
-# When a rank dies, its peers' collectives fail too; this long is allowed for finding the first cause.
+# When a rank dies, its peers' collectives fail too; this long is allowed for finding the
+# first cause.
 CAUSE_SECONDS = 1.0
 ITEM, DONE, REFUSED, FAILED = "item", "done", "refused", "failed"
 
@@ -80,12 +81,16 @@ class LocalGroup(WorkerGroup):
             connection.close()
         self._scratch.cleanup()
 
-    def _failure(self, phase: str, rank: int, details: str, busy: dict[Connection, int]) -> RunError:
+    def _failure(
+        self, phase: str, rank: int, details: str, busy: dict[Connection, int]
+    ) -> RunError:
         wait([process.sentinel for process in self._processes], CAUSE_SECONDS)
         for dead, process in enumerate(self._processes):
             if process.exitcode is not None:
                 code = process.exitcode
-                cause = f"signal {signal.Signals(-code).name}" if code < 0 else f"exit status {code}"
+                cause = (
+                    f"signal {signal.Signals(-code).name}" if code < 0 else f"exit status {code}"
+                )
                 return RunError(f"Rank {dead} died during {phase}, with {cause}.")
         silent = [other for line, other in busy.items() if other != rank and not line.poll()]
         late = f" These ranks had not answered: {', '.join(map(str, silent))}." if silent else ""

@@ -78,7 +78,9 @@ class _ChunkedLogProbs(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, head: _Head) -> tuple[Tensor, Tensor]:
         results = hidden.new_empty(2, len(hidden), dtype=torch.float32)
         for rows, log_probs in head.chunks(hidden, weight):
-            results[0, rows] = (log_probs.gather(1, head.columns[rows]) * head.holds_target[rows])[:, 0]
+            results[0, rows] = (log_probs.gather(1, head.columns[rows]) * head.holds_target[rows])[
+                :, 0
+            ]
             results[1, rows] = -log_probs.exp().mul_(log_probs).sum(1)
         chosen, entropy = summed(results, head.group)
         ctx.save_for_backward(hidden, weight, entropy[:, None])

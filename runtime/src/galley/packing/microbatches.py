@@ -15,7 +15,12 @@ class Bin:
 
 
 def plan_microbatches(
-    samples: Sequence[Sample], budget: int, *, packing: bool, ranks: int = 1, count_multiple: int = 1
+    samples: Sequence[Sample],
+    budget: int,
+    *,
+    packing: bool,
+    ranks: int = 1,
+    count_multiple: int = 1,
 ) -> list[list[list[int]]]:
     """For each rank, the indices of each micro-batch's samples.
 

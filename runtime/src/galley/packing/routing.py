@@ -14,7 +14,9 @@ from galley.packing.collectives import Group, summed
 
 
 class RoutingMonitor:
-    def __init__(self, batch: PackedBatch, loss_scale: float, own_tokens: slice, group: Group) -> None:
+    def __init__(
+        self, batch: PackedBatch, loss_scale: float, own_tokens: slice, group: Group
+    ) -> None:
         """`loss_scale` multiplies the sum of all samples' losses in each layer."""
         self._batch, self._loss_scale = batch, loss_scale
         self._own_tokens, self._group = own_tokens, group
@@ -25,7 +27,10 @@ class RoutingMonitor:
 
     def watch(self, layer: int, logits: Tensor, top_k: int) -> Tensor:
         batch, experts = self._batch, logits.shape[1]
-        segment, real = batch.segments.of_token[self._own_tokens], batch.real[self._own_tokens, None]
+        segment, real = (
+            batch.segments.of_token[self._own_tokens],
+            batch.real[self._own_tokens, None],
+        )
         probabilities = logits.float().softmax(1) * real
         chosen = torch.zeros_like(probabilities).scatter_(1, logits.topk(top_k).indices, 1.0) * real
         # One row more than there are segments: it stands for a segment that a sample lacks.

@@ -16,7 +16,11 @@ class UlyssesMixer(PackedMixer):
     """Heads that do not divide among the ranks are padded with heads of zeros."""
 
     def __init__(
-        self, platform: Platform, segments: Segments, routing: RoutingMonitor, group: dist.ProcessGroup
+        self,
+        platform: Platform,
+        segments: Segments,
+        routing: RoutingMonitor,
+        group: dist.ProcessGroup,
     ) -> None:
         super().__init__(platform, segments, routing)
         self._group = group
@@ -29,7 +33,9 @@ class UlyssesMixer(PackedMixer):
             # A key head serves several ranks, so each gathers all and picks those of its queries.
             needed = self._own_share(torch.arange(heads, device=key.device) // (heads // key_heads))
             key, value = (gather_rows(x, self._group).index_select(1, needed) for x in (key, value))
-        return self._by_tokens(super().attend(layer, self._by_heads(query), key, value, scale), heads)
+        return self._by_tokens(
+            super().attend(layer, self._by_heads(query), key, value, scale), heads
+        )
 
     def convolve(self, layer: int, inputs: Tensor, weight: Tensor) -> Tensor:
         output = super().convolve(layer, self._by_heads(inputs), self._own_share(weight))

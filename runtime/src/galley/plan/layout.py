@@ -21,7 +21,9 @@ def describe_layout(trainer: Trainer, devices: int) -> str:
 def check_layout(trainer: Trainer, devices: int, config: Config) -> None:
     if problems := list(layout_problems(trainer, devices, config)):
         lines = "".join(f"\n  {problem}." for problem in problems)
-        raise InputError(f"This layout cannot work:{lines}\nThis would: {_fix(trainer, devices, config)}")
+        raise InputError(
+            f"This layout cannot work:{lines}\nThis would: {_fix(trainer, devices, config)}"
+        )
 
 
 def layout_problems(trainer: Trainer, devices: int, config: Config) -> Iterator[str]:
@@ -95,7 +97,10 @@ def _fix(trainer: Trainer, devices: int, config: Config) -> str:
     if works({}, enough):
         return f"{enough} devices, as in cluster.nodes=1 cluster.devices_per_node={enough}"
     switches: list[dict[str, object]] = [{"packing": True}, {"length_multiple": None}]
-    switches += [{"sequence_parallel": True}, {"first_stage_layers": None, "last_stage_layers": None}]
+    switches += [
+        {"sequence_parallel": True},
+        {"first_stage_layers": None, "last_stage_layers": None},
+    ]
     divisors = [n for n in range(1, devices + 1) if devices % n == 0]
     choices = [
         [{name: n} for n in (divisors if name != "vpp" else range(1, trainer.vpp + 1))]
@@ -111,7 +116,9 @@ def _fix(trainer: Trainer, devices: int, config: Config) -> str:
 
     def distance(changes: dict[str, object]) -> float:
         return sum(
-            1 + abs(math.log(value / getattr(trainer, key))) if key in DEGREES and isinstance(value, int) else 0.4
+            1 + abs(math.log(value / getattr(trainer, key)))
+            if key in DEGREES and isinstance(value, int)
+            else 0.4
             for key, value in changes.items()
         )
 

@@ -37,7 +37,9 @@ def _fewest_layers(trainer: Trainer, devices: int, config: Config) -> tuple[int,
             for count in (trainer.first_stage_layers, trainer.last_stage_layers)
         ]
         for first, last in product(*ends):
-            small = trainer.model_copy(update={"first_stage_layers": first, "last_stage_layers": last})
+            small = trainer.model_copy(
+                update={"first_stage_layers": first, "last_stage_layers": last}
+            )
             is_even = {first, last} - {None} == {layers / trainer.pp}
             problems = layout_problems(small, devices, {**config, "num_hidden_layers": layers})
             if not any(problems) and (layers == full or not is_even):

@@ -28,6 +28,8 @@ def redirect_megatron_to_cpu() -> None:
 
     replacements: list[tuple[Any, str, Any]] = [
         (torch.cuda, "current_device", lambda: CPU),
+        (torch.cuda, "manual_seed", torch.default_generator.manual_seed),
+        (torch.cuda, "get_rng_state", torch.get_rng_state),
         (torch.cuda, "synchronize", lambda *args: None),
         (torch.cuda, "current_stream", _NoStream),
         (torch.cuda, "Stream", _NoStream),
@@ -61,7 +63,11 @@ def _named_as_cuda(type_of: Callable[..., Any]) -> Callable[..., Any]:
     def named(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         result = type_of(tensor, *args, **kwargs)
         is_megatron = sys._getframe(1).f_globals["__name__"].startswith("megatron.")
-        return result.replace("torch.", "torch.cuda.") if is_megatron and isinstance(result, str) else result
+        return (
+            result.replace("torch.", "torch.cuda.")
+            if is_megatron and isinstance(result, str)
+            else result
+        )
 
     return named
 
@@ -73,7 +79,9 @@ def _already_on_cpu(tensor: Any, as_numpy: bool = False, record_stream: bool = F
 def _of_any_sizes(all_gather: Callable[..., Any]) -> Callable[..., Any]:
     """Gloo gathers only equal sizes, and experts under tensor parallelism send unequal ones."""
 
-    def gather(outputs: list[torch.Tensor], own: torch.Tensor, group: Any = None, **kwargs: Any) -> Any:
+    def gather(
+        outputs: list[torch.Tensor], own: torch.Tensor, group: Any = None, **kwargs: Any
+    ) -> Any:
         if len({output.shape for output in outputs}) == 1:
             return all_gather(outputs, own, group, **kwargs)
         outputs[dist.get_rank(group)].copy_(own)

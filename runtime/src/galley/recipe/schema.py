@@ -186,7 +186,9 @@ class Trainer(Section):
     @property
     def division(self) -> Division:
         is_uneven = self.first_stage_layers or self.last_stage_layers
-        return Division(math.lcm(self.tp, self.etp), 1 if is_uneven else self.pp * self.vpp, self.ep)
+        return Division(
+            math.lcm(self.tp, self.etp), 1 if is_uneven else self.pp * self.vpp, self.ep
+        )
 
     @model_validator(mode="after")
     def _keys_suit_the_backend(self) -> Self:
@@ -198,7 +200,9 @@ class Trainer(Section):
         if self.tp == 1:
             self.refuse_changed("sequence_parallel", because="without tp")
         if self.offload_params:
-            self.refuse_changed("offload_optimizer", because="with offload_params, which includes it")
+            self.refuse_changed(
+                "offload_optimizer", because="with offload_params, which includes it"
+            )
         return self
 
 

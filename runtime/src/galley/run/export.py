@@ -6,19 +6,19 @@ from pathlib import Path
 import torch
 
 from galley.algorithms.base import POLICY
-from galley.platform.cpu import CpuPlatform
-from galley.recipe import schema
-from galley.trainer.workers import start_workers
 from galley.errors import InputError
 from galley.files import building
 from galley.model.export import export_model
 from galley.model.source import SourceModel
 from galley.platform import detect_platform
+from galley.platform.cpu import CpuPlatform
+from galley.recipe import schema
 from galley.run.checkpoints import load_checkpoint, saved_checkpoints
 from galley.run.folder import RunFolder
 from galley.run.job import open_source
 from galley.trainer.backend import TrainerSpec
 from galley.trainer.driver import Trainer
+from galley.trainer.workers import start_workers
 
 
 def export_dtype(computed_in: torch.dtype, steps: int) -> torch.dtype | None:

@@ -31,12 +31,21 @@ def open_source(recipe: Recipe, trimmed_folder: Path, *, revealing: bool = False
         return SourceModel.open(model.path)
     if not trimmed_folder.exists():
         seed, division = recipe.run.seed, recipe.trainer.division
-        trim_model(model.path, model.trim, trimmed_folder, seed=seed, division=division, revealing=revealing)
+        trim_model(
+            model.path,
+            model.trim,
+            trimmed_folder,
+            seed=seed,
+            division=division,
+            revealing=revealing,
+        )
     return SourceModel.open(str(trimmed_folder))
 
 
 @contextmanager
-def open_job(recipe: Recipe, trimmed_folder: Path, platform: Platform | None = None) -> Iterator[Job]:
+def open_job(
+    recipe: Recipe, trimmed_folder: Path, platform: Platform | None = None
+) -> Iterator[Job]:
     if recipe.cluster.nodes > 1:
         raise InputError(
             f"The local launcher has one host, and cluster.nodes is {recipe.cluster.nodes}. "
@@ -54,7 +63,9 @@ def open_job(recipe: Recipe, trimmed_folder: Path, platform: Platform | None = N
     train, held_out = open_prompts(recipe.data, tokenizer, recipe.validation.rows)
     validation = audit(train, held_out, scorer.check)
     stream = PromptStream(train, recipe.run.seed)
-    with closing(start_workers(platform, recipe.trainer, recipe.cluster.devices, source)) as workers:
+    with closing(
+        start_workers(platform, recipe.trainer, recipe.cluster.devices, source)
+    ) as workers:
         yield Job(recipe, source, tokenizer, stream, validation, scorer, workers)
 
 
@@ -64,7 +75,9 @@ def check_recipe(recipe: Recipe, full_config: Config) -> None:
     try:
         if trim := recipe.model.trim:
             division = recipe.trainer.division
-            config = shrink(family, config, layers=trim.layers, params=trim.params, division=division)
+            config = shrink(
+                family, config, layers=trim.layers, params=trim.params, division=division
+            )
         _check_text_model(recipe, config)
     except KeyError as key:
         raise InputError(f"The config.json of {recipe.model.path} lacks the key {key}.") from None
@@ -73,7 +86,9 @@ def check_recipe(recipe: Recipe, full_config: Config) -> None:
 def _check_text_model(recipe: Recipe, config: Config) -> None:
     check_layout(recipe.trainer, recipe.cluster.devices, config)
     if recipe.model.router_aux_loss_coef and not expert_count(config):
-        raise InputError(f"model.router_aux_loss_coef has no effect: {recipe.model.path} has no experts.")
+        raise InputError(
+            f"model.router_aux_loss_coef has no effect: {recipe.model.path} has no experts."
+        )
     prompt, response = recipe.data.max_prompt_tokens, recipe.rollout.max_new_tokens
     context = config.get("max_position_embeddings")
     if context and prompt + response > context:

@@ -24,7 +24,9 @@ from galley.trainer.schedule import learning_rate
 logger = logging.getLogger(__name__)
 
 
-def run_training(recipe: Recipe, folder: RunFolder, display: Display, platform: Platform | None = None) -> None:
+def run_training(
+    recipe: Recipe, folder: RunFolder, display: Display, platform: Platform | None = None
+) -> None:
     with ExitStack() as stack:
         job = stack.enter_context(open_job(recipe, folder.base_model, platform))
         display.say(
@@ -86,7 +88,8 @@ def _train(job: Job, algorithm: Algorithm, step: int) -> Report:
             "data/epochs": job.stream.epochs,
             "data/dropped_rows": job.stream.dropped,
             "time/step": time.perf_counter() - started,
-            "memory/peak_gib": max(job.workers.call("measuring memory", Worker.peak_memory)) / 2**30,
+            "memory/peak_gib": max(job.workers.call("measuring memory", Worker.peak_memory))
+            / 2**30,
         }
     )
     return report

@@ -19,15 +19,15 @@ from galley.platform import detect_platform
 from galley.recipe import load_recipe, schema
 from galley.rollout.builtin.sampler import BuiltinSampler
 from galley.rollout.sampler import Request, Sampling
+from galley.trainer.backend import TrainerSpec
+from galley.trainer.driver import Trainer
 from galley.verify.reference import (
     make_samples,
     plain_gradients,
-    plain_scores,
     plain_model,
+    plain_scores,
     relative_errors,
 )
-from galley.trainer.backend import TrainerSpec
-from galley.trainer.driver import Trainer
 
 GRADIENT_TOLERANCE = 1e-4
 LOG_PROB_TOLERANCE = 2e-4

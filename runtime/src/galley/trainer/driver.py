@@ -111,9 +111,16 @@ class Trainer:
         )
         shares = [
             [
-                Microbatch(part, build([samples[i] for i in part]), loss and loss.select(part), router_scale)
+                Microbatch(
+                    part,
+                    build([samples[i] for i in part]),
+                    loss and loss.select(part),
+                    router_scale,
+                )
                 for part in parts
             ]
             for parts in plan
         ]
-        return Outcome.gather(self._ranks.scatter(Backend.compute, [shares[r] for r in self._data_ranks]))
+        return Outcome.gather(
+            self._ranks.scatter(Backend.compute, [shares[r] for r in self._data_ranks])
+        )

@@ -38,7 +38,9 @@ class Microbatch:
         sums = self.loss(scores) if self.loss and self.samples else {}
         reported = {name: value.item() for name, value in sums.items()}
         # Copies, since pickling a view would send all of its storage.
-        outputs = (part.clone() for part in scores.outputs.detach().cpu().split(list(scores.counts)))
+        outputs = (
+            part.clone() for part in scores.outputs.detach().cpu().split(list(scores.counts))
+        )
         by_sample = dict(zip(self.samples, outputs, strict=False))
         result = MicrobatchResult(by_sample, scores.entropy.sum().item(), reported)
         return sums["loss"] if sums else scores.outputs.sum(), result

@@ -16,11 +16,15 @@ class Treatment:
 
 
 def treatments(settings: Optimizer, tensors: Mapping[str, TensorSpec]) -> dict[str, Treatment]:
-    for key, patterns in (("no_weight_decay", settings.no_weight_decay), ("lr_scale", settings.lr_scale)):
+    for key, patterns in (
+        ("no_weight_decay", settings.no_weight_decay),
+        ("lr_scale", settings.lr_scale),
+    ):
         for pattern in patterns or ():
             if not any(fnmatchcase(name, pattern) for name in tensors):
                 raise InputError(
-                    f"optimizer.{key}: '{pattern}' matches no tensor. Patterns are globs over whole "
+                    f"optimizer.{key}: '{pattern}' matches no tensor. Patterns are "
+                    "globs over whole "
                     f"names, such as {', '.join(list(tensors)[:3])}."
                 )
 
@@ -29,7 +33,9 @@ def treatments(settings: Optimizer, tensors: Mapping[str, TensorSpec]) -> dict[s
             exempt = len(tensors[name].shape) == 1
         else:
             exempt = any(fnmatchcase(name, pattern) for pattern in settings.no_weight_decay)
-        factors = (f for pattern, f in reversed(settings.lr_scale.items()) if fnmatchcase(name, pattern))
+        factors = (
+            f for pattern, f in reversed(settings.lr_scale.items()) if fnmatchcase(name, pattern)
+        )
         return Treatment(0.0 if exempt else settings.weight_decay, next(factors, 1.0))
 
     return {name: treat(name) for name in tensors}

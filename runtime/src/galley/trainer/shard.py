@@ -39,7 +39,9 @@ class Shard:
         self._span = own_part(len(batch.tokens), groups.context)
         self.tokens, self.positions = batch.tokens[self._span], batch.segments.positions[self._span]
         routed = own_part(len(batch.tokens), groups.routed_tokens)
-        self._routing = RoutingMonitor(batch, microbatch.router_loss_scale, routed, groups.routed_tokens)
+        self._routing = RoutingMonitor(
+            batch, microbatch.router_loss_scale, routed, groups.routed_tokens
+        )
         self.mixer = (
             PackedMixer(worker.platform, batch.segments, self._routing)
             if groups.context is None

@@ -8,10 +8,17 @@ from galley.model.source import SourceModel
 from galley.platform import Platform
 from galley.recipe import schema
 
-PRELOAD = ("galley.trainer.driver", "galley.trainer.fsdp.backend", "galley.rollout.builtin.sampler", "torch._dynamo")
+PRELOAD = (
+    "galley.trainer.driver",
+    "galley.trainer.fsdp.backend",
+    "galley.rollout.builtin.sampler",
+    "torch._dynamo",
+)
 
 
-def start_workers(platform: Platform, settings: schema.Trainer, devices: int, source: SourceModel) -> WorkerGroup:
+def start_workers(
+    platform: Platform, settings: schema.Trainer, devices: int, source: SourceModel
+) -> WorkerGroup:
     if settings.backend == "megatron":
         require_extra("megatron", "megatron", "trainer.backend=megatron")
     if not platform.holds(devices):

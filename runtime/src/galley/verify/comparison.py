@@ -22,7 +22,13 @@ from galley.trainer.backend import TrainerSpec
 from galley.trainer.driver import Trainer
 from galley.trainer.loss import Loss, Scores
 from galley.trainer.workers import start_workers
-from galley.verify.reference import make_samples, plain_gradients, plain_model, plain_scores, relative_errors
+from galley.verify.reference import (
+    make_samples,
+    plain_gradients,
+    plain_model,
+    plain_scores,
+    relative_errors,
+)
 from galley.verify.stand_in import stand_in
 
 LOG_PROB_TOLERANCE, GRADIENT_TOLERANCE = 2e-4, 1e-4
@@ -74,7 +80,9 @@ def verify(recipe: Recipe) -> Verdict:
         checks = _checks(ours, exact, LOG_PROB_TOLERANCE, GRADIENT_TOLERANCE)
         if dtype != torch.float32:
             rounded = _checks(_in_transformers(recipe, source, samples, loss, dtype), exact, 0, 0)
-            checks = _checks(ours, exact, *(BFLOAT16_ALLOWANCE * check.error for check in rounded[:2]))
+            checks = _checks(
+                ours, exact, *(BFLOAT16_ALLOWANCE * check.error for check in rounded[:2])
+            )
         setting = (
             f"{recipe.algorithm.name.upper()}, {describe_layout(settings, devices)}, {devices} rank"
             f"{'s' * (devices > 1)} on {platform.name}, {str(dtype).removeprefix('torch.')}; "
@@ -92,7 +100,9 @@ def _loss(recipe: Recipe, source: SourceModel, samples: Sequence[Sample]) -> Los
     for log_probs in scores.outputs.float().split(list(scores.counts)):
         advantages, far, reference = torch.randn(3, len(log_probs), generator=generator)
         # Either well inside or well outside the clip, where rounding cannot change the side.
-        targets.append(PolicyTarget(advantages, log_probs + far.round(), log_probs + 0.3 * reference))
+        targets.append(
+            PolicyTarget(advantages, log_probs + far.round(), log_probs + 0.3 * reference)
+        )
     return PolicyLoss(recipe.algorithm, targets, len(scores.outputs))
 
 
@@ -111,22 +121,33 @@ def _in_layout(
     recipe: Recipe, source: SourceModel, samples: Sequence[Sample], loss: Loss, platform: Platform
 ) -> Computed:
     spec = TrainerSpec(source, recipe.trainer, recipe.optimizer, recipe.rollout.temperature)
-    with closing(start_workers(platform, recipe.trainer, recipe.cluster.devices, source)) as workers:
+    with closing(
+        start_workers(platform, recipe.trainer, recipe.cluster.devices, source)
+    ) as workers:
         trainer = Trainer(workers, POLICY, spec)
         outputs = torch.cat(trainer.accumulate(samples, loss).outputs)
         return Computed(outputs, trainer.gradients(), trainer.step(recipe.optimizer.lr))
 
 
-def _checks(actual: Computed, exact: Computed, output_limit: float, gradient_limit: float) -> list[Check]:
+def _checks(
+    actual: Computed, exact: Computed, output_limit: float, gradient_limit: float
+) -> list[Check]:
     errors = relative_errors(actual.gradients, exact.gradients)
     worst = max(errors, key=errors.__getitem__)
     return [
-        Check("log-probabilities", (actual.outputs - exact.outputs).abs().max().item(), output_limit),
+        Check(
+            "log-probabilities", (actual.outputs - exact.outputs).abs().max().item(), output_limit
+        ),
         Check("gradients", errors[worst], gradient_limit, worst),
         Check("gradient norm", abs(actual.norm / exact.norm - 1), gradient_limit),
     ]
 
 
 def _operations(source: SourceModel) -> list[str]:
-    marks = {"attention": "self_attn", "convolution": "conv1d", "delta rule": "A_log", "experts": "experts"}
+    marks = {
+        "attention": "self_attn",
+        "convolution": "conv1d",
+        "delta rule": "A_log",
+        "experts": "experts",
+    }
     return [op for op, mark in marks.items() if any(mark in name for name in source.tensors)]

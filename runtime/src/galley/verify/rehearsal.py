@@ -65,12 +65,17 @@ def _judge(metrics: list[dict[str, float]]) -> None:
         if not step["train/grad_norm"] > 0:
             raise RunError(f"The rehearsal failed: step {step['step']} had no gradient.")
         if step["train/mismatch_alarm"]:
-            raise RunError(f"The rehearsal failed: sampler and trainer disagree at step {step['step']}.")
+            raise RunError(
+                f"The rehearsal failed: sampler and trainer disagree at step {step['step']}."
+            )
 
 
-def _account(recipe: Recipe, small: Recipe, model: SourceModel, metrics: list[dict[str, float]]) -> str:
+def _account(
+    recipe: Recipe, small: Recipe, model: SourceModel, metrics: list[dict[str, float]]
+) -> str:
     devices, rollout = recipe.cluster.devices, small.rollout
     dtype = str(CpuPlatform().compute_dtype(recipe.trainer.dtype)).removeprefix("torch.")
+    batch = f"{rollout.prompts_per_step} prompts x {rollout.samples_per_prompt} samples"
     error = max(step["train/max_logprob_error"] for step in metrics)
     return f"""
 The rehearsal passed.
@@ -83,4 +88,4 @@ Substituted:
   this host's CPU in {dtype}, with portable kernels, for the devices
   random weights for {recipe.model.path}: {model.describe()}
   a generated task and a hashed reward, for {recipe.data.train} and {recipe.reward.function}
-  {rollout.prompts_per_step} prompts x {rollout.samples_per_prompt} samples of {NEW_TOKENS} tokens a step"""
+  {batch} of {NEW_TOKENS} tokens a step"""

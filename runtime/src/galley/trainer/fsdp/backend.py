@@ -42,12 +42,18 @@ class FsdpBackend(Backend):
         self._masters = {name: local(parameter) for name, parameter in self._parameters.items()}
         for name, master in self._masters.items():
             if len(master):
-                master.copy_(source.read(name, own_rows(self._rows[name], worker.rank, self._ranks)))
+                master.copy_(
+                    source.read(name, own_rows(self._rows[name], worker.rank, self._ranks))
+                )
         self._has_own_masters = not self._world and self.dtype != torch.float32
         if self._has_own_masters:
             self._masters = lower_precision(self.model, self.dtype, spec.optimizer is not None)
-        self._optimizer = spec.optimizer and MasterOptimizer(
-            self._masters, spec.optimizer, treatments(spec.optimizer, source.tensors)
+        self._optimizer = (
+            None
+            if spec.optimizer is None
+            else MasterOptimizer(
+                self._masters, spec.optimizer, treatments(spec.optimizer, source.tensors)
+            )
         )
 
     def data_rank(self) -> int:
@@ -112,7 +118,9 @@ class FsdpBackend(Backend):
     def _local_gradients(self) -> dict[str, Tensor]:
         """Zeros where there is none: AdamW would skip the tensor, although momentum moves it."""
         return {
-            name: torch.zeros_like(self._masters[name]) if holder.grad is None else local(holder.grad)
+            name: torch.zeros_like(self._masters[name])
+            if holder.grad is None
+            else local(holder.grad)
             for name, holder in self._gradient_holders().items()
         }
 

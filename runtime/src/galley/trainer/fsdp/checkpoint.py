@@ -14,11 +14,15 @@ def _file(folder: Path, rank: int) -> Path:
     return folder / f"rank-{rank:05d}.safetensors"
 
 
-def save_shards(folder: Path, shards: dict[str, Tensor], rank: int, ranks: int, updates: int) -> None:
+def save_shards(
+    folder: Path, shards: dict[str, Tensor], rank: int, ranks: int, updates: int
+) -> None:
     save_file(shards, _file(folder, rank), {"updates": str(updates), "ranks": str(ranks)})
 
 
-def load_shards(folder: Path, shards: Mapping[str, Tensor], rows: Mapping[str, int], rank: int, ranks: int) -> int:
+def load_shards(
+    folder: Path, shards: Mapping[str, Tensor], rows: Mapping[str, int], rank: int, ranks: int
+) -> int:
     """Fills `shards`, whose keys are `kind/name`. Returns the optimizer's count of updates."""
     with safe_open(_file(folder, 0), "pt") as file:
         metadata = file.metadata()

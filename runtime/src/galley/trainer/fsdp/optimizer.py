@@ -1,6 +1,7 @@
 """AdamW over float32 master weights."""
 
 from dataclasses import asdict
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,17 +13,19 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class MasterOptimizer:
-    def __init__(self, masters: dict[str, Tensor], settings: Optimizer, treatments: dict[str, Treatment]) -> None:
+    def __init__(
+        self, masters: dict[str, Tensor], settings: Optimizer, treatments: dict[str, Treatment]
+    ) -> None:
         self._masters, self._settings = masters, settings
         groups: list[dict[str, Any]] = [
-            {"params": [m for m in masters.values() if m.ndim > 1]},
-            {"params": [m for m in masters.values() if m.ndim == 1], "weight_decay": 0.0},
+            {
+                "params": [m for name, m in masters.items() if treatments[name] == kind],
+                **asdict(kind),
+            }
+            for kind in sorted(set(treatments.values()))
         ]
         self._adamw = torch.optim.AdamW(
-            [
-                {"params": [m for name, m in masters.items() if treatments[name] == kind], **asdict(kind)}
-                for kind in sorted(set(treatments.values()))
-            ],
+            groups,
             betas=(settings.beta1, settings.beta2),
             eps=settings.eps,
             fused=True,

@@ -6,14 +6,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
 from torch.distributed.tensor import DTensor
 
 from galley.model.causal import CausalModel
 from galley.packing.collectives import Group, stacked
 
 
-def shard_model(model: CausalModel, device: torch.device, dtype: torch.dtype, offload: bool) -> None:
+def shard_model(
+    model: CausalModel, device: torch.device, dtype: torch.dtype, offload: bool
+) -> None:
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     placement = CPUOffloadPolicy(pin_memory=device.type != "cpu") if offload else OffloadPolicy()

@@ -35,6 +35,7 @@ def _join_groups(layout: Trainer) -> Groups:
             expert_model_parallel_size=layout.ep,
             expert_tensor_parallel_size=layout.etp,
         )
+        tensor_parallel.model_parallel_cuda_manual_seed(0)  # nothing is random, but layers ask
 
     def if_divided(group: Any) -> Group:
         return group if group.size() > 1 else None
@@ -54,8 +55,15 @@ class MegatronBackend(Backend):
         self._config = transformer_config(source, spec.settings, self.dtype)
         self._stages = build_stages(source, self._config, worker.device)
         self._weights = StageWeights(source, self._stages, worker.device)
-        self._optimizer = spec.optimizer and ShardedOptimizer(
-            self._stages, self._weights.bindings, spec.optimizer, treatments(spec.optimizer, source.tensors)
+        self._optimizer = (
+            None
+            if spec.optimizer is None
+            else ShardedOptimizer(
+                self._stages,
+                self._weights.bindings,
+                spec.optimizer,
+                treatments(spec.optimizer, source.tensors),
+            )
         )
         for parameter, shard in self._weights.read_shards():
             parameter.detach().copy_(shard)
@@ -74,18 +82,24 @@ class MegatronBackend(Backend):
                 data_iterator=[iter(shards) for _ in self._stages],
                 model=self._optimizer.chunks if self._optimizer else self._stages,
                 num_microbatches=len(shards),
-                seq_length=len(microbatches[0].batch.tokens),  # stages tell each other the real ones
+                seq_length=len(
+                    microbatches[0].batch.tokens
+                ),  # stages tell each other the real ones
                 micro_batch_size=1,
                 forward_only=not trains,
             )
         return [result for shard in shards for result in shard.results()]
 
-    def _forward(self, shards: Iterator[Shard], stage: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+    def _forward(
+        self, shards: Iterator[Shard], stage: Any
+    ) -> tuple[Tensor, Callable[[Tensor], Any]]:
         shard = next(shards)
         like = shard.positions.new_empty(0, dtype=self.dtype)
         cos, sin = self._rotary(like, shard.positions[None])
         row = Row(mixer=shard.mixer, cos=cos[0], sin=sin[0])
-        return stage(shard.tokens[None], None, None, packed_seq_params=row), partial(self._loss, shard)
+        return stage(shard.tokens[None], None, None, packed_seq_params=row), partial(
+            self._loss, shard
+        )
 
     def _loss(self, shard: Shard, hidden: Tensor) -> tuple[Tensor, Tensor, None]:
         # Either way the backward pass sums what each part of the vocabulary adds to the gradient.
@@ -116,7 +130,9 @@ class MegatronBackend(Backend):
         if self._optimizer is None:
             return []
         is_gradients = part == "gradients"
-        return self._optimizer.gradient_tensors() if is_gradients else self._optimizer.state_tensors()
+        return (
+            self._optimizer.gradient_tensors() if is_gradients else self._optimizer.state_tensors()
+        )
 
     def save(self, folder: Path) -> None:
         assert self._optimizer is not None

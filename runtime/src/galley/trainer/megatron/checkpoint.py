@@ -53,7 +53,9 @@ def _model_state(stages: Sequence[Stage]) -> dict[str, Any]:
     return {str(i): stage.sharded_state_dict(metadata=metadata) for i, stage in enumerate(stages)}
 
 
-def _optimizer_state(stages: Sequence[Stage], optimizer: ShardedOptimizer, loading: bool) -> dict[str, Any]:
+def _optimizer_state(
+    stages: Sequence[Stage], optimizer: ShardedOptimizer, loading: bool
+) -> dict[str, Any]:
     model = _model_state(stages)
     return {
         str(index): part.sharded_param_state_fully_reshardable(model, loading, metadata={})

@@ -36,4 +36,6 @@ class Fusion:
 
     def _order(self, sizes: list[int], ranks: int) -> Tensor:
         sections = self.sections(list(torch.arange(sum(sizes)).split(sizes)))
-        return torch.cat([section.reshape(self.groups or ranks, -1) for section in sections], 1).flatten()
+        return torch.cat(
+            [section.reshape(self.groups or ranks, -1) for section in sections], 1
+        ).flatten()

@@ -47,7 +47,9 @@ class RMSNorm(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         scale = self.weight.float() + self._offset
-        return nn.functional.rms_norm(hidden.float(), scale.shape, scale, self._eps).to(hidden.dtype)
+        return nn.functional.rms_norm(hidden.float(), scale.shape, scale, self._eps).to(
+            hidden.dtype
+        )
 
 
 class CoreAttention(nn.Module):
@@ -58,7 +60,13 @@ class CoreAttention(nn.Module):
         self._layer = layer_number - 1
 
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, *args: Any, packed_seq_params: Row, **unused: Any
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *args: Any,
+        packed_seq_params: Row,
+        **unused: Any,
     ) -> Tensor:
         row = packed_seq_params
         query, key = (_rotate(heads[:, 0], row.cos, row.sin) for heads in (query, key))

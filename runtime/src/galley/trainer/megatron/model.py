@@ -33,13 +33,17 @@ class Stage(GPTModel):  # type: ignore[misc]
     @property
     def head_weight(self) -> Tensor:
         tied = self.share_embeddings_and_output_weights
-        weight: Tensor = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
+        weight: Tensor = (
+            self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
+        )
         return weight
 
 
 def family_layers(source: SourceModel) -> MegatronLayers:
     describe = source.family.megatron
-    layers: MegatronLayers = resolve_name(describe)(source.text_config) if describe else MegatronLayers()
+    layers: MegatronLayers = (
+        resolve_name(describe)(source.text_config) if describe else MegatronLayers()
+    )
     return layers
 
 
@@ -83,7 +87,11 @@ def transformer_config(source: SourceModel, trainer: Trainer, dtype: torch.dtype
         "hetereogenous_dist_checkpoint": True,
     }
     if trainer.recompute:
-        settings |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+        settings |= {
+            "recompute_granularity": "full",
+            "recompute_method": "uniform",
+            "recompute_num_layers": 1,
+        }
     if expert_count(model):
         settings |= {
             "num_moe_experts": expert_count(model),
@@ -134,7 +142,7 @@ def _route(router: Any, tap: MixerTap, layer: int, hidden: Tensor) -> Tensor:
 
 def _hold_padding_token(pad: int, embedding: Any, args: Any, kwargs: Any, output: Tensor) -> Tensor:
     """transformers gives the padding token's embedding no gradient, wherever the token stands."""
-    is_pad = kwargs["input_ids"].T == pad
+    is_pad = pad == kwargs["input_ids"].T
     if embedding.config.sequence_parallel:
         is_pad = is_pad.split(len(output))[parallel_state.get_tensor_model_parallel_rank()]
     return torch.where(is_pad[..., None], output.detach(), output)

@@ -34,7 +34,9 @@ class ShardedOptimizer:
         treatments: Mapping[str, Treatment],
     ) -> None:
         config = stages[0].config
-        reduction = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
+        reduction = DistributedDataParallelConfig(
+            use_distributed_optimizer=True, grad_reduce_in_fp32=True
+        )
         self.chunks = [DistributedDataParallel(config, reduction, stage) for stage in stages]
         self._chain = get_megatron_optimizer(
             OptimizerConfig(
@@ -130,7 +132,9 @@ class ShardedOptimizer:
         return moments + [master for _, master in self._masters() if self.chunks[0].config.bf16]
 
     def _buffers(self) -> list[Any]:
-        return [b for chunk in self.chunks for b in (*chunk.buffers, *chunk.expert_parallel_buffers)]
+        return [
+            b for chunk in self.chunks for b in (*chunk.buffers, *chunk.expert_parallel_buffers)
+        ]
 
     def _masters(self) -> Iterator[tuple[Any, Tensor]]:
         for part in self.parts:
@@ -158,7 +162,9 @@ def _overrides(bindings: Sequence[Binding], treatments: Mapping[str, Treatment])
             )
         members[treatments[names[0]]].update(binding.parameters)
     return {
-        ParamKey(with_name_predicate=ParamWithNamePredicate(str(treatment), partial(_is_in, group))): {
+        ParamKey(
+            with_name_predicate=ParamWithNamePredicate(str(treatment), partial(_is_in, group))
+        ): {
             "max_lr": treatment.lr_factor,
             "wd_mult": treatment.weight_decay,
         }

@@ -25,7 +25,9 @@ def _layer_fusions(source: SourceModel) -> dict[str, Fusion]:
     qkv = tuple(f"self_attn.{kind}_proj.weight" for kind in "qkv")
     return {
         "input_layernorm.weight": Fusion(("input_layernorm.weight",)),
-        "self_attention.linear_qkv.weight": Fusion(qkv, 0, source.text_config["num_key_value_heads"]),
+        "self_attention.linear_qkv.weight": Fusion(
+            qkv, 0, source.text_config["num_key_value_heads"]
+        ),
         "self_attention.q_layernorm.weight": Fusion(("self_attn.q_norm.weight",)),
         "self_attention.k_layernorm.weight": Fusion(("self_attn.k_norm.weight",)),
         "self_attention.linear_proj.weight": Fusion(("self_attn.o_proj.weight",), 1),
@@ -64,7 +66,9 @@ class StageWeights:
         held: list[Any] = [None] * self._pipeline.size()
         dist.all_gather_object(held, [b.fusion.sources for b in self.bindings], self._pipeline)
         # A tied embedding is on two stages; either serves.
-        self._holders = {names: stage for stage, all_names in enumerate(held) for names in all_names}
+        self._holders = {
+            names: stage for stage, all_names in enumerate(held) for names in all_names
+        }
         if unbound := source.tensors.keys() - {name for names in self._holders for name in names}:
             raise KeyError(f"No Megatron parameter holds {sorted(unbound)}")
 
@@ -77,7 +81,9 @@ class StageWeights:
                 rows = slice(first, first + count)
             sources = [self._source.read(name, rows) for name in binding.fusion.sources]
             shard = binding.fusion.shard(sources, binding.group.rank(), binding.group.size())
-            yield from zip(binding.parameters, shard if binding.holds_experts else [shard], strict=True)
+            yield from zip(
+                binding.parameters, shard if binding.holds_experts else [shard], strict=True
+            )
 
     def stream(self, value_of: Callable[[Any], Tensor], dtype: torch.dtype) -> Stream:
         """`value_of` gives a parameter's weight, master or gradient."""
@@ -93,7 +99,9 @@ class StageWeights:
                 yield name, tensor
 
 
-def _gather(binding: Binding, value_of: Callable[[Any], Tensor], shapes: list[tuple[int, ...]]) -> list[Tensor]:
+def _gather(
+    binding: Binding, value_of: Callable[[Any], Tensor], shapes: list[tuple[int, ...]]
+) -> list[Tensor]:
     shard = torch.stack([value_of(parameter).detach() for parameter in binding.parameters])
     if binding.holds_experts:
         shard = stacked(shard, parallel_state.get_expert_model_parallel_group()).flatten(0, 1)
@@ -121,7 +129,9 @@ def _bind(source: SourceModel, stages: Sequence[Stage]) -> list[Binding]:
             else:
                 fusion = outside[name]
             is_expert = EXPERT_NUMBER.search(name) is not None
-            bindings.setdefault(fusion.sources, Binding(fusion, is_expert)).parameters.append(parameter)
+            bindings.setdefault(fusion.sources, Binding(fusion, is_expert)).parameters.append(
+                parameter
+            )
             # Megatron sets the first only when it initialises, and counts the gradient norm by it.
             parameter.tensor_model_parallel = fusion.axis is not None
             # At EP1 it would reduce experts with dense layers, and miss their copies across TP.

@@ -1,0 +1,52 @@
+"""What tests do inside workers: measuring, and planting faults."""
+
+import gc
+import os
+import signal
+
+import torch
+import torch.distributed as dist
+
+
+def tensor_bytes(worker):
+    gc.collect()
+    plain = (torch.Tensor, torch.nn.Parameter)
+    tensors = [t for t in gc.get_objects() if type(t) in plain and not t.is_meta]
+    tensors += [t.grad for t in tensors if t.is_leaf and type(t.grad) in plain]
+    storages = [tensor.untyped_storage() for tensor in tensors]
+    return sum({s.data_ptr(): s.nbytes() for s in storages if s.nbytes()}.values())
+
+
+def fill_replica_with_nan(worker):
+    for parameter in worker.residents["replica"].model.parameters():
+        parameter.detach().fill_(torch.nan)
+
+
+def misscale_the_loss(worker):
+    from galley.trainer.shard import Shard
+
+    loss = Shard.loss
+    Shard.loss = lambda *args: loss(*args) * 0.999
+
+
+def misplace_a_shard(worker):
+    """Both directions use the wrong order, so a round trip of the weights would not show it."""
+    from galley.trainer.megatron.fusions import Fusion
+
+    Fusion._order = lambda self, sizes, ranks: torch.arange(sum(sizes))
+
+
+def die_on_rank_1(worker):
+    if worker.rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    dist.barrier()
+
+
+def raise_on_rank_1(worker):
+    if worker.rank == 1:
+        raise ZeroDivisionError("planted")
+    dist.barrier()
+
+
+def process_id(worker):
+    return os.getpid()

@@ -1,0 +1,48 @@
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from galley.errors import RunError
+from support import faults
+from support.models import start_trainer
+from support.runs import SMALL
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [
+        (faults.die_on_rank_1, "Rank 1 died during the update, with signal SIGKILL"),
+        (
+            faults.raise_on_rank_1,
+            r"(?s)Rank 1 failed during the update.*not answered: 0, 2.*planted",
+        ),
+    ],
+)
+def test_a_lost_rank_is_named_with_its_phase_and_nothing_stays(checkpoint, fault, expected):
+    workers, _ = start_trainer(checkpoint, devices=3)
+    processes = workers.call("asking", faults.process_id)
+    with pytest.raises(RunError, match=expected):
+        workers.call("the update", fault)
+    assert not any(map(psutil.pid_exists, processes))
+
+
+def test_ranks_do_not_rerun_a_users_script_and_end_with_it(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import galley\nprint('script started')\n"
+        f"galley.train(galley.load_recipe('qwen3/tiny', {SMALL!r} + "
+        "['cluster.devices_per_node=2', 'run.steps=100000']))"
+    )
+    command = [sys.executable, "-u", "script.py"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as driver:
+        seen = []
+        while not (seen and seen[-1].startswith("step 2/")):
+            seen.append(driver.stdout.readline())
+            assert seen[-1], seen
+        children = psutil.Process(driver.pid).children(recursive=True)
+        driver.kill()
+    assert seen.count("script started\n") == 1
+    assert len(children) >= 2
+    _, alive = psutil.wait_procs(children, timeout=60)
+    assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
