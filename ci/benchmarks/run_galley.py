@@ -16,7 +16,6 @@ def main(name: str, folder: Path) -> None:
         "data.validation": "null",
         "data.shuffle": "false",
         "reward.function": f"{Path(__file__).with_name('workloads.py')}:hashed_reward",
-        "reward.require_stop": "false",
         "rollout.prompts_per_step": workload.prompts,
         "rollout.samples_per_prompt": workload.samples,
         "rollout.max_new_tokens": workload.new_tokens,

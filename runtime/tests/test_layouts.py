@@ -143,7 +143,6 @@ def test_a_checkpoint_resumes_in_another_layout(family, first, second, tmp_path)
             f"run.steps={steps}",
             "optimizer.eps=1e-4",
             "algorithm.kl_coef=0.1",
-            "data.validation=null",
         ]
         return train(tmp_path / name, *overrides(layout), *keys, recipe=f"{family}/tiny")
 
@@ -152,7 +151,7 @@ def test_a_checkpoint_resumes_in_another_layout(family, first, second, tmp_path)
 
     unbroken, halfway = run("unbroken", first, 4), weights(run("resumed", first, 2).model_dir)
     resumed = run("resumed", second, 4)
-    for ours, theirs in zip(resumed.metrics, unbroken.metrics, strict=True):
+    for ours, theirs in zip(resumed.metrics[1:], unbroken.metrics[1:], strict=True):
         assert ours["train/reward"] == theirs["train/reward"]
         assert ours["train/grad_norm"] == pytest.approx(theirs["train/grad_norm"], rel=1e-4)
         assert ours["train/max_logprob_error"] < 2e-4

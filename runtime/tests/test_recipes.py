@@ -62,6 +62,7 @@ def test_prose_in_an_override_stays_as_typed():
         ("optimizer.min_lr=1e-9", "'min_lr' has no effect with a constant schedule"),
         ("rollout.samples_per_prompt=1", "must be 2 or more"),
         ("algorithm.minibatches=9", "each needs a prompt"),
+        ("algorithm.clip=0.1", "'clip' has no effect with one update"),
         ("steps", "Write key=value"),
     ],
 )
@@ -128,3 +129,9 @@ def test_naming_another_model_drops_an_inherited_trim():
         ["model.trim.layers=2", "model.path=a/b"],
     ):
         assert load_recipe("qwen3/tiny", overrides).model.trim.layers == 2
+
+
+def test_turning_validation_off_drops_its_inherited_keys_and_refuses_new_ones():
+    assert load_recipe("gsm8k", ["data.validation=null"]).validation.every == 10
+    with pytest.raises(InputError, match="'rows' has no effect"):
+        load_recipe("gsm8k", ["data.validation=null", "validation.rows=5"])

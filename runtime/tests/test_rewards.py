@@ -4,6 +4,7 @@ import pytest
 
 from galley import InputError
 from galley.rewards import exact_match, math_answer
+from support.models import save_model
 from support.runs import SMALL, train
 
 REWARDS = SMALL[0].removesuffix("varied")
@@ -22,6 +23,9 @@ REWARDS = SMALL[0].removesuffix("varied")
         ("The answer is 400", "It is 3*400 = 1200.\n#### 1,200", 0),
         ("2 * 3 = $6 and the answer is 9\n#### 7", "#### 7", 1),
         ("#### Step 1\nWe get 12.", "12", 1),
+        ("#### 2\\pi", "2", 0),
+        ("#### \\sqrt{2}", "\\sqrt{2}", 1),
+        ("\\boxed{0.00001}", 0.00001, 1),
         ("The answer is -3", "-3", 1),
         ("The answer is 25%", "25", 1),
         ("\\boxed{0.5}", "\\frac{1}{2}", 1),
@@ -66,3 +70,16 @@ def test_require_stop_gives_nothing_to_an_answer_that_was_cut_off(tmp_path):
     step = train(tmp_path, "run.steps=1", *overrides).metrics[-1]
     assert 0 < step["train/truncated"] < 1
     assert step["train/reward"] == pytest.approx(0.35 * (1 - step["train/truncated"]))
+
+
+def test_thinking_that_the_template_opened_must_be_closed(tmp_path):
+    source = save_model(tmp_path / "source")
+    (source / "chat_template.jinja").write_text("{{ messages[0].content }}<think>\n\n")
+    step = train(
+        tmp_path / "run",
+        f"model.path={source}",
+        REWARDS + "constant",
+        "rollout.max_new_tokens=40",
+        "run.steps=1",
+    ).metrics[-1]
+    assert step["train/reward"] < 0.35 / 2

@@ -9,6 +9,7 @@ from galley import InputError
 from galley.algorithms.grpo import Grpo
 from galley.run.evaluate import evaluate_recipe
 from galley.run.export import export_run
+from galley.run.folder import RunFolder
 from galley.trainer.driver import Trainer
 from support.runs import SMALL, cli, exported, small_recipe, train, without_timing
 
@@ -144,3 +145,23 @@ def test_eval_measures_a_recipe_before_and_a_run_after_training(checkpoint, tmp_
     before = evaluate_recipe(small_recipe(tmp_path, f"model.path={checkpoint}"))
     after = json.loads(cli("eval", tmp_path, "--json").stdout)
     assert before["val/reward"] == first["val/reward"] != last["val/reward"] == after["val/reward"]
+
+
+def test_two_runs_cannot_share_a_folder(tmp_path):
+    with RunFolder.claim(small_recipe(tmp_path), fresh=False):
+        for fresh in (False, True):
+            with pytest.raises(InputError, match="Another process"):
+                train(tmp_path, fresh=fresh)
+
+
+def test_a_finished_run_without_checkpoints_is_not_overwritten(tmp_path):
+    train(tmp_path, "checkpoint.every=null")
+    with pytest.raises(InputError, match="--fresh"):
+        train(tmp_path, "checkpoint.every=null", "run.steps=4")
+
+
+def test_a_damaged_checkpoint_is_named(tmp_path):
+    train(tmp_path)
+    (tmp_path / "checkpoints/step-000003/policy/rank-00000.safetensors").write_bytes(b"cut")
+    with pytest.raises(InputError, match="step-000003 does not load"):
+        train(tmp_path, "run.steps=4")

@@ -22,7 +22,6 @@ def test_real_weights_train_on_a_file_and_generate_in_transformers(tmp_path):
         tmp_path / "run",
         f"data.train={write_jsonl(tmp_path / 'rows.jsonl', rows)}",
         SMALL[0],
-        "reward.require_stop=false",
         "rollout.prompts_per_step=1",
         "rollout.max_new_tokens=12",
         "checkpoint.every=null",

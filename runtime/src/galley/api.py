@@ -25,8 +25,7 @@ def train(recipe: Recipe, *, fresh: bool = False) -> TrainResult:
     from galley.run.trackers import check_trackers
 
     check_trackers(recipe)
-    folder = RunFolder.claim(recipe, fresh=fresh)
-    with Display() as display:
+    with Display() as display, RunFolder.claim(recipe, fresh=fresh) as folder:
         done = folder.record.exported_step
         if done is not None and done >= recipe.run.steps and folder.model.is_dir():
             display.say(f"{folder.path} finished at step {done}. A larger run.steps continues it.")

@@ -11,7 +11,7 @@ from galley.trainer.backend import TrainerSpec
 from galley.trainer.driver import Trainer
 from galley.trainer.workers import start_workers
 
-VOCABULARY = 273
+VOCABULARY = 274
 
 
 def save_model(folder, dtype=torch.float32, shard_size="1GB", **changes):

@@ -16,7 +16,9 @@ class Grpo:
         self._settings, self._seed = job.recipe.algorithm, job.recipe.run.seed
         self._policy = job.start_trainer(POLICY)
         self._reference = (
-            job.start_trainer("reference", frozen=True) if self._settings.kl_coef else None
+            job.start_trainer("reference", frozen=True)
+            if self._settings.kl_coef and job.learns
+            else None
         )
         self._rollouts = Rollouts(job, self._policy)
 

@@ -18,6 +18,7 @@ def evaluate(
     if arguments and (run := RunFolder(Path(arguments[0]))).exists:
         if not run.model.is_dir():
             raise InputError(f"{run.path} has no model/ yet. 'galley export' writes a checkpoint.")
+        typer.echo(f"The model after step {run.record.exported_step}.", err=True)
         arguments = [str(run.recipe_file), f"model.path={run.model}", *arguments[1:]]
     recipe = recipe_from(arguments, family)
     from galley.run.evaluate import evaluate_recipe

@@ -24,4 +24,8 @@ def train(
 
         rehearsal.rehearse(recipe)
     else:
-        api.train(recipe, fresh=fresh)
+        try:
+            api.train(recipe, fresh=fresh)
+        except KeyboardInterrupt:
+            typer.echo("Interrupted. The same command goes on from the last checkpoint.", err=True)
+            raise

@@ -128,11 +128,14 @@ def _serve(connection: Connection, platform: Platform, rank: int, size: int, sto
         # Plain pickle: multiprocessing's own would keep a file descriptor open for each tensor.
         connection.send_bytes(pickle.dumps((kind, content)))
 
+    def perform(task: Task) -> None:
+        for item in task(worker):
+            send(ITEM, item)
+        send(DONE)
+
     while True:
         try:
-            for item in pickle.loads(connection.recv_bytes())(worker):
-                send(ITEM, item)
-            send(DONE)
+            perform(pickle.loads(connection.recv_bytes()))
         except InputError as error:
             send(REFUSED, str(error))
         except Exception:

@@ -22,6 +22,8 @@ class Prompt:
     question: str
     row: Row
     where: str
+    opens_thinking: bool
+    """The template left `<think>` open, so an answer is reasoning until it closes it."""
 
 
 @dataclass(frozen=True)
@@ -39,10 +41,11 @@ class PromptSet:
         row, where = self.rows[index], self.rows.where(index)
         try:
             messages = prompt_messages(row, self.settings.system_prompt)
-            tokens = self.tokenizer.encode(self.tokenizer.render(messages))
+            text = self.tokenizer.render(messages)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
-        return Prompt(tokens, messages[-1]["content"], row, where)
+        thinks = text.rstrip().endswith("<think>")
+        return Prompt(self.tokenizer.encode(text), messages[-1]["content"], row, where, thinks)
 
     def __iter__(self) -> Iterator[Prompt]:
         return (self[position] for position in range(len(self)))

@@ -42,6 +42,8 @@ def shrink(
     def size(candidate: Config) -> int:
         return count_parameters(family.tensors(candidate))
 
+    if expert_count(config) % division.ep:
+        raise InputError(f"EP {division.ep} does not divide the {expert_count(config)} experts.")
     depths = _depths(config, layers, division.stages)
     trimmed = _with_layers({**config, "head_dim": head_dim(config)}, depths[-1])
     if params is None:
@@ -90,8 +92,8 @@ def _depths(config: Config, layers: int | None, stages: int) -> list[int]:
             f"Cannot keep {layers} layers: this model's pattern of layers repeats every {period}, "
             f"so take a multiple of {period}."
         )
-    if layers < stages:
-        raise InputError(f"Cannot keep {layers} layers: {stages} pipeline stages need one each.")
+    if layers % stages:
+        raise InputError(f"Cannot keep {layers} layers: they do not divide among {stages} stages.")
     return [layers]
 
 

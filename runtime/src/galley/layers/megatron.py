@@ -1,6 +1,6 @@
 """What a family declares for the Megatron backend. Importing this imports megatron-core."""
 
 from galley.trainer.megatron.fusions import Fusion
-from galley.trainer.megatron.layers import MegatronLayers, RMSNorm
+from galley.trainer.megatron.layers import MegatronLayers
 
-__all__ = ["Fusion", "MegatronLayers", "RMSNorm"]
+__all__ = ["Fusion", "MegatronLayers"]

@@ -35,7 +35,7 @@ def model_folder(model: str, patterns: Sequence[str] = (*COMPANION_FILES, "*.saf
 def read_config(folder: Path) -> Config:
     try:
         config: Config = read_json(folder / "config.json")
-    except (OSError, ValueError) as error:
+    except OSError as error:
         raise InputError(f"{folder} has no readable config.json: {error}") from None
     return config
 

@@ -112,7 +112,7 @@ class SourceModel:
             return [self.folder / SINGLE_FILE]
         try:
             names = set(read_json(self.folder / INDEX_FILE)["weight_map"].values())
-        except (OSError, ValueError, KeyError):
+        except (OSError, KeyError):
             raise InputError(
                 f"{self.folder} has neither {SINGLE_FILE} nor a readable {INDEX_FILE}. "
                 "Galley reads weights in the safetensors format only."

@@ -51,6 +51,17 @@ class PackedBatch:
         tensors = {k: v.to(device) for k, v in vars(self).items() if isinstance(v, Tensor)}
         return replace(self, segments=replace(self.segments, device=device), **tensors)  # type: ignore[arg-type]
 
+    def extended(self, length: int) -> Self:
+        """With a segment of padding up to `length` tokens."""
+        if not (missing := length - len(self.tokens)):
+            return self
+        return replace(
+            self,
+            tokens=torch.cat([self.tokens, self.tokens.new_zeros(missing)]),
+            real=torch.cat([self.real, self.real.new_zeros(missing)]),
+            segments=Segments((*self.segments.lengths, missing), (*self.segments.parents, None)),
+        )
+
 
 class _Row:
     """A row under construction."""

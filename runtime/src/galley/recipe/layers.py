@@ -45,14 +45,19 @@ def file_layers(path: Path, children: Sequence[Path] = ()) -> list[Layer]:
     return [*file_layers(parent_path, (*children, path)), layer]
 
 
-def override_layer(override: str) -> Layer:
-    key, equals, text = override.partition("=")
-    if not equals or not key:
-        raise InputError(f"'{override}' is not an override. Write key=value, as in run.steps=20.")
-    value = _parse_value(text, key)
-    for part in reversed(key.split(".")):
-        value = {part: value}
-    return Layer(COMMAND_LINE, _anchor_paths(value, Path()))
+def override_layer(overrides: Sequence[str]) -> Layer:
+    tree: Tree = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key:
+            raise InputError(
+                f"'{override}' is not an override. Write key=value, as in run.steps=20."
+            )
+        value = _parse_value(text, key)
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        tree = _merge_trees(tree, value)
+    return Layer(COMMAND_LINE, _anchor_paths(tree, Path()))
 
 
 def _parse_value(text: str, key: str) -> Any:
@@ -64,15 +69,33 @@ def _parse_value(text: str, key: str) -> Any:
 
 def merge(layers: Sequence[Layer]) -> Tree:
     merged: Tree = {}
-    trimmed_by = None
     for layer in layers:
-        # Whoever names another model means that model, not random weights in its shape.
-        if layer.sets("model.path") and not layer.sets("model.trim") and layer.origin != trimmed_by:
-            merged = _merge_trees(merged, {"model": {"trim": None}})
-        if layer.sets("model.trim"):
-            trimmed_by = layer.origin
+        for key in _outdated_by(dict(leaves(layer.tree))):
+            merged = _without(merged, key)
         merged = _merge_trees(merged, layer.tree)
     return merged
+
+
+def _outdated_by(values: dict[str, Any]) -> Iterator[str]:
+    """Inherited keys that these values leave without a meaning."""
+    # Whoever names another model means that model, not random weights in its shape.
+    if "model.path" in values:
+        yield "model.trim"
+    for switch, dependent in (
+        ("data.validation", "validation"),
+        ("checkpoint.every", "checkpoint.keep"),
+    ):
+        if switch in values and values[switch] is None:
+            yield dependent
+
+
+def _without(tree: Any, key: str) -> Any:
+    first, _, rest = key.partition(".")
+    if not isinstance(tree, dict):
+        return tree
+    return {
+        k: _without(v, rest) if k == first else v for k, v in tree.items() if rest or k != first
+    }
 
 
 def _merge_trees(parent: Tree, child: Tree) -> Tree:

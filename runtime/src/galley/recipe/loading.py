@@ -22,7 +22,7 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = ()) -
         raise TypeError(f"overrides is a list of strings: write [{overrides!r}]")
     path = find_recipe(os.fspath(recipe))
     written = file_layers(path)
-    loaded = _validate([*written, *map(override_layer, overrides)], str(path))
+    loaded = _validate([*written, override_layer(overrides)], str(path))
     if loaded.run.dir is not None:
         return loaded
     try:

@@ -24,8 +24,8 @@ HOLDOUT = "holdout"
 
 def parse_count(value: Any) -> Any:
     """Reads 200K, 135M and 1.5B."""
-    if isinstance(value, str) and (match := re.fullmatch(r"(\d+\.?\d*)([KMB])", value.upper())):
-        return round(float(match[1]) * 1000 ** ("KMB".index(match[2]) + 1))
+    if isinstance(value, str) and (match := re.fullmatch(r"(\d+\.?\d*)([KMB]?)", value.upper())):
+        return round(float(match[1]) * 1000 ** ["", "K", "M", "B"].index(match[2]))
     return value
 
 
@@ -65,6 +65,12 @@ class Grpo(Section):
     """Passes over each rollout."""
     minibatches: PositiveInt = 1
     """Optimizer updates a pass, each on its share of the prompts."""
+
+    @model_validator(mode="after")
+    def _clip_can_bind(self) -> Self:
+        if self.epochs * self.minibatches == 1:
+            self.refuse_changed("clip", because="with one update a rollout, where the ratio is 1")
+        return self
 
 
 class Trim(Section):
@@ -310,6 +316,8 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
+        if self.data.validation is None:
+            self.validation.refuse_changed("every", "rows", because="with data.validation: null")
         if self.rollout.samples_per_prompt < 2:
             raise ValueError("GRPO compares answers: rollout.samples_per_prompt must be 2 or more")
         if self.algorithm.minibatches > self.rollout.prompts_per_step:

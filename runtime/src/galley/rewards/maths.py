@@ -24,7 +24,8 @@ def math_answer(response: str, row: Mapping[str, Any]) -> float:
     limit = TIME_LIMIT_SECONDS if threading.current_thread() is threading.main_thread() else None
     expected = _parse_reference(reference_answer(row), limit)
     final = after_thinking(response)[-TAIL_CHARACTERS:]
-    given = parse(_marked_answer(final) or final, parsing_timeout=limit)
+    marked = _marked_answer(final)
+    given = parse(_as_formula(marked) if marked else final, parsing_timeout=limit)
     if _leaves_arithmetic_undone(given, expected):
         return 0.0
     return float(verify(expected, given, timeout_seconds=limit))
@@ -40,9 +41,13 @@ def _marked_answer(text: str) -> str | None:
 def _parse_reference(answer: str, limit: int | None) -> list[Any]:
     from math_verify import parse
 
-    answer = _marked_answer(answer) or answer
+    return list(parse(_as_formula(_marked_answer(answer) or answer), parsing_timeout=limit))
+
+
+def _as_formula(answer: str) -> str:
+    """Unboxed, math-verify would take only the first number of "2\\pi"."""
     is_marked_up = "\\boxed" in answer or answer.count("$") >= 2
-    return list(parse(answer if is_marked_up else f"\\boxed{{{answer}}}", parsing_timeout=limit))
+    return answer if is_marked_up else f"\\boxed{{{answer}}}"
 
 
 def _leaves_arithmetic_undone(given: list[Any], expected: list[Any]) -> bool:

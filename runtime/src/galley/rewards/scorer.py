@@ -29,6 +29,8 @@ class Scorer:
     def score(self, prompt: Prompt, response: str, finished: bool) -> float:
         if self._settings.require_stop and not finished:
             return 0.0
+        if "</think>" not in response and (prompt.opens_thinking or "<think>" in response):
+            return 0.0
         culprit = f"{prompt.where}: the reward {self._settings.function}"
         try:
             score = self._function(response, prompt.row)

@@ -1,6 +1,7 @@
 """Rewards that compare text."""
 
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
 from galley.errors import InputError
@@ -11,7 +12,7 @@ def reference_answer(row: Mapping[str, Any]) -> str:
     if not isinstance(answer, str | int | float) or not str(answer).strip():
         found = f"it holds {answer!r:.80}" if "answer" in row else f"found {', '.join(row)}"
         raise InputError(f"the reward needs text or a number in the field 'answer'; {found}.")
-    return str(answer).strip()
+    return format(Decimal(repr(answer)), "f") if isinstance(answer, float) else str(answer).strip()
 
 
 def after_thinking(response: str) -> str:

@@ -5,6 +5,9 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from safetensors import SafetensorError
+
+from galley.errors import InputError, RunError
 from galley.files import building, read_json, write_json
 from galley.trainer.driver import Trainer
 
@@ -36,6 +39,13 @@ def save_checkpoint(
 
 
 def load_checkpoint(checkpoint: Path, trainers: Mapping[str, Trainer]) -> Progress:
-    for role, trainer in trainers.items():
-        trainer.load(checkpoint / role)
-    return Progress(**read_json(checkpoint / STATE_FILE))
+    try:
+        for role, trainer in trainers.items():
+            trainer.load(checkpoint / role)
+        return Progress(**read_json(checkpoint / STATE_FILE))
+    except (OSError, SafetensorError, RunError) as error:
+        reason = str(error).strip().splitlines()[-1]
+        raise InputError(
+            f"The checkpoint {checkpoint} does not load: {reason}\n"
+            "Move it away to go on from the one before it."
+        ) from error

@@ -77,6 +77,15 @@ class Display(logging.Handler):
             if rows := [row for row in history if name in row]:
                 ends = (f"{row[name]:{form}} (step {row['step']})" for row in (rows[0], rows[-1]))
                 self.say(f"{label}: {' -> '.join(ends)}")
+        trained = [row for row in history if "train/grad_norm" in row]
+        if trained and not any(row["train/grad_norm"] for row in trained):
+            self.say("No step had a gradient, so the model has learnt nothing.")
+        last = trained[-1] if trained else {}
+        if last.get("train/truncated", 0) > 0.5 and last["train/response_tokens"] > 1:
+            self.say(
+                f"{last['train/truncated']:.0%} of the last step's answers were cut off. "
+                "A larger rollout.max_new_tokens gives them room."
+            )
         self._show_sample(read_journal(folder.samples_file))
         self.say(f"Model: {folder.model}")
 

@@ -1,6 +1,10 @@
 """The run folder: what lies where, and whether a recipe may continue what is there."""
 
+import fcntl
+import logging
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from pathlib import Path
@@ -12,6 +16,8 @@ from galley.files import read_json, write_json, write_text
 from galley.recipe import Recipe, load_recipe
 from galley.recipe.files import dump_yaml
 from galley.recipe.identity import differences
+
+logger = logging.getLogger(__name__)
 
 FORMAT = 1
 
@@ -37,8 +43,9 @@ class RunFolder:
         self._record_file = path / "run.json"
 
     @classmethod
-    def claim(cls, recipe: Recipe, *, fresh: bool) -> Self:
-        """The folder of this recipe's run. Refuses one that holds anything else."""
+    @contextmanager
+    def claim(cls, recipe: Recipe, *, fresh: bool) -> Iterator[Self]:
+        """The folder of this recipe's run, for one process at a time. Refuses any other folder."""
         if recipe.run.dir is None:
             raise InputError("The recipe has no run.dir.")
         folder = cls(Path(recipe.run.dir).expanduser())
@@ -46,19 +53,31 @@ class RunFolder:
         if not folder.exists and path.exists() and (path.is_file() or any(path.iterdir())):
             raise InputError(f"{path} exists and is not a Galley run. Choose another run.dir.")
         if fresh and folder.exists:
-            path = path.resolve()
-            path.rename(path.with_name(f"{path.name}.{datetime.now():%Y%m%d-%H%M%S-%f}"))
-        if folder.has_begun:
-            folder._refuse_other_recipe(recipe)
-        elif folder.exists:  # a start that failed may have trimmed another model
-            shutil.rmtree(folder.base_model, ignore_errors=True)
-        else:
+            aside = Path(f"{path.resolve()}.{datetime.now():%Y%m%d-%H%M%S-%f}")
+            with folder._locked():
+                path.resolve().rename(aside)
+            logger.warning("The earlier run is now in %s.", aside)
+        if not folder.exists:
             try:
-                folder.path.mkdir(parents=True, exist_ok=True)
+                path.mkdir(parents=True, exist_ok=True)
                 write_json(folder._record_file, asdict(RunRecord(FORMAT, uuid4().hex)))
             except OSError as error:
                 raise InputError(f"run.dir {path} cannot be written: {error.strerror}.") from None
-        return folder
+        with folder._locked():
+            if folder.has_begun:
+                folder._refuse_other_recipe(recipe)
+            else:  # a start that failed may have trimmed another model
+                shutil.rmtree(folder.base_model, ignore_errors=True)
+            yield folder
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with (self.path / ".lock").open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"Another process is running in {self.path}.") from None
+            yield
 
     @property
     def exists(self) -> bool:
@@ -79,7 +98,7 @@ class RunFolder:
                     f"{FORMAT}. Upgrade Galley."
                 )
             return RunRecord(**content)
-        except (ValueError, KeyError, TypeError) as error:
+        except (KeyError, TypeError) as error:
             raise InputError(f"{self._record_file} is damaged: {error!r}") from None
 
     def read_recipe(self) -> Recipe:

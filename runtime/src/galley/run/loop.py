@@ -8,6 +8,7 @@ from dataclasses import asdict
 from galley.algorithms.base import POLICY, Algorithm, Job, Metrics, Report
 from galley.algorithms.grpo import Grpo
 from galley.cluster.group import Worker
+from galley.errors import InputError
 from galley.files import building
 from galley.plan.layout import describe_layout
 from galley.platform import Platform
@@ -69,6 +70,11 @@ def run_training(
 def _resume(job: Job, folder: RunFolder, display: Display) -> int:
     checkpoints = saved_checkpoints(folder.checkpoints)
     if not checkpoints:
+        if folder.model.exists():
+            raise InputError(
+                f"{folder.path} has finished and kept no checkpoint, so it cannot go on. "
+                "Pass --fresh to set it aside and start again."
+            )
         if folder.has_begun:
             display.say("The run has no checkpoint, so it starts again from step 0.")
         return 0

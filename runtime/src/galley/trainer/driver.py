@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from galley.cluster.group import Remote, Worker, WorkerGroup
+from galley.errors import RunError
 from galley.packing.batch import Sample, pack, pad
 from galley.packing.microbatches import plan_microbatches
 from galley.trainer.backend import PARTS, Backend, Part, TrainerSpec
@@ -52,7 +53,9 @@ class Trainer:
         norm = self._ranks.call(Backend.step, lr)[0]
         self._rest()
         if not math.isfinite(norm):
-            raise FloatingPointError(f"The {self.role}'s gradient is not finite.")
+            raise RunError(
+                f"The {self.role}'s gradient is not finite. A lower learning rate may help."
+            )
         return norm
 
     def offload(self, *parts: Part) -> None:
@@ -109,18 +112,18 @@ class Trainer:
             # The interleaved schedule takes micro-batches a pipeline's length at a time.
             count_multiple=settings.pp if settings.vpp > 1 else 1,
         )
-        shares = [
-            [
-                Microbatch(
-                    part,
-                    build([samples[i] for i in part]),
-                    loss and loss.select(part),
-                    router_scale,
-                )
-                for part in parts
-            ]
-            for parts in plan
-        ]
+        shares = []
+        for parts in plan:
+            batches = [build([samples[index] for index in part]) for part in parts]
+            if settings.vpp > 1:  # that schedule cannot exchange lengths: at PP2 it swaps them
+                longest = max(len(batch.tokens) for batch in batches)
+                batches = [batch.extended(longest) for batch in batches]
+            shares.append(
+                [
+                    Microbatch(part, batch, loss and loss.select(part), router_scale)
+                    for part, batch in zip(parts, batches, strict=True)
+                ]
+            )
         return Outcome.gather(
             self._ranks.scatter(Backend.compute, [shares[r] for r in self._data_ranks])
         )

@@ -32,8 +32,8 @@ def rehearse(recipe: Recipe) -> None:
     with TemporaryDirectory(prefix="galley-rehearsal-") as scratch, Display() as display:
         for steps in (STEPS_BEFORE_RESUMING, STEPS):
             shortened = _shortened(small, Path(scratch, "run"), steps)
-            folder = RunFolder.claim(shortened, fresh=False)
-            run_training(shortened, folder, display, CpuPlatform())
+            with RunFolder.claim(shortened, fresh=False) as folder:
+                run_training(shortened, folder, display, CpuPlatform())
         metrics = [step for step in read_journal(folder.metrics_file) if step["step"]]
         _judge(metrics)
         plain_model(folder.model)

@@ -2,8 +2,6 @@
 extends: quickstart
 data:
   train: openai/gsm8k:main
-reward:
-  require_stop: false
 rollout:
   max_new_tokens: 256
 optimizer:

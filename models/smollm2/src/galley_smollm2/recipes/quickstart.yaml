@@ -3,8 +3,6 @@ model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   train: addition
-reward:
-  require_stop: true
 rollout:
   max_new_tokens: 24
 trainer:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from galley.errors import RunError
 from galley.rollout.sampler import Sampling
 
 
@@ -34,7 +35,7 @@ def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Draw:
             tokens = torch.where(impossible, log_probs.argmax(1, keepdim=True), tokens)
     chosen = log_probs.gather(1, tokens)[:, 0]
     if not chosen.isfinite().all():
-        raise FloatingPointError("The model's logits are not finite.")
+        raise RunError("The model's logits are not finite. A lower optimizer.lr may help.")
     return Draw(tokens[:, 0].tolist(), chosen.tolist(), support.tolist())
 
 

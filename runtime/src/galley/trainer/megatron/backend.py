@@ -82,9 +82,7 @@ class MegatronBackend(Backend):
                 data_iterator=[iter(shards) for _ in self._stages],
                 model=self._optimizer.chunks if self._optimizer else self._stages,
                 num_microbatches=len(shards),
-                seq_length=len(
-                    microbatches[0].batch.tokens
-                ),  # stages tell each other the real ones
+                seq_length=len(microbatches[0].batch.tokens),  # counts only when interleaved
                 micro_batch_size=1,
                 forward_only=not trains,
             )

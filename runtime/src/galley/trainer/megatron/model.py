@@ -80,7 +80,7 @@ def transformer_config(source: SourceModel, trainer: Trainer, dtype: torch.dtype
         "virtual_pipeline_model_parallel_size": trainer.vpp if trainer.vpp > 1 else None,
         "num_layers_in_first_pipeline_stage": trainer.first_stage_layers,
         "num_layers_in_last_pipeline_stage": trainer.last_stage_layers,
-        "variable_seq_lengths": True,
+        "variable_seq_lengths": trainer.vpp == 1,
         # Batched, the interleaved schedule at PP2 silently swaps activations and gradients.
         "batch_p2p_comm": trainer.vpp == 1,
         "moe_token_dispatcher_type": "alltoall",
