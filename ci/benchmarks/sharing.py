@@ -6,9 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from statistics import median
 
-import torch
-
-from galley.algorithms.policy_loss import PolicyLoss, PolicyTarget
+from galley.algorithms.losses import LikelihoodLoss
 from galley.cluster.in_process import InProcessGroup
 from galley.model.source import SourceModel
 from galley.model.trim import trim_model
@@ -25,8 +23,7 @@ MICROBATCH_TOKENS = (1100, 2200)
 
 def update_seconds(source: SourceModel, settings: schema.Trainer, steps: int) -> float:
     samples = make_samples([PROMPT_TOKENS] * PROMPTS, [NEW_TOKENS] * SAMPLES)
-    targets = [PolicyTarget(torch.randn(sample.scored_tokens)) for sample in samples]
-    loss = PolicyLoss(schema.Grpo(), targets, sum(sample.scored_tokens for sample in samples))
+    loss = LikelihoodLoss([None] * len(samples), sum(sample.scored_tokens for sample in samples))
     times = []
     with closing(InProcessGroup(detect_platform())) as workers:
         trainer = Trainer(workers, "policy", TrainerSpec(source, settings, schema.Optimizer()))

@@ -8,6 +8,7 @@ from galley.run.export import export_run
 from galley.run.job import check_recipe
 from galley.verify import comparison
 from galley.verify.reference import plain_model, worst_relative_error
+from galley.verify.rehearsal import rehearse
 from support import faults
 from support.runs import cli, train
 
@@ -65,6 +66,38 @@ def full(*case):
 def test_layout_computes_what_transformers_computes(family, layout):
     verdict = comparison.verify(recipe(family, f"{layout} model.trim=null"))
     assert verdict.passed, verdict
+
+
+@pytest.mark.parametrize("algorithm", ["", "-ppo", "-dpo", "-sft"])
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("qwen3", "fsdp 2"),
+        ("qwen3", "megatron 8 tp=2 pp=2 cp=2"),
+        full("qwen3", "megatron 2 tp=2 sequence_parallel=false packing=false"),
+        full("smollm2", "megatron 12 tp=3 pp=2 cp=2"),
+        *(full(family, "megatron 8 tp=2 pp=2 cp=2") for family in FAMILIES[2:]),
+        *(full(family, "fsdp 4 cp=2") for family in FAMILIES),
+    ],
+)
+def test_every_algorithm_verifies(family, layout, algorithm):
+    keys = [*overrides(layout), "model.trim=null"]
+    if not algorithm:
+        keys.append(
+            "algorithm={epochs: 2, ratio: sequence, loss_normalization: sequence, dual_clip: 2.0, "
+            "importance_cap: 2.0, entropy_coef: 0.1, kl_coef: 0.1}"
+        )
+    verdict = comparison.verify(galley.load_recipe(f"{family}/tiny{algorithm}", keys))
+    assert verdict.passed, verdict
+    assert len(verdict.checks) == (6 if algorithm == "-ppo" else 3)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("algorithm", ["ppo", "dpo", "sft"])
+@pytest.mark.parametrize("layout", ["fsdp 2", "megatron 4 tp=2 pp=2"])
+def test_every_algorithm_rehearses(algorithm, layout, capsys):
+    rehearse(galley.load_recipe(f"qwen3/tiny-{algorithm}", overrides(layout)))
+    assert "The rehearsal passed" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

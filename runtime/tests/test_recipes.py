@@ -1,5 +1,7 @@
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pydantic
 import pytest
@@ -63,6 +65,14 @@ def test_prose_in_an_override_stays_as_typed():
         ("rollout.samples_per_prompt=1", "must be 2 or more"),
         ("algorithm.minibatches=9", "each needs a prompt"),
         ("algorithm.clip=0.1", "'clip' has no effect with one update"),
+        ("algorithm.beta=0.1", "algorithm.beta: this is a key of dpo, not of grpo"),
+        ("algorithm.name=pp0", "algorithm.name: 'pp0' is not a choice. Did you mean 'ppo'"),
+        ("algorithm.kl_coeff=0.1", "Did you mean 'algorithm.kl_coef'"),
+        (
+            "data.train=[{sorce: a}]",
+            "data.train.0.sorce: unknown key. Did you mean 'data.train.source'",
+        ),
+        ("data.columns.chosen=a", "'chosen' has no effect"),
         ("steps", "Write key=value"),
     ],
 )
@@ -135,3 +145,18 @@ def test_turning_validation_off_drops_its_inherited_keys_and_refuses_new_ones():
     assert load_recipe("gsm8k", ["data.validation=null"]).validation.every == 10
     with pytest.raises(InputError, match="'rows' has no effect"):
         load_recipe("gsm8k", ["data.validation=null", "validation.rows=5"])
+
+
+def test_an_algorithm_that_samples_nothing_refuses_rollout_keys():
+    assert load_recipe("qwen3/tiny-sft").rollout.max_new_tokens == 256
+    with pytest.raises(InputError, match="'temperature' has no effect in rollout"):
+        load_recipe("qwen3/tiny-sft", ["rollout.temperature=0.5"])
+
+
+def test_the_variants_in_the_docs_are_valid_recipes(tmp_path):
+    text = (Path(__file__).parents[2] / "docs/algorithms.md").read_text()
+    variants = re.findall(r"```yaml\n(.*?)```", text, re.DOTALL)
+    assert len(variants) >= 4
+    for variant in variants:
+        (tmp_path / "r.yaml").write_text("extends: smollm2/gsm8k\n" + variant)
+        assert load_recipe(tmp_path / "r.yaml").algorithm != load_recipe("gsm8k").algorithm

@@ -1,9 +1,13 @@
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
 from galley import InputError
-from galley.rewards import exact_match, math_answer
+from galley.data.prompts import Prompt
+from galley.recipe.schema import Reward
+from galley.rewards import exact_match, math_answer, multiple_choice
+from galley.rewards.scorer import Scorer
 from support.models import save_model
 from support.runs import SMALL, train
 
@@ -55,6 +59,7 @@ def test_exact_match_compares_text():
         (REWARDS + "not_a_number", "row .*returned nan"),
         (REWARDS + "text", "returned 'good'"),
         (REWARDS + "raises", "raised KeyError"),
+        (REWARDS + "takes_one", "cannot be called"),
         (REWARDS + "varid", "Did you mean 'varied'"),
         ("reward.function=nowhere.py:score", "no Python file"),
         ("reward.function=maths_answer", "Did you mean 'math_answer'"),
@@ -83,3 +88,95 @@ def test_thinking_that_the_template_opened_must_be_closed(tmp_path):
         "run.steps=1",
     ).metrics[-1]
     assert step["train/reward"] < 0.35 / 2
+
+
+@pytest.mark.parametrize(
+    ("response", "answer", "expected"),
+    [
+        ("B", "B", 1),
+        ("(B) Paris", "b", 1),
+        ("A tower stands there, so the answer is **C**.", 2, 1),
+        ("A tower stands there.", "A", 0),
+        ("The answer is A. No: \\boxed{D}", "D", 1),
+        ("The answer is A or B", "A", 0),
+    ],
+)
+def test_multiple_choice(response, answer, expected):
+    assert multiple_choice(response, {"answer": answer}) == expected
+
+
+def own(name):
+    return REWARDS.partition("=")[2] + name
+
+
+def score(responses, row=None, **settings):
+    rows = row if isinstance(row, list) else [row or {}] * len(responses)
+    prompts = [Prompt((1,), "", each, f"row {i}") for i, each in enumerate(rows)]
+    with closing(Scorer(Reward.model_validate({"workers": 1, **settings}))) as scorer:
+        scorer.start()
+        return scorer.score([(p, text, True) for p, text in zip(prompts, responses, strict=True)])
+
+
+def test_reference_answers_get_full_marks_through_the_workers():
+    answers = [
+        "She has 3*400 = <<3*400=1200>>1,200.\n#### 1,200",
+        "\\boxed{\\frac{1}{2}}",
+        "-7",
+        "007",
+    ]
+    scores = score(answers, [{"answer": answer} for answer in answers], workers=2)
+    assert [(each.total, each.correct) for each in scores] == [(1, True)] * 4
+
+
+def test_a_100_kb_answer_is_scored():
+    (result,) = score(["(1 + " * 20_000 + "\nThe answer is \\boxed{7}"], {"answer": 7})
+    assert result.total == 1
+
+
+def test_a_weighted_sum_logs_each_part_and_accuracy_follows_the_first():
+    extra = [
+        {"function": "format_match", "weight": 0.5, "arguments": {"pattern": "^[0-9]+$"}},
+        {"function": own("parts"), "weight": 2.0},
+    ]
+    right, wrong = score(
+        ["7", "88"], {"answer": "7"}, function="exact_match", weight=3.0, extra=extra
+    )
+    assert (right.total, right.correct, wrong.total, wrong.correct) == (6, True, 5, False)
+    assert wrong.parts == {
+        "exact_match": 0,
+        "format_match": 1,
+        "parts": 2.25,
+        "parts/first": 0.25,
+        "parts/second": 2,
+    }
+
+
+def test_parts_reach_the_metrics(tmp_path):
+    step = train(tmp_path, REWARDS + "parts", "run.steps=1").metrics[-1]
+    assert step["train/reward"] == pytest.approx(
+        step["train/reward/first"] + step["train/reward/second"]
+    )
+
+
+def test_a_verl_function_works_unchanged():
+    row = {"data_source": "sums", "answer": "7", "extra_info": {"split": "a"}}
+    scores = score(["7", "8"], row, function=own("compute_score"), arguments={"bonus": -0.5})
+    assert [(s.total, s.correct, s.parts) for s in scores] == [
+        (0.5, True, {"acc": 1}),
+        (-1.5, False, {"acc": 0}),
+    ]
+
+
+def test_a_stuck_raising_or_crashing_call_costs_only_its_own_answer(caplog):
+    scores = score(
+        ["a", "spin", "bb", "", "crash", "cccc"], function=own("misbehaves"), timeout_seconds=2.0
+    )
+    assert [each.total for each in scores] == [1, 0, 0.5, 0, 0, 0.25]
+    assert [each.timed_out for each in scores] == [False, True, False, False, False, False]
+    assert sum(bool(each.failure) for each in scores) == 3
+    assert "row 1: the reward" in caplog.text
+
+
+def test_async_calls_run_together_and_one_that_hangs_is_stopped():
+    scores = score(["a", "hang", "b"], function=own("judge"), timeout_seconds=2.0)
+    assert [(each.total, each.timed_out) for each in scores] == [(1, False), (0, True), (1, False)]

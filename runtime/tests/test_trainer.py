@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from galley import InputError
-from galley.algorithms.policy_loss import PolicyLoss, PolicyTarget
-from galley.recipe.schema import Grpo, Optimizer
+from galley.algorithms.losses import PolicyLoss, PolicyTarget, UpdateSize
+from galley.recipe.algorithms import Grpo
+from galley.recipe.schema import Optimizer
 from galley.trainer.backend import PARTS
 from galley.trainer.driver import Trainer
 from galley.trainer.schedule import learning_rate
@@ -26,7 +27,9 @@ def reinforce(samples):
         PolicyTarget(torch.full((sample.scored_tokens,), index % 3 - 0.7))
         for index, sample in enumerate(samples)
     ]
-    return PolicyLoss(Grpo(), targets, sum(sample.scored_tokens for sample in samples))
+    return PolicyLoss(
+        targets, Grpo(), UpdateSize(sum(s.scored_tokens for s in samples), len(samples), 60)
+    )
 
 
 def plain_backward(model, samples):
@@ -71,7 +74,9 @@ def test_loss_and_gradient_equal_a_plain_padded_computation(checkpoint, settings
     expected.backward()
 
     _, trainer = start_trainer(checkpoint, temperature=0.7, **settings)
-    outcome = trainer.accumulate(samples, PolicyLoss(Grpo(kl_coef=0.1), targets, len(terms)))
+    outcome = trainer.accumulate(
+        samples, PolicyLoss(targets, Grpo(kl_coef=0.1), UpdateSize(len(terms), 12, 60))
+    )
     assert outcome.sums["loss"] == pytest.approx(expected.item(), rel=1e-5)
     assert outcome.sums["clip_fraction"] == pytest.approx(clipped / len(terms))
     assert clipped > 20

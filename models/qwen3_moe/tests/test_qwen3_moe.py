@@ -5,10 +5,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import galley
-from galley.algorithms.policy_loss import PolicyLoss, PolicyTarget
+from galley.algorithms.losses import PolicyLoss, PolicyTarget, UpdateSize
 from galley.family.tensors import count_parameters
 from galley.model.trim import trim_model
-from galley.recipe.schema import Grpo, Trim
+from galley.recipe.algorithms import Grpo
+from galley.recipe.schema import Trim
 from galley.testing import Conformance
 from galley.verify.reference import make_samples, plain_model, worst_relative_error
 from galley_qwen3_moe import FAMILY
@@ -102,7 +103,9 @@ def test_auxiliary_loss_and_load_equal_their_definition(small, settings):
 
     _, trainer = start_trainer(small, router_aux_loss_coef=0.5, **settings)
     nothing = [PolicyTarget(torch.zeros(sample.scored_tokens)) for sample in samples]
-    seen = trainer.accumulate(samples, PolicyLoss(Grpo(), nothing, 1)).observations
+    seen = trainer.accumulate(
+        samples, PolicyLoss(nothing, Grpo(), UpdateSize(1, 1, 1))
+    ).observations
     assert seen["moe/aux_loss"] == pytest.approx(expected.item(), rel=1e-5)
     assert seen["moe/max_load"] == pytest.approx((loads.amax(1) / loads.mean(1)).max().item())
     reached = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}

@@ -44,3 +44,10 @@ def test_quickstart_learns(tmp_path):
     assert metrics[0]["val/accuracy"] <= 0.1
     assert metrics[-1]["val/accuracy"] >= 0.6
     assert max(step["train/max_logprob_error"] for step in metrics[1:]) < 2e-4
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("recipe", ["addition-ppo", "addition-dpo"])
+def test_real_weights_improve(recipe, tmp_path):
+    metrics = train(recipe, tmp_path).metrics
+    assert metrics[-1]["val/accuracy"] >= metrics[0]["val/accuracy"] + 0.2

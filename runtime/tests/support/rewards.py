@@ -1,5 +1,7 @@
 """Rewards that recipes in tests name by file."""
 
+import asyncio
+import os
 import zlib
 
 
@@ -25,3 +27,35 @@ def text(response, row):
 
 def raises(response, row):
     return row["no such field"]
+
+
+def parts(response, row):
+    return {"first": 0.25, "second": len(response)}
+
+
+def compute_score(data_source, solution_str, ground_truth, extra_info=None, bonus=0.0):
+    right = solution_str == ground_truth and data_source == "sums" and extra_info == {"split": "a"}
+    return {"score": 2 * right - 1 + bonus, "acc": right, "pred": solution_str}
+
+
+def misbehaves(response, row):
+    if response == "spin":
+        sum(iter(int, 1))  # in C, where no signal handler runs
+    if response == "crash":
+        os._exit(3)
+    return 1 / len(response)
+
+
+ARRIVED = []
+
+
+async def judge(response, row):
+    """Answers only once three calls are under way together."""
+    ARRIVED.append(response)
+    while len(ARRIVED) < 3 or response == "hang":
+        await asyncio.sleep(0.01)
+    return 1.0
+
+
+def takes_one(response):
+    return 0.0

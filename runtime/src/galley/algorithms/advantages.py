@@ -1,18 +1,74 @@
-"""How much better each answer was than expected."""
+"""How much better each answer, or token, was than expected."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from galley.recipe.algorithms import Grpo, PolicyGradient
 
 STD_EPSILON = 1e-6
 
 
-def group_advantages(rewards: Tensor, *, leave_one_out: bool, normalize: bool) -> Tensor:
-    """Of [groups, samples] rewards. A group of equal rewards gets exactly zero."""
-    size = rewards.shape[1]
-    advantages = rewards - rewards.mean(1, keepdim=True)
-    if leave_one_out:
-        advantages = advantages * size / (size - 1)
-    if normalize:
-        # The whole group's spread: that of the others alone is zero beside a single outlier.
-        advantages = advantages / (rewards.std(1, keepdim=True) + STD_EPSILON)
-    return torch.where((rewards == rewards[:, :1]).all(1, keepdim=True), 0, advantages)
+def shape_rewards(
+    rewards: Tensor, lengths: Tensor, settings: PolicyGradient, budget: int
+) -> Tensor:
+    if settings.overlong_tokens:
+        excess = (lengths - (budget - settings.overlong_tokens)).clamp(min=0)
+        rewards = (
+            rewards - settings.overlong_penalty * excess.to(rewards) / settings.overlong_tokens
+        )
+    return clipped(rewards, settings.reward_clip)
+
+
+def clipped(values: Tensor, limit: float | None) -> Tensor:
+    return values if limit is None else values.clamp(-limit, limit)
+
+
+def group_advantages(rewards: Tensor, settings: Grpo) -> Tensor:
+    """Of [groups, samples] rewards."""
+    size, batch = rewards.shape[1], rewards.view(1, -1)
+    match settings.baseline:
+        case "group_mean":
+            advantages = _centred(rewards)
+        case "leave_one_out":
+            advantages = _centred(rewards) * size / (size - 1)
+        case "batch_mean":
+            advantages = _centred(batch).view_as(rewards)
+        case "none":
+            advantages = rewards
+    if settings.normalize != "none":
+        # A whole group's spread: that of the others alone is zero beside a single outlier.
+        spread = _spread(rewards if settings.normalize == "group" else batch)
+        advantages = advantages / torch.where(spread > 0, spread + STD_EPSILON, 1)
+    return clipped(advantages, settings.advantage_clip)
+
+
+def _centred(rows: Tensor) -> Tensor:
+    """Exactly zero in a row of equal values, whose mean rounding may have moved."""
+    return torch.where(
+        (rows == rows[:, :1]).all(1, keepdim=True), 0, rows - rows.mean(1, keepdim=True)
+    )
+
+
+def _spread(rows: Tensor) -> Tensor:
+    return (_centred(rows).square().sum(1, keepdim=True) / max(rows.shape[1] - 1, 1)).sqrt()
+
+
+def gae(
+    rewards: Sequence[Tensor], values: Sequence[Tensor], gamma: float, decay: float
+) -> list[Tensor]:
+    """Each sample holds its scored tokens alone, so masked ones are stepped over."""
+    reward, value = (pad_sequence(list(rows)).double() for rows in (rewards, values))
+    following = torch.cat([value[1:], torch.zeros_like(value[:1])])
+    advantages = reward + gamma * following - value
+    for token in reversed(range(len(advantages) - 1)):
+        advantages[token] += gamma * decay * advantages[token + 1]
+    return [column[: len(row)] for column, row in zip(advantages.T, values, strict=True)]
+
+
+def whiten(advantages: Sequence[Tensor]) -> list[Tensor]:
+    flat = torch.cat(list(advantages))[None]
+    whitened = _centred(flat) / (_spread(flat) + STD_EPSILON)
+    return list(whitened[0].split([len(row) for row in advantages]))

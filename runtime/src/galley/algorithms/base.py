@@ -1,13 +1,17 @@
 """What an algorithm is given, and what it gives back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
 from galley.cluster.group import WorkerGroup
 from galley.data.prompts import Prompt
 from galley.data.stream import PromptStream
+from galley.model.critic import CriticModel
 from galley.model.source import SourceModel
 from galley.model.tokenizer import ChatTokenizer
+from galley.packing.batch import Sample
 from galley.recipe import Recipe
 from galley.rewards.scorer import Scorer
 from galley.trainer.backend import TrainerSpec
@@ -40,6 +44,10 @@ class Job:
     validation: list[Prompt]
     scorer: Scorer
     workers: WorkerGroup
+    reference_file: Path | None = None
+    """Where the starting model's log-probabilities may be kept."""
+    trained_model: SourceModel | None = None
+    """The policy to evaluate, if it is not `source`."""
     learns: bool = True
     """False when the job only evaluates, and needs no optimizer."""
     trainers: dict[str, Trainer] = field(default_factory=dict)
@@ -50,17 +58,27 @@ class Job:
         return {role: trainer for role, trainer in self.trainers.items() if trainer.spec.optimizer}
 
     def start_trainer(self, role: str, *, frozen: bool = False) -> Trainer:
+        source = self.trained_model if role == POLICY and self.trained_model else self.source
+        return self._start(role, source, self.learns and not frozen)
+
+    def start_critic(self) -> Trainer:
+        return self._start("critic", CriticModel(self.source.folder), trainable=True)
+
+    def _start(self, role: str, source: SourceModel, trainable: bool) -> Trainer:
         recipe = self.recipe
-        optimizer = recipe.optimizer if self.learns and not frozen else None
         spec = TrainerSpec(
-            self.source,
+            source,
             recipe.trainer,
-            optimizer,
+            recipe.optimizer if trainable else None,
             recipe.rollout.temperature,
             recipe.model.router_aux_loss_coef,
         )
         self.trainers[role] = Trainer(self.workers, role, spec)
         return self.trainers[role]
+
+
+def samples_of(prompts: Sequence[Prompt]) -> list[Sample]:
+    return [sample for prompt in prompts for sample in prompt.samples]
 
 
 class Algorithm(Protocol):

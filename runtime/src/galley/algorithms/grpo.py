@@ -1,77 +1,57 @@
 """GRPO: each answer is compared with the other answers to its prompt."""
 
-from torch import Tensor
-
-from galley.algorithms.advantages import group_advantages
-from galley.algorithms.base import POLICY, Job, Metrics, Report
-from galley.algorithms.mismatch import sampler_mismatch
-from galley.algorithms.policy_loss import PolicyLoss, PolicyTarget
+from galley.algorithms.advantages import group_advantages, shape_rewards
+from galley.algorithms.base import Job, Metrics, Report
 from galley.algorithms.rollouts import Rollout, Rollouts
-from galley.algorithms.updates import mean_of_updates, minibatches
-from galley.seeds import derive_seed
+from galley.algorithms.updates import PolicyUpdater
+from galley.recipe import algorithms
 
 
 class Grpo:
-    def __init__(self, job: Job) -> None:
-        self._settings, self._seed = job.recipe.algorithm, job.recipe.run.seed
-        self._policy = job.start_trainer(POLICY)
-        self._reference = (
-            job.start_trainer("reference", frozen=True)
-            if self._settings.kl_coef and job.learns
-            else None
-        )
-        self._rollouts = Rollouts(job, self._policy)
+    def __init__(self, job: Job, settings: algorithms.Grpo) -> None:
+        self._settings, self._recipe = settings, job.recipe
+        self._updater = PolicyUpdater(job, settings)
+        self._rollouts = Rollouts(job, self._updater.policy)
 
     def step(self, step: int, lr: float) -> Report:
-        rollout = self._rollouts.collect(step)
-        return rollout.report(self.update(rollout, step, lr))
+        dynamic = self._settings.dynamic_sampling
+        if dynamic is None:
+            rollout = self._rollouts.collect(step)
+            return rollout.report(self.update(rollout, step, lr))
+
+        wanted = self._recipe.rollout.prompts_per_step
+        sampled = self._rollouts.collect(
+            step, dynamic.max_rounds, enough=lambda so_far: len(_useful(so_far, dynamic)) >= wanted
+        )
+        if groups := _useful(sampled, dynamic)[:wanted]:
+            metrics = self.update(sampled.of_groups(groups), step, lr)
+        else:
+            metrics = self._updater.update(sampled, {}, [[]], lr)
+        counts = {"train/sampled_groups": len(sampled.rewards), "train/kept_groups": len(groups)}
+        return sampled.report(metrics | counts)
 
     def validate(self, step: int) -> Report:
         return self._rollouts.validate(step)
 
     def update(self, rollout: Rollout, step: int, lr: float) -> Metrics:
-        settings, policy, samples = self._settings, self._policy, rollout.trajectories
-        advantages = group_advantages(
-            rollout.rewards,
-            leave_one_out=settings.baseline == "leave_one_out",
-            normalize=settings.normalize == "group",
+        settings, updater = self._settings, self._updater
+        rewards = shape_rewards(
+            rollout.rewards, rollout.lengths, settings, self._recipe.longest_response
         )
-        # A group without advantage adds nothing to the gradient, unless the loss has other terms.
-        useful = advantages.any(1) | bool(settings.kl_coef or policy.spec.router_aux_loss_coef)
-        kept = [i for i in range(len(samples)) if useful[i // rollout.group_size]]
-        measured = kept or list(range(len(samples)))
-        measured_samples = [samples[i] for i in measured]
-
-        # One update on the sampled policy is its own "old" policy, and needs no pass for it.
-        on_policy = settings.epochs * settings.minibatches == 1
-        before = None if on_policy and kept else policy.score(measured_samples)
-        old: dict[int, Tensor] = dict(zip(measured, before.outputs, strict=True)) if before else {}
-        reference = self._reference.score(samples).outputs if self._reference else None
-        targets = {
-            i: PolicyTarget(
-                advantages.flatten()[i].expand(samples[i].scored_tokens),
-                old.get(i),
-                reference[i] if reference else None,
-            )
-            for i in kept
+        by_sample = group_advantages(rewards, settings).flatten()
+        advantages = {
+            index: by_sample[index].repeat(rollout.trajectories[index].scored_tokens)
+            for index in updater.counted(rollout)
         }
+        return updater.update(rollout, advantages, updater.minibatches(rollout, step), lr)
 
-        updates = []
-        seed = derive_seed(self._seed, "minibatches", step)
-        for part in minibatches(
-            *advantages.shape, epochs=settings.epochs, parts=settings.minibatches, seed=seed
-        ):
-            tokens = sum(samples[i].scored_tokens for i in part)
-            trained = [i for i in part if i in targets]
-            loss = PolicyLoss(settings, [targets[i] for i in trained], tokens)
-            outcome = policy.accumulate([samples[i] for i in trained], loss)
-            before = before or outcome
-            updates.append({"loss": 0.0, **outcome.sums, "grad_norm": policy.step(lr)})
 
-        assert before is not None
-        return {
-            **mean_of_updates(updates),
-            **sampler_mismatch(measured_samples, before.outputs, policy.dtype),
-            **before.observations,
-            "train/skipped_groups": 1 - len(kept) / len(samples),
-        }
+def _useful(rollout: Rollout, settings: algorithms.DynamicSampling) -> list[int]:
+    """The groups that are neither too easy nor too hard to learn from."""
+    rewards = rollout.rewards
+    useful = rewards.amax(1) > rewards.amin(1)
+    if settings.min_reward is not None:
+        useful &= rewards.mean(1) >= settings.min_reward
+    if settings.max_reward is not None:
+        useful &= rewards.mean(1) <= settings.max_reward
+    return useful.nonzero()[:, 0].tolist()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from galley.algorithms.base import Metrics
-from galley.algorithms.policy_loss import k3
+from galley.algorithms.losses import k3
 from galley.rollout.sampler import Trajectory
 
 logger = logging.getLogger(__name__)

@@ -1,16 +1,18 @@
 """Samples the policy and scores its answers, for training and for validation."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from galley.algorithms.base import Answer, Job, Metrics, Report
 from galley.data.prompts import Prompt
+from galley.rewards.worker import Score
 from galley.rollout.builtin.sampler import BuiltinSampler
 from galley.rollout.sampler import Request, Sampler, Sampling, Trajectory
 from galley.seeds import derive_seed
@@ -19,33 +21,54 @@ from galley.trainer.driver import Trainer
 
 
 @dataclass(frozen=True)
+class Episode:
+    trajectory: Trajectory
+    answer: Answer
+    score: Score
+
+
+@dataclass(frozen=True)
 class Rollout:
     """Groups of equal size, one after another."""
 
-    trajectories: list[Trajectory]
-    answers: list[Answer]
+    episodes: list[Episode]
     group_size: int
-    seconds: float
+    seconds: float = 0.0
+
+    @property
+    def trajectories(self) -> list[Trajectory]:
+        return [episode.trajectory for episode in self.episodes]
 
     @property
     def rewards(self) -> Tensor:
         """[groups, samples]."""
-        rewards = torch.tensor([answer.reward for answer in self.answers], dtype=torch.float64)
-        return rewards.view(-1, self.group_size)
+        totals = [episode.score.total for episode in self.episodes]
+        return torch.tensor(totals, dtype=torch.float64).view(-1, self.group_size)
 
-    def metrics(self, prefix: str) -> Metrics:
-        return {
-            f"{prefix}/reward": self.rewards.mean().item(),
-            f"{prefix}/response_tokens": fmean(len(t.response) for t in self.trajectories),
-            f"{prefix}/truncated": fmean(t.stop_reason == "length" for t in self.trajectories),
-        }
+    @property
+    def lengths(self) -> Tensor:
+        return torch.tensor([len(t.response) for t in self.trajectories]).view(-1, self.group_size)
 
-    def report(self, update: Metrics) -> Report:
-        timing = {
-            "time/rollout": self.seconds,
-            "train/sampled_tokens": sum(len(t.response) for t in self.trajectories),
+    def of_groups(self, groups: Sequence[int]) -> Self:
+        size = self.group_size
+        return replace(self, episodes=[e for g in groups for e in self.episodes[g * size :][:size]])
+
+    def report(self, more: Metrics, split: str = "train") -> Report:
+        scores = [episode.score for episode in self.episodes]
+        metrics = {
+            "reward": self.rewards.mean().item(),
+            "accuracy": fmean(score.correct for score in scores),
+            "response_tokens": self.lengths.double().mean().item(),
+            "truncated": fmean(t.stop_reason == "length" for t in self.trajectories),
+            "reward_errors": sum(bool(score.failure) and not score.timed_out for score in scores),
+            "reward_timeouts": sum(score.timed_out for score in scores),
         }
-        return Report(self.metrics("train") | update | timing, self.answers)
+        for part in dict.fromkeys(name for score in scores for name in score.parts):
+            metrics[f"reward/{part}"] = fmean(score.parts.get(part, 0.0) for score in scores)
+        named = {f"{split}/{name}": value for name, value in metrics.items()} | more
+        if split == "train":
+            named |= {"time/rollout": self.seconds, "train/sampled_tokens": int(self.lengths.sum())}
+        return Report(named, [episode.answer for episode in self.episodes])
 
 
 class Rollouts:
@@ -60,27 +83,47 @@ class Rollouts:
             self._settings.top_p,
         )
 
-    def collect(self, step: int) -> Rollout:
-        prompts = self._job.stream.take(self._settings.prompts_per_step)
-        return self._sample(prompts, self._settings.samples_per_prompt, self._sampling, step - 1)
+    def collect(
+        self,
+        step: int,
+        most_rounds: int = 1,
+        enough: Callable[[Rollout], bool] = lambda rollout: True,
+    ) -> Rollout:
+        started, size = time.perf_counter(), self._settings.samples_per_prompt
+        episodes: list[Episode] = []
+        with self._sampler_awake(step - 1):
+            for _ in range(most_rounds):
+                prompts = self._job.stream.take(self._settings.prompts_per_step)
+                episodes += self._sample(prompts, size, self._sampling)
+                if enough(Rollout(episodes, size)):
+                    break
+        return Rollout(episodes, size, time.perf_counter() - started)
 
     def validate(self, step: int) -> Report:
         greedy = replace(self._sampling, temperature=0.0, top_k=None, top_p=1.0)
-        rollout = self._sample(self._job.validation, 1, greedy, step)
-        accuracy = fmean(answer.reward >= 1 for answer in rollout.answers)
-        return Report({"val/accuracy": accuracy} | rollout.metrics("val"), rollout.answers)
+        with self._sampler_awake(step):
+            episodes = self._sample(self._job.validation, 1, greedy)
+        return Rollout(episodes, 1).report({}, "val")
 
-    def _sample(
-        self, prompts: Sequence[Prompt], samples: int, sampling: Sampling, version: int
-    ) -> Rollout:
-        started, job = time.perf_counter(), self._job
+    def _sample(self, prompts: Sequence[Prompt], samples: int, sampling: Sampling) -> list[Episode]:
+        job = self._job
         seed = derive_seed(job.recipe.run.seed, "rollout", job.stream.position)
         requests = [Request(p.tokens, samples, derive_seed(seed, i)) for i, p in enumerate(prompts)]
-        with self._sampler_awake(version):
-            generated = self._sampler.generate(requests, sampling)
-            trajectories = sorted(generated, key=lambda t: (t.request, t.index))
-        answers = [self._answer(prompts[t.request], t) for t in trajectories]
-        return Rollout(trajectories, answers, samples, time.perf_counter() - started)
+        generated = self._sampler.generate(requests, sampling)
+        trajectories = sorted(generated, key=lambda t: (t.request, t.index))
+        answers = []
+        for trajectory in trajectories:
+            stopped = trajectory.stop_reason == "stop"
+            tokens = trajectory.response[:-1] if stopped else trajectory.response
+            answers.append(
+                (prompts[trajectory.request], job.tokenizer.decode(tokens.tolist()), stopped)
+            )
+        return [
+            Episode(t, Answer(prompt.question, text, score.total, t.stop_reason), score)
+            for t, (prompt, text, _), score in zip(
+                trajectories, answers, job.scorer.score(answers), strict=True
+            )
+        ]
 
     @contextmanager
     def _sampler_awake(self, version: int) -> Iterator[None]:
@@ -96,10 +139,3 @@ class Rollouts:
             policy.offload("weights")
         yield
         sampler.sleep()
-
-    def _answer(self, prompt: Prompt, trajectory: Trajectory) -> Answer:
-        stopped = trajectory.stop_reason == "stop"
-        tokens = trajectory.response[:-1] if stopped else trajectory.response
-        text = self._job.tokenizer.decode(tokens.tolist())
-        reward = self._job.scorer.score(prompt, text, stopped)
-        return Answer(prompt.question, text, reward, trajectory.stop_reason)

@@ -15,18 +15,24 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Validate a recipe's model, or, given a run folder as RECIPE, the model that it trained."""
-    if arguments and (run := RunFolder(Path(arguments[0]))).exists:
+    run = (
+        RunFolder(Path(arguments[0]))
+        if arguments and RunFolder(Path(arguments[0])).exists
+        else None
+    )
+    if run and arguments:
         if not run.model.is_dir():
             raise InputError(f"{run.path} has no model/ yet. 'galley export' writes a checkpoint.")
-        typer.echo(f"The model after step {run.record.exported_step}.", err=True)
-        arguments = [str(run.recipe_file), f"model.path={run.model}", *arguments[1:]]
+        arguments = [str(run.recipe_file), *arguments[1:]]
     recipe = recipe_from(arguments, family)
     from galley.run.evaluate import evaluate_recipe
 
-    metrics = evaluate_recipe(recipe)
+    metrics = evaluate_recipe(recipe, run)
     if as_json:
         typer.echo(json.dumps(metrics))
         return
-    typer.echo(recipe.model.describe())
+    typer.echo(
+        f"{run.model}, after step {run.record.exported_step}" if run else recipe.model.describe()
+    )
     for name, value in metrics.items():
         typer.echo(f"  {name:24}{value:.4g}")

@@ -1,7 +1,7 @@
 """Reads small data before the first step, so that its faults show at once."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import islice
 
 from galley.data.prompts import Prompt, PromptSet
@@ -14,26 +14,38 @@ logger = logging.getLogger(__name__)
 WHOLE_UP_TO_ROWS, GLANCE_ROWS = 10_000, 200
 
 
-def audit(train: PromptSet, validation: PromptSet, check: Callable[[Prompt], None]) -> list[Prompt]:
+def audit(
+    train: Sequence[PromptSet], validation: Sequence[PromptSet], check: Callable[[Prompt], None]
+) -> list[Prompt]:
     """Raises on a bad row and warns of doubtful ones. Returns the validation prompts that fit."""
-    whole = len(train) <= WHOLE_UP_TO_ROWS and train.settings.train not in TASKS
-    trained, validated = list(islice(train, None if whole else GLANCE_ROWS)), list(validation)
+    trained = [prompt for part in train for prompt in _read(part)]
+    validated = [prompt for part in validation for prompt in part]
     for prompt in trained + validated:
         check(prompt)
-    limit = f"data.max_prompt_tokens={train.settings.max_prompt_tokens}"
-    if whole and not any(map(train.fits, trained)):
-        shortest = min(len(prompt.tokens) for prompt in trained)
-        raise InputError(f"Every training row is longer than {limit}; the shortest has {shortest}.")
-    too_long = [prompt for prompt in trained + validated if not train.fits(prompt)]
-    _warn(too_long, f"Rows longer than {limit}, which are left out")
-    first_seen = {prompt.tokens: prompt for prompt in reversed(trained)}
+    fits, limits = train[0].fits, train[0].limits
     _warn(
-        [p for p in trained if first_seen[p.tokens] is not p], "Rows that repeat an earlier prompt"
+        [p for p in trained + validated if not fits(p)],
+        f"Rows longer than {limits}, which are left out",
     )
-    _warn([p for p in validated if p.tokens in first_seen], "Validation rows also in training")
-    if train.settings.validation is not None and not validated:
+    first_seen = {prompt.identity: prompt for prompt in reversed(trained)}
+    _warn(
+        [p for p in trained if first_seen[p.identity] is not p], "Rows that repeat an earlier one"
+    )
+    trained_prompts = {prompt.tokens for prompt in trained}
+    _warn([p for p in validated if p.tokens in trained_prompts], "Validation rows also in training")
+    if validation and not validated:
         logger.warning("No validation: fewer than 10 rows are too few to hold one out.")
-    return list(filter(validation.fits, validated))
+    return list(filter(fits, validated))
+
+
+def _read(part: PromptSet) -> list[Prompt]:
+    whole = len(part) <= WHOLE_UP_TO_ROWS and part.source.source not in TASKS
+    prompts = list(islice(part, None if whole else GLANCE_ROWS))
+    if whole and not any(map(part.fits, prompts)):
+        raise InputError(
+            f"Every training row of {part.source.source} is longer than {part.limits}."
+        )
+    return prompts
 
 
 def _warn(prompts: list[Prompt], problem: str) -> None:

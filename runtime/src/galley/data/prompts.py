@@ -1,18 +1,23 @@
-"""The training and validation prompts of a recipe, tokenised as they are needed."""
+"""The training and validation rows of a recipe, tokenised as they are needed."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from galley.data.layouts import prompt_messages
+from galley.data.layouts import Layout, known_fields, with_system
 from galley.data.rows import Row, Rows
 from galley.data.sources import open_rows
 from galley.data.tasks import TASKS
+from galley.data.turns import assistant_turns, last_turn
 from galley.errors import InputError
 from galley.model.tokenizer import ChatTokenizer
-from galley.recipe.schema import HOLDOUT, Data
+from galley.packing.batch import Sample
+from galley.recipe import Recipe
+from galley.recipe.algorithms import Offline
+from galley.recipe.schema import HOLDOUT, Source
 from galley.seeds import derive_seed
 
 
@@ -21,16 +26,24 @@ class Prompt:
     tokens: tuple[int, ...]
     question: str
     row: Row
+    """As in the data, with the reference answer under `answer` wherever it stood."""
     where: str
-    opens_thinking: bool
+    opens_thinking: bool = False
     """The template left `<think>` open, so an answer is reasoning until it closes it."""
+    samples: tuple[Sample, ...] = ()
+    """For SFT the assistant's turns; for DPO the chosen and the rejected answer."""
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        return self.tokens, *(sample.response.tobytes() for sample in self.samples)
 
 
 @dataclass(frozen=True)
 class PromptSet:
+    source: Source
     rows: Rows
     indices: NDArray[np.int64]
-    settings: Data
+    recipe: Recipe
     tokenizer: ChatTokenizer
 
     def __len__(self) -> int:
@@ -40,18 +53,39 @@ class PromptSet:
         index = int(self.indices[position])
         row, where = self.rows[index], self.rows.where(index)
         try:
-            messages = prompt_messages(row, self.settings.system_prompt)
-            text = self.tokenizer.render(messages)
+            return self._encode(Layout(row, self.source.columns), where)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
-        thinks = text.rstrip().endswith("<think>")
-        return Prompt(self.tokenizer.encode(text), messages[-1]["content"], row, where, thinks)
 
     def __iter__(self) -> Iterator[Prompt]:
         return (self[position] for position in range(len(self)))
 
     def fits(self, prompt: Prompt) -> bool:
-        return len(prompt.tokens) <= self.settings.max_prompt_tokens
+        responses_fit = all(len(s.response) <= self.recipe.longest_response for s in prompt.samples)
+        return responses_fit and len(prompt.tokens) <= self.recipe.data.max_prompt_tokens
+
+    @property
+    def limits(self) -> str:
+        limits = f"data.max_prompt_tokens={self.recipe.data.max_prompt_tokens}"
+        if isinstance(self.recipe.algorithm, Offline):
+            limits += f" or algorithm.max_response_tokens={self.recipe.longest_response}"
+        return limits
+
+    def _encode(self, layout: Layout, where: str) -> Prompt:
+        tokenizer, system = self.tokenizer, self.recipe.data.system_prompt
+        if self.recipe.algorithm.name == "sft":
+            samples = assistant_turns(with_system(layout.demonstration(), system), tokenizer)
+        elif self.recipe.algorithm.name == "dpo":
+            samples = [
+                last_turn(with_system(side, system), tokenizer) for side in layout.preference()
+            ]
+        else:
+            messages, answer = layout.question()
+            text = tokenizer.render(with_system(messages, system))
+            row = layout.row if answer is None else {**layout.row, "answer": answer}
+            thinks = text.rstrip().endswith("<think>")
+            return Prompt(tokenizer.encode(text), messages[-1]["content"], row, where, thinks)
+        return Prompt(samples[0].prompt, "", layout.row, where, samples=tuple(samples))
 
 
 def permutation(count: int, *label: int | str) -> NDArray[np.int64]:
@@ -60,22 +94,31 @@ def permutation(count: int, *label: int | str) -> NDArray[np.int64]:
 
 
 def open_prompts(
-    data: Data, tokenizer: ChatTokenizer, validation_rows: int
-) -> tuple[PromptSet, PromptSet]:
-    """The training set and the validation set, which may be empty."""
-    train = open_rows(data.train, validation=False)
-    trained = np.arange(len(train))
-    source = data.train if data.validation == HOLDOUT and data.train in TASKS else data.validation
-    if source is None:
-        validation, validated = train, trained[:0]
-    elif source == HOLDOUT:
-        validation = train
-        validated = permutation(len(train), HOLDOUT)[: min(validation_rows, len(train) // 10)]
-        trained = np.delete(trained, validated)
-    else:
-        validation = open_rows(source, validation=True)
-        validated = permutation(len(validation), HOLDOUT)[:validation_rows]
-    return (
-        PromptSet(train, trained, data, tokenizer),
-        PromptSet(validation, np.sort(validated), data, tokenizer),
-    )
+    recipe: Recipe, tokenizer: ChatTokenizer
+) -> tuple[list[PromptSet], list[PromptSet]]:
+    """The parts of the training mixture, and those of the validation set."""
+    data = recipe.data
+
+    def opened(source: Source, *, held_out: bool) -> PromptSet:
+        rows = open_rows(
+            source.source, validation=held_out, known_fields=known_fields(source.columns)
+        )
+        return PromptSet(source, rows, np.arange(len(rows)), recipe, tokenizer)
+
+    def some(whole: PromptSet, count: int) -> PromptSet:
+        return replace(whole, indices=np.sort(permutation(len(whole), HOLDOUT)[:count]))
+
+    train = [opened(source, held_out=False) for source in data.sources]
+    if data.validation is None:
+        return train, []
+    if data.validation != HOLDOUT:
+        source = Source(source=data.validation, columns=data.columns)
+        return train, [some(opened(source, held_out=True), recipe.validation.rows)]
+    share, validation = math.ceil(recipe.validation.rows / len(train)), []
+    for index, part in enumerate(train):
+        if part.source.source in TASKS:
+            validation.append(some(opened(part.source, held_out=True), share))
+        else:
+            validation.append(some(part, min(share, len(part) // 10)))
+            train[index] = replace(part, indices=np.delete(part.indices, validation[-1].indices))
+    return train, validation

@@ -1,33 +1,35 @@
 """Opens what `data.train` or `data.validation` names."""
 
+import glob
 import re
+from collections.abc import Collection
 from pathlib import Path
 
-from galley.data.rows import JsonLines, Rows, TableRows
+from galley.data.delimited import DelimitedRows
+from galley.data.rows import JsonLines, Rows, TableRows, json_rows
 from galley.data.tasks import TASKS, task_rows
 from galley.errors import InputError, suggest
 
-READERS = {".jsonl": JsonLines, ".ndjson": JsonLines}
+PARQUET_BATCH_ROWS = 10_000
 HUB_DATASET = re.compile(r"(?P<name>\w[\w.-]*/[\w.-]+)(:(?P<config>[^@]+))?(@(?P<split>.+))?")
 FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|txt|gz|xlsx?)$", re.IGNORECASE)
 
 
-def open_rows(source: str, *, validation: bool) -> Rows:
-    rows = _open(source, validation)
+def open_rows(source: str, *, validation: bool, known_fields: Collection[str] = ()) -> Rows:
+    """`known_fields` tell a table's header from the titles above it."""
+    rows = _open(source, validation, known_fields)
     if not len(rows):
         raise InputError(f"{source} holds no rows.")
     return rows
 
 
-def _open(source: str, validation: bool) -> Rows:
+def _open(source: str, validation: bool, known_fields: Collection[str]) -> Rows:
     if source in TASKS:
         return task_rows(source, held_out=validation)
     path = Path(source)
     if path.is_file():
-        if path.suffix.lower() not in READERS:
-            raise InputError(f"{path}: Galley reads files that end in {', '.join(READERS)}.")
         try:
-            return READERS[path.suffix.lower()](path)
+            return _file_rows(path, known_fields)
         except OSError as error:
             raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     if path.is_dir():
@@ -37,6 +39,33 @@ def _open(source: str, validation: bool) -> Rows:
     if source.isidentifier():
         raise InputError(f"There is no built-in task '{source}'. {suggest(source, TASKS)}")
     raise InputError(f"There is no data file {path.resolve()}.")
+
+
+def _file_rows(path: Path, known_fields: Collection[str]) -> Rows:
+    match path.suffix.lower():
+        case ".jsonl" | ".ndjson":
+            return JsonLines(path)
+        case ".json":
+            return json_rows(path)
+        case ".csv" | ".tsv":
+            return DelimitedRows(path, known_fields)
+        case ".parquet":
+            return _parquet_rows(path)
+    raise InputError(f"{path}: Galley reads .jsonl, .json, .csv, .tsv and .parquet files.")
+
+
+def _parquet_rows(path: Path) -> Rows:
+    """Unpacked once into the datasets library's cache, where any row can be read alone."""
+    import datasets
+    from pyarrow import ArrowException, parquet
+
+    try:
+        if not parquet.read_metadata(path).num_rows:
+            return TableRows(str(path), [])
+        table = datasets.Dataset.from_parquet(glob.escape(str(path)), batch_size=PARQUET_BATCH_ROWS)
+    except (ArrowException, datasets.exceptions.DatasetsError) as error:
+        raise InputError(f"{path} cannot be read as Parquet: {error.__cause__ or error}") from None
+    return TableRows(str(path), table)
 
 
 def _hub_rows(name: str, config: str | None, split: str | None, validation: bool) -> Rows:

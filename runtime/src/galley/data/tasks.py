@@ -12,12 +12,19 @@ Problems = Iterator[tuple[str, Row]]
 
 def _addition() -> Problems:
     for a, b in product(range(10, 100), repeat=2):
-        yield f"{min(a, b)}+{max(a, b)}", {"prompt": f"What is {a} + {b}?", "answer": str(a + b)}
+        wrong = a + b + (-10, -1, 1, 10)[derive_seed(a, b) % 4]
+        row = {"prompt": f"What is {a} + {b}?", "answer": str(a + b)}
+        pair = {"chosen": f"{a} + {b} = {a + b}", "rejected": f"{a} + {b} = {wrong}"}
+        yield f"{min(a, b)}+{max(a, b)}", row | pair
 
 
 def _first_digit() -> Problems:
     for digits in map("{:03d}".format, range(1000)):
-        yield digits, {"prompt": digits, "answer": digits[0]}
+        wrong = (int(digits[0]) + 1 + derive_seed(digits) % 9) % 10
+        yield (
+            digits,
+            {"prompt": digits, "answer": digits[0], "chosen": digits[0], "rejected": str(wrong)},
+        )
 
 
 TASKS: dict[str, Callable[[], Problems]] = {"addition": _addition, "first_digit": _first_digit}

@@ -73,6 +73,8 @@ class CausalModel(nn.Module):
             )
         self.model: Any = whole.model
         self.lm_head: Any = None if config.tie_word_embeddings else whole.lm_head
+        if source.predicts_values:
+            self.lm_head = nn.Linear(config.hidden_size, 1, bias=False, device="meta")
         for module in self.modules():
             if isinstance(module, nn.Linear) and module.bias is None:
                 module.forward = partial(_linear, platform, module)

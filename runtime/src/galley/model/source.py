@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -31,6 +31,7 @@ class StoredTensor:
 @dataclass(frozen=True)
 class SourceModel:
     folder: Path
+    predicts_values: ClassVar[bool] = False
 
     @classmethod
     def open(cls, model: str) -> Self:

@@ -21,16 +21,19 @@ def plan_microbatches(
     packing: bool,
     ranks: int = 1,
     count_multiple: int = 1,
+    unit: int = 1,
 ) -> list[list[list[int]]]:
     """For each rank, the indices of each micro-batch's samples.
 
     Ranks get nearly equal tokens. Their collectives run in step, so all get equally many
-    micro-batches, some of them empty.
+    micro-batches, some of them empty. Each `unit` neighbours, which have one prompt, stay together.
     """
+    units = [list(range(start, start + unit)) for start in range(0, len(samples), unit)]
     if packing:
-        parts = list(_group_parts(samples, budget))
+        parts = list(_group_parts(samples, units, budget))
     else:
-        parts = [Bin([i], len(s.prompt) + s.own_tokens) for i, s in enumerate(samples)]
+        rows = [len(sample.prompt) + sample.own_tokens for sample in samples]
+        parts = [Bin(members, max(rows[index] for index in members)) for members in units]
     shares: list[list[Bin]] = [[] for _ in range(ranks)]
     loads = [(0, rank) for rank in range(ranks)]
     for part in sorted(parts, key=lambda part: -part.tokens):
@@ -43,16 +46,16 @@ def plan_microbatches(
     return [share + [[] for _ in range(count - len(share))] for share in plan]
 
 
-def _group_parts(samples: Sequence[Sample], budget: int) -> Iterator[Bin]:
+def _group_parts(samples: Sequence[Sample], units: list[list[int]], budget: int) -> Iterator[Bin]:
     """A group stays whole if it fits; else each part repeats the prompt."""
-    for prompt, members in groupby(range(len(samples)), key=lambda index: samples[index].prompt):
+    for prompt, group in groupby(units, key=lambda members: samples[members[0]].prompt):
         part = Bin([], len(prompt))
-        for index in members:
-            tokens = samples[index].own_tokens
+        for members in group:
+            tokens = sum(samples[index].own_tokens for index in members)
             if part.samples and tokens and part.tokens + tokens > budget:
                 yield part
                 part = Bin([], len(prompt))
-            part.samples.append(index)
+            part.samples += members
             part.tokens += tokens
         yield part
 

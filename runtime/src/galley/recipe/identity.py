@@ -16,6 +16,8 @@ FREE_KEYS = (
     "validation.every",
     "rollout.cache_gib",
     "cluster.",
+    "reward.workers",
+    "reward.timeout_seconds",
     *(f"trainer.{key}" for key in Trainer.model_fields if key not in ("backend", "dtype")),
 )
 

@@ -5,7 +5,8 @@ from typing import Any, get_args
 
 from pydantic.fields import FieldInfo
 
-from galley.recipe.schema import Recipe, Section
+from galley.recipe.schema import Recipe
+from galley.recipe.section import Section
 
 
 def sections_in(annotation: Any) -> list[type[Section]]:
@@ -15,7 +16,7 @@ def sections_in(annotation: Any) -> list[type[Section]]:
 
 
 def walk_keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    """Every key, sections included, parents first."""
+    """Every key, sections included, parents first. A key of several algorithms comes for each."""
     for name, field in section.model_fields.items():
         yield prefix + name, field
         for child in sections_in(field.annotation):

@@ -11,7 +11,14 @@ from galley.recipe.files import find_recipe, parse_yaml
 Tree = dict[str, Any]
 
 COMMAND_LINE = "the command line"
-PATH_KEYS = {"model.path", "data.train", "data.validation", "reward.function"}
+PATH_KEYS = {
+    "model.path",
+    "data.train",
+    "data.validation",
+    "reward.function",
+    "data.train.source",
+    "reward.extra.function",
+}
 
 
 @dataclass(frozen=True)
@@ -20,7 +27,8 @@ class Layer:
     tree: Tree
 
     def sets(self, key: str) -> bool:
-        return any(f"{name}.".startswith(f"{key}.") for name, _ in leaves(self.tree))
+        names = (f"{name}." for name, _ in leaves(self.tree))
+        return any(name.startswith(f"{key}.") or key.startswith(name) for name in names)
 
 
 def file_layers(path: Path, children: Sequence[Path] = ()) -> list[Layer]:
@@ -70,17 +78,24 @@ def _parse_value(text: str, key: str) -> Any:
 def merge(layers: Sequence[Layer]) -> Tree:
     merged: Tree = {}
     for layer in layers:
-        for key in _outdated_by(dict(leaves(layer.tree))):
+        for key in _outdated_by(dict(leaves(layer.tree)), dict(leaves(merged))):
             merged = _without(merged, key)
         merged = _merge_trees(merged, layer.tree)
     return merged
 
 
-def _outdated_by(values: dict[str, Any]) -> Iterator[str]:
+def _outdated_by(values: dict[str, Any], inherited: dict[str, Any]) -> Iterator[str]:
     """Inherited keys that these values leave without a meaning."""
     # Whoever names another model means that model, not random weights in its shape.
     if "model.path" in values:
         yield "model.trim"
+    if "reward.function" in values:
+        yield "reward.arguments"
+    algorithm = inherited.get("algorithm.name", "grpo")
+    if values.get("algorithm.name", algorithm) != algorithm:
+        yield "algorithm"
+        if values["algorithm.name"] in ("dpo", "sft"):
+            yield from ("rollout", "reward")
     for switch, dependent in (
         ("data.validation", "validation"),
         ("checkpoint.every", "checkpoint.keep"),
@@ -119,6 +134,8 @@ def _anchor_paths(value: Any, folder: Path, key: str = "") -> Any:
     """Makes absolute each path that exists from `folder`, so that it survives being inherited."""
     if isinstance(value, dict):
         return {k: _anchor_paths(v, folder, f"{key}.{k}".lstrip(".")) for k, v in value.items()}
+    if isinstance(value, list):
+        return [_anchor_paths(item, folder, key) for item in value]
     if key in PATH_KEYS and isinstance(value, str):
         file, marker, function = value.partition(".py:")
         path = folder / Path(file + marker[:-1]).expanduser()

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from galley.errors import suggest
+from galley.recipe.algorithms import ALGORITHMS
 from galley.recipe.keys import walk_keys
 from galley.recipe.layers import Layer
 
@@ -15,24 +16,33 @@ from galley.recipe.layers import Layer
 def explain(error: ValidationError, layers: Sequence[Layer], recipe_origin: str) -> str:
     lines = []
     for problem in error.errors():
-        key = ".".join(map(str, problem["loc"]))
+        parts = [str(part) for part in problem["loc"] if not str(part).startswith("[")]
+        algorithm = parts.pop(1) if parts[:1] == ["algorithm"] and parts[1:] else None
+        key = ".".join(parts) + ".name" * (problem["type"] == "union_tag_invalid")
         setters = (layer.origin for layer in reversed(layers) if layer.sets(key))
         where = ": ".join(filter(None, (next(setters, recipe_origin), key)))
-        lines.append(f"{where}: {_describe(problem, key)}")
+        lines.append(f"{where}: {_describe(problem, key, algorithm)}")
     return "\n".join(lines)
 
 
-def _describe(problem: ErrorDetails, key: str) -> str:
+def _describe(problem: ErrorDetails, key: str, algorithm: str | None) -> str:
     value = problem["input"]
     match problem["type"]:
         case "extra_forbidden":
+            name = key.removeprefix("algorithm.")
+            if owners := [
+                a for a, keys in ALGORITHMS.items() if algorithm and name in keys.model_fields
+            ]:
+                return f"this is a key of {' and '.join(owners)}, not of {algorithm}."
             return f"unknown key. {_suggest_key(key)}"
         case "missing":
             return "this key is required."
         case "literal_error":
             choices = re.findall(r"'([^']*)'", problem["ctx"]["expected"])
             return f"{value!r} is not a choice. {suggest(str(value), choices)}"
-        case "model_type":
+        case "union_tag_invalid":
+            return f"{value['name']!r} is not a choice. {suggest(str(value['name']), ALGORITHMS)}"
+        case "model_type" | "model_attributes_type":
             return f"this is a section of keys, not {value!r}."
         case "value_error":
             return f"{problem['ctx']['error']}."
@@ -40,7 +50,7 @@ def _describe(problem: ErrorDetails, key: str) -> str:
 
 
 def _suggest_key(key: str) -> str:
-    section, _, name = key.rpartition(".")
+    section, _, name = re.sub(r"\.\d+", "", key).rpartition(".")
     keys = {valid: valid.rpartition(".") for valid, _ in walk_keys()}
     if elsewhere := [valid for valid, parts in keys.items() if parts[2] == name and valid != key]:
         return f"Did you mean {' or '.join(map(repr, elsewhere))}?"

@@ -5,19 +5,21 @@ import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
+    Discriminator,
     Field,
     JsonValue,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    Tag,
     model_validator,
 )
 
 from galley.family.shrink import Division
+from galley.recipe.algorithms import Algorithm, Grpo, Offline
+from galley.recipe.section import Section, Text
 
 HOLDOUT = "holdout"
 
@@ -29,48 +31,7 @@ def parse_count(value: Any) -> Any:
     return value
 
 
-Text = Annotated[str, Field(min_length=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        frozen=True,
-        extra="forbid",
-        strict=True,
-        allow_inf_nan=False,
-        use_attribute_docstrings=True,
-        defer_build=True,
-    )
-
-    def refuse_changed(self, *keys: str, because: str) -> None:
-        """A key that would do nothing is an error, unless it holds its default."""
-        for key in keys:
-            if getattr(self, key) != type(self).model_fields[key].default:
-                raise ValueError(f"'{key}' has no effect {because}")
-
-
-class Grpo(Section):
-    name: Literal["grpo"] = "grpo"
-    """The algorithm."""
-    baseline: Literal["group_mean", "leave_one_out"] = "group_mean"
-    """What a reward is compared with: its group's mean, or that of the group's other samples."""
-    normalize: Literal["group", "none"] = "group"
-    """`group` divides advantages by the standard deviation of the group's rewards."""
-    clip: Annotated[float, Field(gt=0, lt=1)] = 0.2
-    """The probability ratio is clipped to 1 ± this, which binds with several updates a rollout."""
-    kl_coef: NonNegativeFloat = 0.0
-    """Weight of the k3 KL to the starting model. Above 0, a frozen copy of the model is kept."""
-    epochs: PositiveInt = 1
-    """Passes over each rollout."""
-    minibatches: PositiveInt = 1
-    """Optimizer updates a pass, each on its share of the prompts."""
-
-    @model_validator(mode="after")
-    def _clip_can_bind(self) -> Self:
-        if self.epochs * self.minibatches == 1:
-            self.refuse_changed("clip", because="with one update a rollout, where the ratio is 1")
-        return self
 
 
 class Trim(Section):
@@ -100,9 +61,41 @@ class Model(Section):
         return f"{self.path} (trimmed, {self.trim.weights} weights)" if self.trim else self.path
 
 
+class Columns(Section):
+    prompt: Text | None = None
+    """The field of the prompt or conversation. A dot leads into a nested field."""
+    answer: Text | None = None
+    """The field of the reference answer, for rewards."""
+    response: Text | None = None
+    """The field of the response, for SFT."""
+    chosen: Text | None = None
+    """The field of the better response, for DPO."""
+    rejected: Text | None = None
+    """The field of the worse response, for DPO."""
+
+
+class Source(Section):
+    source: Text
+    """In a mixture: a file, a Hub dataset or a built-in task."""
+    weight: PositiveFloat = 1.0
+    """Its share of the rows drawn, whatever its size."""
+    columns: Columns = Columns()
+    """As `data.columns`, for this source."""
+
+
+def _kind_of_data(value: Any) -> str:
+    return "[mixture]" if isinstance(value, list) else "[one]"
+
+
 class Data(Section):
-    train: Text
-    """A file, a Hub dataset (`owner/name[:config][@split]`) or a built-in task."""
+    train: Annotated[
+        Annotated[Text, Tag("[one]")]
+        | Annotated[list[Source], Field(min_length=1), Tag("[mixture]")],
+        Discriminator(_kind_of_data),
+    ]
+    """A file, a Hub dataset (`owner/name[:config][@split]`), a built-in task, or a list to mix."""
+    columns: Columns = Columns()
+    """Which fields to read, where the layout is not a usual one."""
     validation: Text | None = HOLDOUT
     """As `train`; or `holdout`, for rows kept out of training; or `null`."""
     system_prompt: Text | None = None
@@ -114,12 +107,55 @@ class Data(Section):
     shuffle: bool = True
     """A new order on each pass over the data, or the file's order."""
 
+    @property
+    def sources(self) -> list[Source]:
+        parts = [Source(source=self.train)] if isinstance(self.train, str) else self.train
+        shared = {"columns": self.columns}
+        return [
+            part.model_copy(update=shared) if part.columns == Columns() else part for part in parts
+        ]
+
+
+class RewardTerm(Section):
+    function: Text
+    """As `reward.function`."""
+    weight: float = 1.0
+    """0 only logs it."""
+    arguments: dict[str, JsonValue] = {}
+    """Keyword arguments of the function."""
+
+    @property
+    def label(self) -> str:
+        return self.function.rpartition(":")[2]
+
 
 class Reward(Section):
     function: Text = "math_answer"
     """A built-in name, or `file.py:name` with `(response: str, row: Mapping) -> float`."""
+    weight: float = 1.0
+    """Of `function` in the sum."""
+    arguments: dict[str, JsonValue] = {}
+    """Keyword arguments of the function."""
+    extra: list[RewardTerm] = []
+    """More rewards, added by weight. Accuracy follows `function` alone."""
+    timeout_seconds: PositiveFloat = 30.0
+    """A call that takes longer is stopped, counted and scored 0."""
+    workers: PositiveInt | None = None
+    """Scoring processes; by default half the cores, and at most 8."""
     require_stop: bool = False
     """An answer cut off at `rollout.max_new_tokens` scores 0."""
+
+    @property
+    def terms(self) -> list[RewardTerm]:
+        first = RewardTerm(function=self.function, weight=self.weight, arguments=self.arguments)
+        return [first, *self.extra]
+
+    @model_validator(mode="after")
+    def _labels_differ(self) -> Self:
+        labels = [term.label for term in self.terms]
+        if twice := [label for label in labels if labels.count(label) > 1]:
+            raise ValueError(f"two rewards are named '{twice[0]}', so their metrics would collide")
+        return self
 
 
 class Rollout(Section):
@@ -301,7 +337,7 @@ class Logging(Section):
 class Recipe(Section):
     """A whole, validated training job. Make one with `galley.load_recipe`."""
 
-    algorithm: Grpo = Grpo()
+    algorithm: Algorithm = Grpo()
     model: Model
     data: Data
     reward: Reward = Reward()
@@ -318,11 +354,38 @@ class Recipe(Section):
     def _sections_agree(self) -> Self:
         if self.data.validation is None:
             self.validation.refuse_changed("every", "rows", because="with data.validation: null")
-        if self.rollout.samples_per_prompt < 2:
+        algorithm, rollout = self.algorithm, self.rollout
+        unread = {"sft": ("answer", "chosen", "rejected"), "dpo": ("answer", "response")}
+        for columns in (self.data.columns, *(source.columns for source in self.data.sources)):
+            keys = unread.get(algorithm.name, ("response", "chosen", "rejected"))
+            columns.refuse_changed(*keys, because=f"in data.columns under {algorithm.name}")
+        if isinstance(algorithm, Offline):
+            for name, section in (("rollout", rollout), ("reward", self.reward)):
+                section.refuse_changed(because=f"in {name}: {algorithm.name} samples nothing")
+            self.logging.refuse_changed(
+                "samples", because=f"in logging: {algorithm.name} samples nothing"
+            )
+            return self
+        if (
+            isinstance(algorithm, Grpo)
+            and algorithm.needs_groups
+            and rollout.samples_per_prompt < 2
+        ):
             raise ValueError("GRPO compares answers: rollout.samples_per_prompt must be 2 or more")
-        if self.algorithm.minibatches > self.rollout.prompts_per_step:
+        if algorithm.minibatches > rollout.prompts_per_step:
             raise ValueError(
-                f"algorithm.minibatches ({self.algorithm.minibatches}) is above "
-                f"rollout.prompts_per_step ({self.rollout.prompts_per_step}): each needs a prompt"
+                f"algorithm.minibatches ({algorithm.minibatches}) is above "
+                f"rollout.prompts_per_step ({rollout.prompts_per_step}): each needs a prompt"
+            )
+        if algorithm.overlong_tokens > rollout.max_new_tokens:
+            raise ValueError(
+                f"algorithm.overlong_tokens ({algorithm.overlong_tokens}) is above "
+                f"rollout.max_new_tokens ({rollout.max_new_tokens})"
             )
         return self
+
+    @property
+    def longest_response(self) -> int:
+        if isinstance(self.algorithm, Offline):
+            return self.algorithm.max_response_tokens
+        return self.rollout.max_new_tokens

@@ -1,6 +1,7 @@
 """Finds the function that `reward.function` names."""
 
 import importlib.util
+import inspect
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -12,7 +13,35 @@ from galley.errors import InputError, suggest
 RewardFunction = Callable[[str, Mapping[str, Any]], Any]
 
 
-def load_reward(reference: str) -> RewardFunction:
+def load_reward(reference: str, arguments: Mapping[str, Any]) -> RewardFunction:
+    function = _find(reference)
+    signature = inspect.signature(function)
+    is_verl = "solution_str" in signature.parameters
+
+    def call(response: str, row: Mapping[str, Any], target: Callable[..., Any] = function) -> Any:
+        if not is_verl:
+            return target(response, row, **arguments)
+        offered = {
+            "data_source": row.get("data_source"),
+            "solution_str": response,
+            "ground_truth": row.get("answer"),
+            "extra_info": row.get("extra_info") or {},
+        }
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+        wanted = {k: v for k, v in offered.items() if takes_any or k in signature.parameters}
+        return target(**wanted, **arguments)
+
+    try:
+        call("", {}, signature.bind)
+    except TypeError as error:
+        raise InputError(
+            f"The reward {reference}{signature} cannot be called: {error}. It should take "
+            "(response, row), or the arguments of verl's compute_score, and then its own."
+        ) from None
+    return call
+
+
+def _find(reference: str) -> RewardFunction:
     file, separator, name = reference.rpartition(":")
     if not separator:
         if reference not in rewards.__all__:

@@ -1,41 +1,70 @@
 """Scores responses with a recipe's reward."""
 
-import math
-from numbers import Real
+import logging
+from collections.abc import Sequence
 
-import numpy as np
-
-from galley import rewards
 from galley.data.prompts import Prompt
 from galley.errors import InputError
 from galley.recipe.schema import Reward
-from galley.rewards.loading import load_reward
+from galley.rewards.pool import RewardPool
 from galley.rewards.text import reference_answer
+from galley.rewards.worker import Score
+
+logger = logging.getLogger(__name__)
+
+NEED_AN_ANSWER = {"math_answer", "exact_match", "multiple_choice"}
 
 
 class Scorer:
     def __init__(self, settings: Reward) -> None:
         self._settings = settings
-        self._function = load_reward(settings.function)
+        self._pool: RewardPool | None = None
+        self._has_worked = self._has_warned = False
+
+    def start(self) -> None:
+        """Loads the functions, so that a fault in one shows before any model is loaded."""
+        self._pool = RewardPool(self._settings)
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.close()
 
     def check(self, prompt: Prompt) -> None:
         """Refuses a row that a built-in reward could not score."""
-        if self._settings.function in rewards.__all__:
+        if not prompt.samples and NEED_AN_ANSWER & {term.function for term in self._settings.terms}:
             try:
                 reference_answer(prompt.row)
             except InputError as error:
                 raise InputError(f"{prompt.where}: {error}") from None
 
-    def score(self, prompt: Prompt, response: str, finished: bool) -> float:
-        if self._settings.require_stop and not finished:
-            return 0.0
-        if "</think>" not in response and (prompt.opens_thinking or "<think>" in response):
-            return 0.0
-        culprit = f"{prompt.where}: the reward {self._settings.function}"
-        try:
-            score = self._function(response, prompt.row)
-        except Exception as error:
-            raise InputError(f"{culprit} raised {type(error).__name__}: {error}") from error
-        if not isinstance(score, Real | np.bool_) or not math.isfinite(score):
-            raise InputError(f"{culprit} returned {score!r:.80}, not a finite number.")
-        return float(score)
+    def score(self, answers: Sequence[tuple[Prompt, str, bool]]) -> list[Score]:
+        """Of each prompt, response, and whether the response ended by itself."""
+        items = []
+        for index, (prompt, response, stopped) in enumerate(answers):
+            self.check(prompt)
+            thinks = prompt.opens_thinking or "<think>" in response
+            still_thinking = thinks and "</think>" not in response
+            if not still_thinking and (stopped or not self._settings.require_stop):
+                items.append((index, response, prompt.row))
+        assert self._pool is not None
+        scores = self._pool.score(items)
+        self._judge_failures([(answers[i][0].where, s) for i, s in sorted(scores.items())])
+        return [scores.get(index, Score()) for index in range(len(answers))]
+
+    def _judge_failures(self, scores: list[tuple[str, Score]]) -> None:
+        for where, score in scores:
+            if score.refusal:
+                raise InputError(
+                    f"{where}: the reward {score.refusal}, not a finite number or a dict of them."
+                )
+        failures = [
+            f"{where}: the reward {score.failure}" for where, score in scores if score.failure
+        ]
+        # Calls that all concern one row say nothing about the function, if it has worked before.
+        one_row = len({where for where, _ in scores}) == 1
+        if failures and len(failures) == len(scores) and not (one_row and self._has_worked):
+            raise InputError(f"Every call of the reward failed. {failures[0]}.")
+        self._has_worked = self._has_worked or bool(scores)
+        if failures and not self._has_warned:
+            self._has_warned = True
+            logger.warning("%s. Such answers score 0, and the metrics count them.", failures[0])

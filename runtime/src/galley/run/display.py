@@ -54,6 +54,10 @@ class Display(logging.Handler):
         parts = [f"step {step}/{steps}"]
         if "train/reward" in metrics:
             parts.append(f"reward {metrics['train/reward']:.3f}")
+        elif "train/loss" in metrics:
+            parts.append(f"loss {metrics['train/loss']:.3f}")
+        if "val/loss" in metrics:
+            parts.append(f"held-out loss {metrics['val/loss']:.3f}")
         live = self._console.is_terminal
         if "val/accuracy" in metrics or (live and self._accuracy is not None):
             parts.append(f"accuracy {self._accuracy:.1%}")
@@ -64,7 +68,7 @@ class Display(logging.Handler):
             parts += [f"{metrics['time/step']:.1f} s/step", f"{left} left"]
         line = "  ".join(parts)
         self._bar.update(self._task, description=line, completed=step, total=steps)
-        if not live or "val/accuracy" in metrics:
+        if not live or "time/validation" in metrics:
             self.say(line)
 
     def show_summary(self, folder: RunFolder) -> None:
@@ -72,6 +76,7 @@ class Display(logging.Handler):
         self.say("")
         for name, label, form in (
             ("val/accuracy", "Held-out accuracy", ".1%"),
+            ("val/loss", "Held-out loss", ".3f"),
             ("train/reward", "Training reward", ".3f"),
         ):
             if rows := [row for row in history if name in row]:

@@ -5,15 +5,22 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from galley.algorithms.base import Metrics
-from galley.algorithms.grpo import Grpo
+from galley.algorithms.choice import start_algorithm
 from galley.errors import InputError
+from galley.model.source import SourceModel
 from galley.recipe import Recipe
+from galley.run.folder import RunFolder
 from galley.run.job import open_job
 
 
-def evaluate_recipe(recipe: Recipe) -> Metrics:
-    with TemporaryDirectory() as scratch, open_job(recipe, Path(scratch, "base")) as job:
-        if not job.validation:
-            raise InputError("There are no rows to evaluate on. Set data.validation.")
-        metrics = Grpo(replace(job, learns=False)).validate(0).metrics
-        return metrics | {"val/rows": len(job.validation)}
+def evaluate_recipe(recipe: Recipe, run: RunFolder | None = None) -> Metrics:
+    """Of the recipe's starting model, or of the model that `run` trained from it."""
+    with TemporaryDirectory() as scratch:
+        has_base = run is not None and run.base_model.exists()
+        base = run.base_model if run and has_base else Path(scratch, "base")
+        with open_job(recipe, base) as job:
+            if not job.validation:
+                raise InputError("There are no rows to evaluate on. Set data.validation.")
+            trained = SourceModel.open(str(run.model)) if run else None
+            algorithm = start_algorithm(replace(job, learns=False, trained_model=trained))
+            return algorithm.validate(0).metrics | {"val/rows": len(job.validation)}

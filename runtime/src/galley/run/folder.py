@@ -37,6 +37,7 @@ class RunFolder:
         self.recipe_file = path / "recipe.yaml"
         self.metrics_file = path / "metrics.jsonl"
         self.samples_file = path / "samples.jsonl"
+        self.reference_file = path / "reference_log_probs.json"
         self.checkpoints = path / "checkpoints"
         self.base_model = path / "base"
         self.model = path / "model"
@@ -66,8 +67,9 @@ class RunFolder:
         with folder._locked():
             if folder.has_begun:
                 folder._refuse_other_recipe(recipe)
-            else:  # a start that failed may have trimmed another model
+            else:  # a start that failed may have prepared another model
                 shutil.rmtree(folder.base_model, ignore_errors=True)
+                folder.reference_file.unlink(missing_ok=True)
             yield folder
 
     @contextmanager

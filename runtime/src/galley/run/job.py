@@ -1,7 +1,7 @@
 """Assembles a job from a recipe: the cheap checks first, the workers last."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from galley.algorithms.base import Job
@@ -20,6 +20,7 @@ from galley.model.trim import trim_model
 from galley.plan.layout import check_layout
 from galley.platform import Platform, detect_platform
 from galley.recipe import Recipe
+from galley.recipe.algorithms import Offline
 from galley.rewards.scorer import Scorer
 from galley.trainer.parameter_groups import treatments
 from galley.trainer.workers import start_workers
@@ -52,20 +53,22 @@ def open_job(
             "'--rehearse' runs all the ranks here, on the CPU."
         )
     platform = platform or detect_platform()
-    scorer = Scorer(recipe.reward)
-    if trimmed_folder.exists():  # trimmed when the run began, perhaps for another layout
-        _check_text_model(recipe, SourceModel(trimmed_folder).text_config)
-    else:
-        check_recipe(recipe, model_config(recipe.model.path))
-    source = open_source(recipe, trimmed_folder)
-    treatments(recipe.optimizer, source.tensors)
-    tokenizer = ChatTokenizer(source, recipe.data.chat_template_kwargs)
-    train, held_out = open_prompts(recipe.data, tokenizer, recipe.validation.rows)
-    validation = audit(train, held_out, scorer.check)
-    stream = PromptStream(train, recipe.run.seed)
-    with closing(
-        start_workers(platform, recipe.trainer, recipe.cluster.devices, source)
-    ) as workers:
+    with ExitStack() as stack:
+        scorer = stack.enter_context(closing(Scorer(recipe.reward)))
+        if not isinstance(recipe.algorithm, Offline):
+            scorer.start()
+        if recipe.model.trim and trimmed_folder.exists():  # perhaps trimmed for another layout
+            _check_text_model(recipe, SourceModel(trimmed_folder).text_config)
+        else:
+            check_recipe(recipe, model_config(recipe.model.path))
+        source = open_source(recipe, trimmed_folder)
+        treatments(recipe.optimizer, source.tensors)
+        tokenizer = ChatTokenizer(source, recipe.data.chat_template_kwargs)
+        train, held_out = open_prompts(recipe, tokenizer)
+        validation = audit(train, held_out, scorer.check)
+        workers = start_workers(platform, recipe.trainer, recipe.cluster.devices, source)
+        stack.callback(workers.close)
+        stream = PromptStream(train, recipe.run.seed)
         yield Job(recipe, source, tokenizer, stream, validation, scorer, workers)
 
 
@@ -89,10 +92,10 @@ def _check_text_model(recipe: Recipe, config: Config) -> None:
         raise InputError(
             f"model.router_aux_loss_coef has no effect: {recipe.model.path} has no experts."
         )
-    prompt, response = recipe.data.max_prompt_tokens, recipe.rollout.max_new_tokens
+    prompt, response = recipe.data.max_prompt_tokens, recipe.longest_response
     context = config.get("max_position_embeddings")
     if context and prompt + response > context:
         raise InputError(
-            f"data.max_prompt_tokens + rollout.max_new_tokens = {prompt} + {response} is more than "
+            f"data.max_prompt_tokens + the longest response = {prompt} + {response} is more than "
             f"the {context} positions that {recipe.model.path} has. Lower one of them."
         )

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import asdict
 
 from galley.algorithms.base import POLICY, Algorithm, Job, Metrics, Report
-from galley.algorithms.grpo import Grpo
+from galley.algorithms.choice import start_algorithm
 from galley.cluster.group import Worker
 from galley.errors import InputError
 from galley.files import building
@@ -35,7 +35,8 @@ def run_training(
             f"{recipe.algorithm.name.upper()} on {job.workers.platform.name} "
             f"({describe_layout(recipe.trainer, job.workers.size)}), in {folder.path}"
         )
-        algorithm: Algorithm = Grpo(job)
+        job.reference_file = folder.reference_file
+        algorithm = start_algorithm(job)
         step = _resume(job, folder, display)
         first_step = step + 1 if step else 0
         folder.write_recipe(recipe)
@@ -79,7 +80,8 @@ def _resume(job: Job, folder: RunFolder, display: Display) -> int:
             display.say("The run has no checkpoint, so it starts again from step 0.")
         return 0
     progress = load_checkpoint(checkpoints[max(checkpoints)], job.trained)
-    job.stream.position, job.stream.dropped = progress.data_position, progress.dropped_rows
+    job.stream.skip(progress.data_position)
+    job.stream.dropped = progress.dropped_rows
     display.say(f"Resuming after step {progress.step}.")
     return progress.step
 

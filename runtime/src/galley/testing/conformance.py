@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from galley.algorithms.policy_loss import PolicyLoss, PolicyTarget
+from galley.algorithms.losses import PolicyLoss, PolicyTarget, UpdateSize
 from galley.api import train
 from galley.cluster.in_process import InProcessGroup
 from galley.model.source import SourceModel
@@ -17,6 +17,7 @@ from galley.model.trim import trim_model
 from galley.packing.batch import Sample
 from galley.platform import detect_platform
 from galley.recipe import load_recipe, schema
+from galley.recipe.algorithms import Grpo
 from galley.rollout.builtin.sampler import BuiltinSampler
 from galley.rollout.sampler import Request, Sampling
 from galley.trainer.backend import TrainerSpec
@@ -48,7 +49,7 @@ class Conformance:
         advantages = torch.randn(len(expected), generator=torch.Generator().manual_seed(0))
         torch.autograd.backward(-(advantages * expected).mean())
         targets = map(PolicyTarget, advantages.split([s.scored_tokens for s in samples]))
-        loss = PolicyLoss(schema.Grpo(), list(targets), len(expected))
+        loss = PolicyLoss(list(targets), Grpo(), UpdateSize(len(expected), len(samples), 70))
         for settings in (
             schema.Trainer(dtype="float32"),
             schema.Trainer(dtype="float32", tokens_per_microbatch=100, recompute=True),

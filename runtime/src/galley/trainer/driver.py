@@ -108,6 +108,7 @@ class Trainer:
             samples,
             settings.tokens_per_microbatch,
             packing=settings.packing,
+            unit=loss.unit if loss else 1,
             ranks=max(self._data_ranks) + 1,
             # The interleaved schedule takes micro-batches a pipeline's length at a time.
             count_multiple=settings.pp if settings.vpp > 1 else 1,

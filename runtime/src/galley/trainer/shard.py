@@ -11,6 +11,7 @@ from galley.packing.log_probs import token_log_probs
 from galley.packing.mixer import PackedMixer
 from galley.packing.routing import RoutingMonitor
 from galley.packing.ulysses import UlyssesMixer
+from galley.trainer.backend import TrainerSpec
 from galley.trainer.loss import Scores
 from galley.trainer.microbatch import Microbatch, MicrobatchResult
 
@@ -49,19 +50,20 @@ class Shard:
         )
         self._result = MicrobatchResult()
 
-    def loss(self, hidden: Tensor, head: Tensor, temperature: float) -> Tensor:
+    def loss(self, hidden: Tensor, head: Tensor, spec: TrainerSpec) -> Tensor:
         """Each rank computes the whole loss, with a gradient for its own tokens only."""
         batch, span = self._batch, self._span
         own = ((batch.sources >= span.start) & (batch.sources < span.stop)).nonzero()[:, 0]
-        log_probs, entropy = token_log_probs(
-            hidden.index_select(0, batch.sources[own] - span.start),
-            head,
-            batch.targets[own],
-            None if batch.support is None else batch.support[own],
-            temperature,
-            self._groups.vocabulary,
-        )
-        scores = Scores(self._whole(log_probs, own), self._whole(entropy, own), batch.target_counts)
+        hidden = hidden.index_select(0, batch.sources[own] - span.start)
+        if spec.source.predicts_values:
+            outputs = hidden.float() @ head[0].float()
+            entropy = torch.zeros_like(outputs)
+        else:
+            support = None if batch.support is None else batch.support[own]
+            outputs, entropy = token_log_probs(
+                hidden, head, batch.targets[own], support, spec.temperature, self._groups.vocabulary
+            )
+        scores = Scores(self._whole(outputs, own), self._whole(entropy, own), batch.target_counts)
         loss, self._result = self._microbatch.evaluate(scores)
         return loss
 

@@ -1,6 +1,5 @@
 """One batch through a recipe's layout, and through transformers in one process."""
 
-from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,23 +8,20 @@ from tempfile import TemporaryDirectory
 import torch
 from torch import Tensor
 
-from galley.algorithms.base import POLICY
-from galley.algorithms.policy_loss import PolicyLoss, PolicyTarget
+from galley.cluster.group import WorkerGroup
 from galley.model.source import SourceModel
-from galley.packing.batch import Sample
 from galley.plan.layout import describe_layout
-from galley.platform import Platform, detect_platform
+from galley.platform import detect_platform
 from galley.platform.cpu import CpuPlatform
 from galley.recipe import Recipe
 from galley.run.job import open_source
 from galley.trainer.backend import TrainerSpec
 from galley.trainer.driver import Trainer
-from galley.trainer.loss import Loss, Scores
 from galley.trainer.workers import start_workers
+from galley.verify.cases import Case, cases
 from galley.verify.reference import (
-    make_samples,
     plain_gradients,
-    plain_model,
+    plain_model_of,
     plain_scores,
     relative_errors,
 )
@@ -73,16 +69,15 @@ def verify(recipe: Recipe) -> Verdict:
     dtype = platform.compute_dtype(settings.dtype)
     with TemporaryDirectory() as scratch:
         source = open_source(recipe, Path(scratch, "model"), revealing=True)
-        samples = make_samples((1, 3, 65, 20), (1, 2, 30, 60), recipe.run.seed)
-        loss = _loss(recipe, source, samples)
-        exact = _in_transformers(recipe, source, samples, loss, torch.float32)
-        ours = _in_layout(recipe, source, samples, loss, platform)
-        checks = _checks(ours, exact, LOG_PROB_TOLERANCE, GRADIENT_TOLERANCE)
-        if dtype != torch.float32:
-            rounded = _checks(_in_transformers(recipe, source, samples, loss, dtype), exact, 0, 0)
-            checks = _checks(
-                ours, exact, *(BFLOAT16_ALLOWANCE * check.error for check in rounded[:2])
-            )
+        checks = []
+        with closing(start_workers(platform, settings, devices, source)) as workers:
+            for case in cases(recipe, source):
+                exact = _in_transformers(recipe, case, torch.float32)
+                limits = [LOG_PROB_TOLERANCE, GRADIENT_TOLERANCE]
+                if dtype != torch.float32:
+                    rounded = _checks(case, _in_transformers(recipe, case, dtype), exact, 0, 0)
+                    limits = [BFLOAT16_ALLOWANCE * check.error for check in rounded[:2]]
+                checks += _checks(case, _in_layout(recipe, case, workers), exact, *limits)
         setting = (
             f"{recipe.algorithm.name.upper()}, {describe_layout(settings, devices)}, {devices} rank"
             f"{'s' * (devices > 1)} on {platform.name}, {str(dtype).removeprefix('torch.')}; "
@@ -91,55 +86,34 @@ def verify(recipe: Recipe) -> Verdict:
         return Verdict(setting, checks, {op: platform.kernels[op] for op in _operations(source)})
 
 
-def _loss(recipe: Recipe, source: SourceModel, samples: Sequence[Sample]) -> Loss:
-    """Off policy, so that every term of the recipe's loss has a gradient."""
-    with torch.no_grad():
-        scores = plain_scores(plain_model(source.folder), samples, recipe.rollout.temperature)
-    generator = torch.Generator().manual_seed(recipe.run.seed)
-    targets = []
-    for log_probs in scores.outputs.float().split(list(scores.counts)):
-        advantages, far, reference = torch.randn(3, len(log_probs), generator=generator)
-        # Either well inside or well outside the clip, where rounding cannot change the side.
-        targets.append(
-            PolicyTarget(advantages, log_probs + far.round(), log_probs + 0.3 * reference)
-        )
-    return PolicyLoss(recipe.algorithm, targets, len(scores.outputs))
-
-
-def _in_transformers(
-    recipe: Recipe, source: SourceModel, samples: Sequence[Sample], loss: Loss, dtype: torch.dtype
-) -> Computed:
-    model = plain_model(source.folder, dtype)
-    scores: Scores = plain_scores(model, samples, recipe.rollout.temperature)
-    torch.autograd.backward(loss(scores)["loss"])
+def _in_transformers(recipe: Recipe, case: Case, dtype: torch.dtype) -> Computed:
+    model = plain_model_of(case.source, dtype)
+    scores = plain_scores(model, case.samples, recipe.rollout.temperature)
+    torch.autograd.backward(case.loss(scores)["loss"])
     gradients = {name: gradient.float() for name, gradient in plain_gradients(model).items()}
     norm = torch.nn.utils.get_total_norm(gradients.values()).item()
     return Computed(scores.outputs.detach(), gradients, norm)
 
 
-def _in_layout(
-    recipe: Recipe, source: SourceModel, samples: Sequence[Sample], loss: Loss, platform: Platform
-) -> Computed:
-    spec = TrainerSpec(source, recipe.trainer, recipe.optimizer, recipe.rollout.temperature)
-    with closing(
-        start_workers(platform, recipe.trainer, recipe.cluster.devices, source)
-    ) as workers:
-        trainer = Trainer(workers, POLICY, spec)
-        outputs = torch.cat(trainer.accumulate(samples, loss).outputs)
-        return Computed(outputs, trainer.gradients(), trainer.step(recipe.optimizer.lr))
+def _in_layout(recipe: Recipe, case: Case, workers: WorkerGroup) -> Computed:
+    spec = TrainerSpec(case.source, recipe.trainer, recipe.optimizer, recipe.rollout.temperature)
+    trainer = Trainer(workers, case.role, spec)
+    outputs = torch.cat(trainer.accumulate(case.samples, case.loss).outputs)
+    return Computed(outputs, trainer.gradients(), trainer.step(recipe.optimizer.lr))
 
 
 def _checks(
-    actual: Computed, exact: Computed, output_limit: float, gradient_limit: float
+    case: Case, actual: Computed, exact: Computed, output_limit: float, gradient_limit: float
 ) -> list[Check]:
     errors = relative_errors(actual.gradients, exact.gradients)
     worst = max(errors, key=errors.__getitem__)
+    outputs, owner = (
+        ("values", "critic ") if case.source.predicts_values else ("log-probabilities", "")
+    )
     return [
-        Check(
-            "log-probabilities", (actual.outputs - exact.outputs).abs().max().item(), output_limit
-        ),
-        Check("gradients", errors[worst], gradient_limit, worst),
-        Check("gradient norm", abs(actual.norm / exact.norm - 1), gradient_limit),
+        Check(owner + outputs, (actual.outputs - exact.outputs).abs().max().item(), output_limit),
+        Check(f"{owner}gradients", errors[worst], gradient_limit, worst),
+        Check(f"{owner}gradient norm", abs(actual.norm / exact.norm - 1), gradient_limit),
     ]
 
 

@@ -10,6 +10,8 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from galley.family.shrink import SMALLEST_VOCABULARY
+from galley.family.tensors import HEAD
+from galley.model.source import SourceModel
 from galley.packing.batch import Sample
 from galley.trainer.loss import Scores
 
@@ -24,12 +26,24 @@ def plain_model(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
     return model
 
 
+def plain_model_of(source: SourceModel, dtype: torch.dtype = torch.float32) -> Any:
+    model = plain_model(source.folder, dtype)
+    if source.predicts_values:
+        model.lm_head = torch.nn.Linear(source.tensors[HEAD].shape[1], 1, bias=False, dtype=dtype)
+        model.lm_head.weight.detach().copy_(source.read(HEAD))
+    return model
+
+
 def plain_scores(model: Any, samples: Sequence[Sample], temperature: float = 1.0) -> Scores:
     chosen, entropy = [], []
     for sample in samples:
         tokens = torch.tensor([*sample.prompt, *sample.response])
         logits = model(tokens[None], use_cache=False).logits[0, len(sample.prompt) - 1 : -1]
         scored = torch.from_numpy(sample.loss_mask)
+        if logits.shape[1] == 1:  # a critic's values
+            chosen.append(logits[scored, 0].double())
+            entropy.append(torch.zeros_like(chosen[-1]))
+            continue
         distribution = torch.distributions.Categorical(logits=logits[scored].double() / temperature)
         chosen.append(distribution.log_prob(torch.from_numpy(sample.response)[scored]))
         entropy.append(distribution.entropy())

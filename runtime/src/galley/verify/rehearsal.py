@@ -1,7 +1,5 @@
 """A recipe's whole life on a CPU, at its real layout: steps, sync, save, resume and export."""
 
-import zlib
-from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,6 +9,7 @@ from galley.model.source import SourceModel
 from galley.plan.layout import describe_layout
 from galley.platform.cpu import CpuPlatform
 from galley.recipe import Recipe, schema
+from galley.recipe.algorithms import DynamicSampling, Offline, Ppo
 from galley.run.display import Display
 from galley.run.folder import RunFolder
 from galley.run.journal import read_journal
@@ -20,11 +19,6 @@ from galley.verify.stand_in import stand_in
 
 STEPS_BEFORE_RESUMING, STEPS = 2, 3
 NEW_TOKENS, MOST_SAMPLES = 6, 4
-
-
-def varied_reward(response: str, row: Mapping[str, Any]) -> float:
-    """Random weights earn nothing on a real task, and would then have no gradient."""
-    return zlib.crc32(response.encode()) / 2**32
 
 
 def rehearse(recipe: Recipe) -> None:
@@ -41,30 +35,48 @@ def rehearse(recipe: Recipe) -> None:
 
 
 def _shortened(recipe: Recipe, folder: Path, steps: int) -> Recipe:
-    replicas = recipe.cluster.devices // recipe.trainer.replica_size
+    algorithm, rows = recipe.algorithm, 2 * recipe.cluster.devices // recipe.trainer.replica_size
+    changes: dict[str, Any] = {
+        "data": schema.Data(train="first_digit", max_prompt_tokens=64),
+        "validation": schema.Validation(rows=4),
+        "run": schema.Run(dir=str(folder), steps=steps, seed=recipe.run.seed),
+        "checkpoint": schema.Checkpoint(),
+        "logging": schema.Logging(),
+    }
+    if isinstance(algorithm, Offline):
+        changes["algorithm"] = algorithm.model_copy(update={"rows_per_step": rows})
+        return recipe.model_copy(update=changes)
     rollout = {
-        "prompts_per_step": 2 * replicas * recipe.algorithm.minibatches,
+        "prompts_per_step": rows * algorithm.minibatches,
         "samples_per_prompt": min(recipe.rollout.samples_per_prompt, MOST_SAMPLES),
         "max_new_tokens": NEW_TOKENS,
     }
-    return recipe.model_copy(
-        update={
-            "data": schema.Data(train="first_digit", max_prompt_tokens=64),
-            "reward": schema.Reward(function=f"{Path(__file__).resolve()}:varied_reward"),
-            "rollout": recipe.rollout.model_copy(update=rollout),
-            "validation": schema.Validation(rows=4),
-            "run": schema.Run(dir=str(folder), steps=steps, seed=recipe.run.seed),
-            "checkpoint": schema.Checkpoint(),
-            "logging": schema.Logging(),
-        }
-    )
+    # These would leave a few short, cut-off answers with a hashed reward no gradient at all.
+    eased: dict[str, Any] = {
+        "mask_overlong": False,
+        "overlong_tokens": min(algorithm.overlong_tokens, 2),
+    }
+    if isinstance(algorithm, Ppo):
+        eased["critic_warmup_steps"] = 0
+    elif algorithm.dynamic_sampling:
+        eased["dynamic_sampling"] = DynamicSampling(
+            max_rounds=algorithm.dynamic_sampling.max_rounds
+        )
+    changes |= {
+        "algorithm": algorithm.model_copy(update=eased),
+        "reward": schema.Reward(
+            function=f"{Path(__file__).resolve().with_name('reward.py')}:hashed"
+        ),
+        "rollout": recipe.rollout.model_copy(update=rollout),
+    }
+    return recipe.model_copy(update=changes)
 
 
 def _judge(metrics: list[dict[str, float]]) -> None:
     for step in metrics:
         if not step["train/grad_norm"] > 0:
             raise RunError(f"The rehearsal failed: step {step['step']} had no gradient.")
-        if step["train/mismatch_alarm"]:
+        if step.get("train/mismatch_alarm"):
             raise RunError(
                 f"The rehearsal failed: sampler and trainer disagree at step {step['step']}."
             )
@@ -73,19 +85,31 @@ def _judge(metrics: list[dict[str, float]]) -> None:
 def _account(
     recipe: Recipe, small: Recipe, model: SourceModel, metrics: list[dict[str, float]]
 ) -> str:
-    devices, rollout = recipe.cluster.devices, small.rollout
+    devices, rollout, algorithm = recipe.cluster.devices, small.rollout, small.algorithm
     dtype = str(CpuPlatform().compute_dtype(recipe.trainer.dtype)).removeprefix("torch.")
-    batch = f"{rollout.prompts_per_step} prompts x {rollout.samples_per_prompt} samples"
-    error = max(step["train/max_logprob_error"] for step in metrics)
-    return f"""
-The rehearsal passed.
-Real:
-  {recipe.algorithm.name.upper()} and the optimizer, with the recipe's settings
-  {describe_layout(recipe.trainer, devices)}, on {devices} rank{"s" * (devices > 1)}
-  {STEPS} steps, a save and a resume, and an export that transformers loads
-  the built-in sampler on the trainer's weights: log-probabilities within {error:.1e}
-Substituted:
-  this host's CPU in {dtype}, with portable kernels, for the devices
-  random weights for {recipe.model.path}: {model.describe()}
-  a generated task and a hashed reward, for {recipe.data.train} and {recipe.reward.function}
-  {batch} of {NEW_TOKENS} tokens a step"""
+    real = [
+        f"{algorithm.name.upper()} and the optimizer",
+        f"{describe_layout(recipe.trainer, devices)}, on {devices} rank{'s' * (devices > 1)}",
+        f"{STEPS} steps, a save and a resume, and an export that transformers loads",
+    ]
+    substituted = [
+        f"this host's CPU in {dtype}, with portable kernels, for the devices",
+        f"random weights for {recipe.model.path}: {model.describe()}",
+        f"a generated task for {', '.join(source.source for source in recipe.data.sources)}",
+    ]
+    if isinstance(algorithm, Offline):
+        substituted.append(f"{algorithm.rows_per_step} rows a step")
+    else:
+        error = max(step["train/max_logprob_error"] for step in metrics)
+        real.append(f"the built-in sampler on synced weights: log-probabilities within {error:.1e}")
+        batch = f"{rollout.prompts_per_step} prompts x {rollout.samples_per_prompt} samples"
+        substituted.append(f"a hashed reward for {recipe.reward.function}")
+        substituted.append(f"{batch} of {NEW_TOKENS} tokens a step")
+    before = recipe.algorithm.model_dump()
+    eased = {key: value for key, value in algorithm.model_dump().items() if value != before[key]}
+    substituted += [
+        f"algorithm.{key}={value}" for key, value in eased.items() if key != "rows_per_step"
+    ]
+    return "\n  ".join(["\nThe rehearsal passed.\nReal:", *real]) + "\n  ".join(
+        ["\nSubstituted:", *substituted]
+    )

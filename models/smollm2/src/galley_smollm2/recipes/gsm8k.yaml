@@ -8,5 +8,6 @@ optimizer:
   lr: 5.0e-6
 validation:
   every: 25
+  rows: 200
 run:
   steps: 100

@@ -9,5 +9,7 @@ trainer:
   tokens_per_microbatch: 1024
 optimizer:
   lr: 2.0e-5
+validation:
+  rows: 100
 run:
   steps: 10

@@ -65,7 +65,7 @@ class FsdpBackend(Backend):
             shard = Shard(microbatch, self.worker, self._groups)
             with torch.set_grad_enabled(microbatch.loss is not None):
                 hidden = self.model(shard.tokens, shard.positions, shard.mixer)
-                loss = shard.loss(hidden, self.model.head_weight, self.spec.temperature)
+                loss = shard.loss(hidden, self.model.head_weight, self.spec)
                 if microbatch.loss is not None:
                     torch.autograd.backward(loss)
             results += shard.results()

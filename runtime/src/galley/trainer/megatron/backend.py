@@ -100,12 +100,13 @@ class MegatronBackend(Backend):
         )
 
     def _loss(self, shard: Shard, hidden: Tensor) -> tuple[Tensor, Tensor, None]:
-        # Either way the backward pass sums what each part of the vocabulary adds to the gradient.
+        # The backward pass sums over the parts of a vocabulary; a value head is whole on each rank.
+        divided = not self.spec.source.predicts_values
         if self._config.sequence_parallel:
-            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
-        else:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, divided)
+        elif divided:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
-        loss = shard.loss(hidden[:, 0], self._stages[-1].head_weight, self.spec.temperature)
+        loss = shard.loss(hidden[:, 0], self._stages[-1].head_weight, self.spec)
         return loss, torch.zeros((), dtype=torch.int, device=loss.device), None
 
     def step(self, lr: float) -> float:

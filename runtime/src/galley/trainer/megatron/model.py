@@ -125,6 +125,10 @@ def build_stages(source: SourceModel, config: Any, device: torch.device) -> list
             position_embedding_type="none",
             vp_stage=virtual,
         ).to(device)
+        if stage.post_process and source.predicts_values:
+            stage.output_layer = torch.nn.Linear(
+                config.hidden_size, 1, False, device, config.params_dtype
+            )
         if stage.pre_process and model.get("pad_token_id") is not None:
             hook = partial(_hold_padding_token, model["pad_token_id"])
             stage.embedding.register_forward_hook(hook, with_kwargs=True)

@@ -116,7 +116,9 @@ def _bind(source: SourceModel, stages: Sequence[Stage]) -> list[Binding]:
     outside = {
         "embedding.word_embeddings.weight": Fusion((EMBEDDING,), 0),
         "decoder.final_layernorm.weight": Fusion(("model.norm.weight",)),
-        "output_layer.weight": Fusion((HEAD if HEAD in source.tensors else EMBEDDING,), 0),
+        "output_layer.weight": Fusion(
+            (HEAD if HEAD in source.tensors else EMBEDDING,), None if source.predicts_values else 0
+        ),
     }
     bindings: dict[tuple[str, ...], Binding] = {}
     for stage in stages:

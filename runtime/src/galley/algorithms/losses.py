@@ -1,0 +1,140 @@
+"""The losses. docs/algorithms.md has their formulas."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from galley.recipe.algorithms import Dpo, PolicyGradient
+from galley.trainer.loss import Loss, Scores
+
+# Keeps exp() finite; far outside any ratio that a healthy run sees.
+LARGEST_LOG_RATIO = 20.0
+
+
+def k3(log_ratio: Tensor) -> Tensor:
+    """Estimates KL(p || q) from log q - log p at samples of p; never negative."""
+    return log_ratio.expm1() - log_ratio
+
+
+def _joined(columns: Iterable[Tensor | None], scores: Scores) -> Tensor:
+    """The present outputs stand in for a column that the samples do not have."""
+    present = [column for column in columns if column is not None]
+    return torch.cat(present).to(scores.outputs) if present else scores.outputs.detach()
+
+
+def _log_ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
+    return (numerator - denominator).clamp(-LARGEST_LOG_RATIO, LARGEST_LOG_RATIO)
+
+
+@dataclass(frozen=True)
+class PolicyTarget:
+    """One sample's inputs to the loss, with a value for each scored token."""
+
+    advantages: Tensor
+    old_log_probs: Tensor | None = None
+    """None on policy, where they are the present log-probabilities."""
+    reference_log_probs: Tensor | None = None
+    sampler_log_probs: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class UpdateSize:
+    """Of a whole update, samples that were skipped for having no advantage included."""
+
+    tokens: int
+    samples: int
+    longest_possible: int
+
+
+@dataclass(frozen=True)
+class PolicyLoss(Loss[PolicyTarget]):
+    settings: PolicyGradient
+    size: UpdateSize
+
+    def __call__(self, scores: Scores) -> dict[str, Tensor]:
+        settings, log_probs = self.settings, scores.outputs
+        advantages = _joined((target.advantages for target in self.targets), scores)
+        old = _joined((target.old_log_probs for target in self.targets), scores)
+        log_ratio = _log_ratio(log_probs, old)
+        if settings.ratio == "sequence":
+            log_ratio = scores.spread(scores.sums(log_ratio) / scores.lengths)
+        ratio = log_ratio.exp()
+        bounded = ratio.clamp(1 - settings.clip, 1 + (settings.clip_high or settings.clip))
+        loss = torch.maximum(-advantages * ratio, -advantages * bounded)
+        if settings.dual_clip:
+            loss = torch.where(advantages < 0, loss.minimum(-advantages * settings.dual_clip), loss)
+        means = {"clip_fraction": (loss != -advantages * ratio).float()}
+        if settings.importance_cap:
+            sampled = _joined((target.sampler_log_probs for target in self.targets), scores)
+            loss = loss * _log_ratio(old, sampled).exp().clamp(max=settings.importance_cap)
+        if settings.kl_loss_coef:
+            reference = _joined((target.reference_log_probs for target in self.targets), scores)
+            means["kl"] = k3(_log_ratio(reference, log_probs))
+            loss = loss + settings.kl_loss_coef * means["kl"]
+        if settings.entropy_coef:
+            loss = loss - settings.entropy_coef * scores.entropy
+        reported = {name: term.sum() / self.size.tokens for name, term in means.items()}
+        return {"loss": self._normalized(loss, scores), **reported}
+
+    def _normalized(self, loss: Tensor, scores: Scores) -> Tensor:
+        match self.settings.loss_normalization:
+            case "token":
+                return loss.sum() / self.size.tokens
+            case "sequence":
+                return (loss / scores.spread(scores.lengths)).sum() / self.size.samples
+            case "constant":
+                return loss.sum() / (self.size.samples * self.size.longest_possible)
+
+
+@dataclass(frozen=True)
+class ValueTarget:
+    returns: Tensor
+    old_values: Tensor
+
+
+@dataclass(frozen=True)
+class ValueLoss(Loss[ValueTarget]):
+    clip: float | None
+    tokens: int
+
+    def __call__(self, scores: Scores) -> dict[str, Tensor]:
+        returns = _joined((target.returns for target in self.targets), scores)
+        errors = (scores.outputs - returns).square()
+        if self.clip is not None:
+            old = _joined((target.old_values for target in self.targets), scores)
+            bounded = scores.outputs.clamp(old - self.clip, old + self.clip)
+            errors = errors.maximum((bounded - returns).square())
+        return {"loss": errors.sum() / (2 * self.tokens)}
+
+
+@dataclass(frozen=True)
+class PreferenceLoss(Loss[float]):
+    """Chosen and rejected samples alternate. A target is the reference's log-probability."""
+
+    settings: Dpo
+    pairs: int
+    unit: ClassVar[int] = 2
+
+    def __call__(self, scores: Scores) -> dict[str, Tensor]:
+        beta, smoothing = self.settings.beta, self.settings.label_smoothing
+        gains = scores.sums(scores.outputs) - scores.outputs.new_tensor(self.targets)
+        margins = beta * (gains[0::2] - gains[1::2])
+        if self.settings.loss == "ipo":
+            per_token = gains / scores.lengths
+            loss = (per_token[0::2] - per_token[1::2] - 1 / (2 * beta)).square()
+        else:
+            loss = -(1 - smoothing) * logsigmoid(margins) - smoothing * logsigmoid(-margins)
+        terms = {"loss": loss, "margin": margins, "accuracy": (1 + margins.sign()) / 2}
+        return {name: term.sum() / self.pairs for name, term in terms.items()}
+
+
+@dataclass(frozen=True)
+class LikelihoodLoss(Loss[None]):
+    tokens: int
+
+    def __call__(self, scores: Scores) -> dict[str, Tensor]:
+        return {"loss": -scores.outputs.sum() / self.tokens}

@@ -1,0 +1,161 @@
+"""The `algorithm` section, whose keys depend on its `name`."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from galley.recipe.section import Fraction, Section
+
+
+class PolicyGradient(Section):
+    clip: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """The probability ratio is clipped to 1 ± this, which binds with several updates a rollout."""
+    clip_high: PositiveFloat | None = None
+    """Another margin above 1, for asymmetric clipping."""
+    dual_clip: Annotated[float, Field(gt=1)] | None = None
+    """The most that the ratio counts for where the advantage is negative."""
+    ratio: Literal["token", "sequence"] = "token"
+    """`sequence` gives each token its answer's geometric mean ratio, as in GSPO."""
+    loss_normalization: Literal["token", "sequence", "constant"] = "token"
+    """A mean over tokens; over answers of each one's mean; or a sum over answers x the longest."""
+    importance_cap: Annotated[float, Field(ge=1)] | None = None
+    """Weights tokens by trainer over sampler probability, truncated at this."""
+    entropy_coef: NonNegativeFloat = 0.0
+    """Weight of a bonus for entropy."""
+    kl_coef: NonNegativeFloat = 0.0
+    """Weight of the KL to the starting model. Above 0, a frozen copy of the model is kept."""
+    reward_clip: PositiveFloat | None = None
+    """Rewards are clipped to ± this."""
+    advantage_clip: PositiveFloat | None = None
+    """Advantages are clipped to ± this."""
+    mask_overlong: bool = False
+    """Answers cut off at `rollout.max_new_tokens` are left out of the loss."""
+    overlong_tokens: NonNegativeInt = 0
+    """Over this many last tokens of the budget, a penalty rises to `overlong_penalty`."""
+    overlong_penalty: PositiveFloat = 1.0
+    """What an answer of the full length loses from its reward."""
+    epochs: PositiveInt = 1
+    """Passes over each rollout."""
+    minibatches: PositiveInt = 1
+    """Optimizer updates a pass, each on its share of the prompts."""
+
+    @property
+    def on_policy(self) -> bool:
+        return self.epochs * self.minibatches == 1
+
+    @property
+    def kl_loss_coef(self) -> float:
+        return self.kl_coef
+
+    @model_validator(mode="after")
+    def _keys_can_bind(self) -> Self:
+        if self.on_policy:
+            because = "with one update a rollout, where the ratio is 1: raise epochs or minibatches"
+            self.refuse_changed("clip", "clip_high", "dual_clip", "ratio", because=because)
+        if not self.overlong_tokens:
+            self.refuse_changed("overlong_penalty", because="without overlong_tokens")
+        return self
+
+
+class DynamicSampling(Section):
+    min_reward: float | None = None
+    """Also drop groups whose mean reward is below this."""
+    max_reward: float | None = None
+    """Also drop groups whose mean reward is above this."""
+    max_rounds: PositiveInt = 4
+    """Batches of prompts that a step may sample before it makes do with fewer groups."""
+
+    @model_validator(mode="after")
+    def _range_is_open(self) -> Self:
+        low, high = self.min_reward, self.max_reward
+        if low is not None and high is not None and low > high:
+            raise ValueError(f"'min_reward' ({low}) is above 'max_reward' ({high})")
+        return self
+
+
+class Grpo(PolicyGradient):
+    name: Literal["grpo"] = "grpo"
+    baseline: Literal["group_mean", "leave_one_out", "batch_mean", "none"] = "group_mean"
+    """What is taken from a reward. `leave_one_out` is the mean of the group's other samples."""
+    normalize: Literal["group", "batch", "none"] = "group"
+    """Whose rewards' standard deviation divides the advantages."""
+    dynamic_sampling: DynamicSampling | None = None
+    """Replace groups whose rewards are all equal by sampling more prompts. `{}` turns it on."""
+
+    @property
+    def needs_groups(self) -> bool:
+        compares = self.baseline in ("group_mean", "leave_one_out") or self.normalize == "group"
+        return compares or self.dynamic_sampling is not None
+
+
+class Ppo(PolicyGradient):
+    name: Literal["ppo"] = "ppo"
+    gamma: Fraction = 1.0
+    """The discount for each token."""
+    gae_lambda: Fraction = 0.95
+    """1 takes advantages from whole returns, 0 from the next value alone."""
+    whiten_advantages: bool = True
+    """Scale a step's advantages to mean 0 and variance 1."""
+    kl_in: Literal["reward", "loss"] = "reward"
+    """Where the KL term goes."""
+    value_clip: PositiveFloat | None = 0.2
+    """A value gains nothing by moving further than this within a step."""
+    critic_lr: PositiveFloat = 1e-5
+    """The critic's peak learning rate. Its other settings are those of `optimizer`."""
+    critic_warmup_steps: NonNegativeInt = 0
+    """First steps on which only the critic learns."""
+
+    @property
+    def kl_loss_coef(self) -> float:
+        return self.kl_coef if self.kl_in == "loss" else 0.0
+
+    @model_validator(mode="after")
+    def _critic_keys_can_bind(self) -> Self:
+        if not self.kl_coef:
+            self.refuse_changed("kl_in", because="without kl_coef")
+        if self.on_policy:
+            self.refuse_changed("value_clip", because="with one update a rollout")
+        return self
+
+
+class Offline(Section):
+    rows_per_step: PositiveInt = 32
+    """Rows of data in a step."""
+    max_response_tokens: PositiveInt = 1024
+    """Rows with more tokens after their first prompt are reported and left out."""
+
+
+class Dpo(Offline):
+    name: Literal["dpo"] = "dpo"
+    loss: Literal["sigmoid", "ipo"] = "sigmoid"
+    """The loss on each pair."""
+    beta: PositiveFloat = 0.1
+    """How closely the policy is held to the starting model."""
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
+    """The assumed share of pairs that are labelled the wrong way round."""
+
+    @model_validator(mode="after")
+    def _smoothing_applies(self) -> Self:
+        if self.loss == "ipo":
+            self.refuse_changed("label_smoothing", because="with the ipo loss")
+        return self
+
+
+class Sft(Offline):
+    name: Literal["sft"] = "sft"
+
+
+def _named(section: Any) -> Any:
+    return {"name": "grpo", **section} if isinstance(section, dict) else section
+
+
+ALGORITHMS: dict[str, type[Section]] = {"grpo": Grpo, "ppo": Ppo, "dpo": Dpo, "sft": Sft}
+Algorithm = Annotated[Grpo | Ppo | Dpo | Sft, Field(discriminator="name"), BeforeValidator(_named)]

@@ -1,0 +1,103 @@
+"""Worker processes that score answers under a time limit."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import Pipe
+
+from galley.errors import InputError
+from galley.recipe.schema import Reward
+from galley.rewards.worker import Item, Score
+
+MOST_DEFAULT_WORKERS = 8
+# Lets an async call be cancelled at its limit, before its whole process is killed.
+GRACE_SECONDS = 1.0
+
+
+class _Worker:
+    def __init__(self, settings: Reward) -> None:
+        self._settings, self._closed = settings, False
+        self._start()
+
+    def _start(self) -> None:
+        self._connection, theirs = Pipe()
+        program = f"from galley.rewards.worker import serve; serve({theirs.fileno()})"
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", program],
+            stdin=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,  # Ctrl-C is the driver's to handle
+        )
+        theirs.close()
+        self._connection.send(self._settings)
+
+    def wait_until_ready(self) -> None:
+        try:
+            problem = self._connection.recv()
+        except (EOFError, OSError):
+            problem = f"The reward {self._settings.function} ended its process while loading."
+        if problem:
+            raise InputError(problem)
+
+    def score(self, items: Sequence[Item]) -> dict[int, Score]:
+        scores: dict[int, Score] = {}
+        while (left := [item for item in items if item[0] not in scores]) and not self._closed:
+            if (lost := self._attempt(left, scores)) is not None and not self._closed:
+                scores |= lost
+                self._kill()
+                self._start()
+                self.wait_until_ready()
+        return scores
+
+    def _attempt(self, items: Sequence[Item], scores: dict[int, Score]) -> dict[int, Score] | None:
+        """Returns the calls that were under way, if the process stalled or died."""
+        limit = self._settings.timeout_seconds * len(self._settings.terms) + GRACE_SECONDS
+        running: set[int] = set()
+        failure = Score(failure=f"{self._settings.function} ran out of time", timed_out=True)
+        try:
+            self._connection.send(items)
+            for _ in range(2 * len(items)):
+                if not self._connection.poll(limit):
+                    break
+                index, score = self._connection.recv()
+                running ^= {index}
+                if score is not None:
+                    scores[index] = score
+            else:
+                return None
+        except (EOFError, OSError):
+            failure = Score(failure=f"{self._settings.function} ended its process")
+        return dict.fromkeys(running or [next(i for i, _, _ in items if i not in scores)], failure)
+
+    def _kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def close(self) -> None:
+        self._closed = True
+        self._kill()
+
+
+class RewardPool:
+    def __init__(self, settings: Reward) -> None:
+        count = settings.workers or min(MOST_DEFAULT_WORKERS, max(1, (os.cpu_count() or 1) // 2))
+        self._workers = [_Worker(settings) for _ in range(count)]
+        self._threads = ThreadPoolExecutor(count)
+        try:
+            for worker in self._workers:
+                worker.wait_until_ready()
+        except BaseException:
+            self.close()
+            raise
+
+    def score(self, items: Sequence[Item]) -> dict[int, Score]:
+        shares = [items[start :: len(self._workers)] for start in range(len(self._workers))]
+        results = self._threads.map(_Worker.score, self._workers, shares)
+        return {index: score for result in results for index, score in result.items()}
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()
+        self._threads.shutdown()
