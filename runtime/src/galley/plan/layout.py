@@ -102,7 +102,7 @@ def _fix(trainer: Trainer, devices: int, config: Config) -> str:
         {"first_stage_layers": None, "last_stage_layers": None},
     ]
     divisors = [n for n in range(1, devices + 1) if devices % n == 0]
-    choices = [
+    choices: list[list[dict[str, object]]] = [
         [{name: n} for n in (divisors if name != "vpp" else range(1, trainer.vpp + 1))]
         if getattr(trainer, name) > 1
         else [{}]

@@ -53,7 +53,8 @@ class Judge:
         await asyncio.gather(*(report(*item) for item in items))
 
     async def _score(self, response: str, row: Mapping[str, Any]) -> Score:
-        total, parts, correct = 0.0, {}, None
+        total, correct = 0.0, None
+        parts: dict[str, float] = {}
         for term, function in self._terms:
             try:
                 result = await self._call(function, response, row)
