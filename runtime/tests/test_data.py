@@ -1,5 +1,6 @@
 import csv
 import json
+from dataclasses import replace
 
 import datasets
 import pyarrow
@@ -216,8 +217,8 @@ def test_sft_scores_each_assistant_turn_and_nothing_else(prompts, tmp_path):
 
 def test_turns_that_a_template_rewrites_are_separate_samples(checkpoint):
     tokenizer = ChatTokenizer(SourceModel.open(str(checkpoint)), {"enable_thinking": False})
-    samples = assistant_turns(chat("Q1", "A1", "Q2", "A2"), tokenizer)
-    assert [tokenizer.decode(sample.response) for sample in samples] == ["A1", "A2"]
+    samples = assistant_turns(chat("Q1", "A1", "Q2", "end"), tokenizer)
+    assert [tokenizer.decode(sample.response) for sample in samples] == ["A1", "end"]
     assert all(tokenizer.decode(sample.prompt).endswith("</think>\n\n") for sample in samples)
 
 
@@ -227,12 +228,11 @@ AWKWARD = [("Who, of all; agents?", "007"), ('A "quoted"\nline', "1.50"), ("Grö
 @pytest.mark.parametrize(
     "form", ["csv", "semicolons", "tsv", "json", "wrapped", "lines", "parquet"]
 )
-def test_every_format_gives_the_same_text(form, prompts, tmp_path, monkeypatch):
+def test_every_format_gives_the_same_text(form, prompts, tmp_path):
     rows = [{"question": question, "answer": answer} for question, answer in AWKWARD]
     suffix = {"semicolons": "csv", "wrapped": "json", "lines": "json"}.get(form, form)
     path = tmp_path / f"rows [1].{suffix}"
     if form == "parquet":
-        monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
         parquet.write_table(pyarrow.Table.from_pylist(rows), path)
     elif form == "lines":
         write_jsonl(path, rows)
@@ -297,3 +297,31 @@ def test_large_data_is_read_as_it_comes_and_its_long_rows_are_counted(
     stream = PromptStream(parts, seed=0)
     assert [prompt.question for prompt in stream.take(3)] == ["0", "2", "4"]
     assert (stream.dropped, len(encoded)) == (2, 205)
+
+
+def test_parquet_rows_are_found_across_batches_and_row_groups(tmp_path):
+    rows = [
+        {"prompt": chat(f"Q{i}"), "reward_model": {"ground_truth": str(i)}, "kind": f"k{i // 50}"}
+        for i in range(700)
+    ]
+    table = pyarrow.Table.from_pylist(rows)
+    table = table.set_column(2, "kind", table["kind"].dictionary_encode())
+    parquet.write_table(table, tmp_path / "rows.parquet", row_group_size=300)
+    opened = open_rows(str(tmp_path / "rows.parquet"), validation=False)
+    assert [opened[index] for index in reversed(range(len(opened)))] == rows[::-1]
+
+
+def test_a_blank_answer_is_not_taken_from_another_column(prompts, tmp_path):
+    ((prompt,),), _ = prompts(
+        write_jsonl(tmp_path / "r.jsonl", [{"prompt": "Q", "answer": " ", "solution": "7"}])
+    )
+    assert prompt.row["answer"] == " "
+
+
+def test_a_long_later_turn_counts_against_the_limit(prompts, checkpoint, tmp_path):
+    rows = [{"messages": chat("Q", "A", "x" * length, "B")} for length in (10, 2000)]
+    (part,), _ = prompts(write_jsonl(tmp_path / "rows.jsonl", rows), "sft")
+    part = replace(
+        part, tokenizer=ChatTokenizer(SourceModel.open(str(checkpoint)), {"enable_thinking": False})
+    )
+    assert [(len(prompt.samples), part.fits(prompt)) for prompt in part] == [(2, True), (2, False)]

@@ -39,7 +39,7 @@ def full(*case):
         ("qwen3", "megatron 2 tp=2"),
         ("qwen3", "megatron 2 pp=2"),
         ("qwen3", "megatron 2 cp=2"),
-        ("qwen3", "megatron 2"),
+        ("qwen3", 'megatron 2 optimizer.lr_scale={"*.20.*":0.1}'),
         ("qwen3", "megatron 2 pp=2 vpp=2 recompute=true algorithm.kl_coef=0.1"),
         ("qwen3", "megatron 3 pp=3 first_stage_layers=8 packing=false model.path=Qwen/Qwen3-8B"),
         ("qwen3", "megatron 4 tp=2 pp=2 dtype=bfloat16"),

@@ -3,7 +3,7 @@
 import math
 import statistics
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 import pytest
@@ -140,8 +140,13 @@ def test_likelihood_loss():
     )
 
 
-@pytest.mark.parametrize("baseline", ["group_mean", "leave_one_out", "batch_mean", "none"])
-@pytest.mark.parametrize("normalize", ["group", "batch", "none"])
+@pytest.mark.parametrize(
+    ("baseline", "normalize"),
+    [
+        *product(["group_mean", "leave_one_out"], ["group", "batch", "none"]),
+        *product(["batch_mean", "none"], ["batch", "none"]),
+    ],
+)
 def test_advantages(baseline, normalize):
     groups, expected = [[1.0, 0.0, 0.25, 3.0], [2.0, 2.0, -1.0, 0.5]], []
     batch = groups[0] + groups[1]

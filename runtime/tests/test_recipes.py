@@ -73,6 +73,7 @@ def test_prose_in_an_override_stays_as_typed():
             "data.train.0.sorce: unknown key. Did you mean 'data.train.source'",
         ),
         ("data.columns.chosen=a", "'chosen' has no effect"),
+        ("algorithm.baseline=batch_mean", "set normalize to batch or none"),
         ("steps", "Write key=value"),
     ],
 )

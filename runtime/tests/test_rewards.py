@@ -1,6 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 
+import psutil
 import pytest
 
 from galley import InputError
@@ -180,3 +181,21 @@ def test_a_stuck_raising_or_crashing_call_costs_only_its_own_answer(caplog):
 def test_async_calls_run_together_and_one_that_hangs_is_stopped():
     scores = score(["a", "hang", "b"], function=own("judge"), timeout_seconds=2.0)
     assert [(each.total, each.timed_out) for each in scores] == [(1, False), (0, True), (1, False)]
+
+
+def test_a_plain_reward_may_run_its_own_loop_and_its_children_end_with_it(tmp_path):
+    row = {"file": str(tmp_path / "pid")}
+    scores = score(["own loop", "child"], row, function=own("misbehaves"), timeout_seconds=2.0)
+    assert [(each.total, each.timed_out) for each in scores] == [(7, False), (0, True)]
+    with suppress(psutil.NoSuchProcess):
+        assert psutil.Process(int((tmp_path / "pid").read_text())).status() == psutil.STATUS_ZOMBIE
+
+
+def test_failures_get_the_floor_and_a_failing_extra_adds_nothing():
+    answers = ["", "<think>hm", "aa"]
+    floored = score(answers, function=own("misbehaves"), failure_score=-1.0)
+    assert [each.total for each in floored] == [-1, -1, 0.5]
+    extra = score(["", "aa"], function=own("constant"), extra=[{"function": own("misbehaves")}])
+    assert [(each.total, bool(each.failure)) for each in extra] == [(0.35, True), (0.85, False)]
+    with pytest.raises(InputError, match="'Paris' is no letter"):
+        score(["A"], {"answer": "Paris"}, function="multiple_choice")

@@ -28,6 +28,13 @@ def test_a_lost_rank_is_named_with_its_phase_and_nothing_stays(checkpoint, fault
     assert not any(map(psutil.pid_exists, processes))
 
 
+def test_a_late_rank_is_named(checkpoint):
+    workers, _ = start_trainer(checkpoint, devices=2)
+    workers._timeout = 3
+    with pytest.raises(RunError, match=r"during sampling, .* from rank 1\."):
+        workers.call("sampling", faults.stall_on_rank_1)
+
+
 def test_ranks_do_not_rerun_a_users_script_and_end_with_it(tmp_path):
     (tmp_path / "script.py").write_text(
         "import galley\nprint('script started')\n"

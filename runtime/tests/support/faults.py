@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import time
 
 import torch
 import torch.distributed as dist
@@ -50,3 +51,8 @@ def raise_on_rank_1(worker):
 
 def process_id(worker):
     return os.getpid()
+
+
+def stall_on_rank_1(worker):
+    if worker.rank == 1:
+        time.sleep(600)

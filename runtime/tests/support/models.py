@@ -46,7 +46,9 @@ def start_trainer(
 ):
     """Its workers end with the test."""
     source, settings = SourceModel.open(str(folder)), schema.Trainer(**keys)
-    workers = start_workers(detect_platform(), settings, devices, source)
+    workers = start_workers(
+        detect_platform(), settings, schema.Cluster(devices_per_node=devices), source
+    )
     OPEN_GROUPS.append(workers)
     adamw = schema.Optimizer(**(optimizer or {}))
     spec = TrainerSpec(source, settings, adamw, temperature, router_aux_loss_coef)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import subprocess
 import zlib
 
 
@@ -41,6 +42,10 @@ def compute_score(data_source, solution_str, ground_truth, extra_info=None, bonu
 def misbehaves(response, row):
     if response == "spin":
         sum(iter(int, 1))  # in C, where no signal handler runs
+    if response == "own loop":
+        return asyncio.run(asyncio.sleep(0, 7))
+    if response == "child":
+        subprocess.run(["sh", "-c", f"echo $$ > {row['file']}; exec sleep 600"])
     if response == "crash":
         os._exit(3)
     return 1 / len(response)

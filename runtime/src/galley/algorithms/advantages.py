@@ -41,7 +41,7 @@ def group_advantages(rewards: Tensor, settings: Grpo) -> Tensor:
     if settings.normalize != "none":
         # A whole group's spread: that of the others alone is zero beside a single outlier.
         spread = _spread(rewards if settings.normalize == "group" else batch)
-        advantages = advantages / torch.where(spread > 0, spread + STD_EPSILON, 1)
+        advantages = advantages / torch.where(spread > 0, spread + STD_EPSILON, 1.0)
     return clipped(advantages, settings.advantage_clip)
 
 

@@ -74,6 +74,9 @@ class Rollout:
 class Rollouts:
     def __init__(self, job: Job, policy: Trainer) -> None:
         self._job, self._policy, self._settings = job, policy, job.recipe.rollout
+        if job.workers.distributed:  # makes room for the sampler's own copy of the model
+            for trainer in job.trainers.values():
+                trainer.offload(*PARTS)
         self._sampler: Sampler = BuiltinSampler(job.workers, policy, self._settings.cache_gib)
         self._sampling = Sampling(
             self._settings.max_new_tokens,

@@ -1,5 +1,6 @@
 """The `galley` command. Each subcommand imports what is heavy only when it runs."""
 
+import io
 import os
 import sys
 
@@ -29,6 +30,8 @@ def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a sample answer may hold any character
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="galley")
     except (InputError, RunError) as error:

@@ -41,5 +41,5 @@ def recipe_from(arguments: list[str] | None, family: str | None) -> Recipe:
     if named is None:
         named = defaults[0]
         typer.echo(f"Using {family}/{named}, the family's default recipe.")
-    is_bare_name = "/" not in named and not named.endswith(YAML_SUFFIXES)
+    is_bare_name = "/" not in named and not named.lower().endswith(YAML_SUFFIXES)
     return load_recipe(f"{family}/{named}" if is_bare_name else named, overrides)

@@ -10,6 +10,7 @@ import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from multiprocessing.connection import Connection, wait
 from tempfile import TemporaryDirectory
 from types import ModuleType
@@ -31,9 +32,11 @@ ITEM, DONE, REFUSED, FAILED = "item", "done", "refused", "failed"
 class LocalGroup(WorkerGroup):
     distributed = True
 
-    def __init__(self, platform: Platform, size: int, preload: Sequence[str] = ()) -> None:
+    def __init__(
+        self, platform: Platform, size: int, timeout_seconds: float, preload: Sequence[str] = ()
+    ) -> None:
         """Where ranks are forked, the `preload` modules are imported once for all of them."""
-        self.platform, self.size = platform, size
+        self.platform, self.size, self._timeout = platform, size, timeout_seconds
         self._scratch = TemporaryDirectory(prefix="galley-")
         self._connections: list[Connection] = []
         self._processes: list[Any] = []
@@ -42,7 +45,8 @@ class LocalGroup(WorkerGroup):
         with _starting_workers(platform):
             for rank in range(size):
                 ours, theirs = context.Pipe()
-                arguments = (theirs, platform, rank, size, f"file://{self._scratch.name}/store")
+                store = f"file://{self._scratch.name}/store"
+                arguments = (theirs, platform, rank, size, store, timeout_seconds)
                 self._processes.append(context.Process(target=_serve, args=arguments))
                 self._processes[-1].start()
                 self._connections.append(ours)
@@ -57,7 +61,13 @@ class LocalGroup(WorkerGroup):
                 except OSError:
                     raise self._failure(phase, rank, "", busy) from None
             while busy:
-                for ready in wait(list(busy)):
+                if not (readable := wait(list(busy), self._timeout)):
+                    late = ", ".join(map(str, busy.values()))
+                    raise RunError(
+                        f"No answer during {phase}, within cluster.timeout_minutes, "
+                        f"from rank {late}."
+                    )
+                for ready in readable:
                     connection, rank = next(item for item in busy.items() if item[0] is ready)
                     kind, content = _receive(connection)
                     if kind == ITEM:
@@ -117,12 +127,18 @@ def _starting_workers(platform: Platform) -> Iterator[None]:
         sys.modules["__main__"] = main
 
 
-def _serve(connection: Connection, platform: Platform, rank: int, size: int, store: str) -> None:
+def _serve(
+    connection: Connection, platform: Platform, rank: int, size: int, store: str, timeout: float
+) -> None:
     gc.freeze()  # or the collector would write to, and so copy, every page shared by forking
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the driver decides what Ctrl-C means
     threading.Thread(target=_exit_with_driver, daemon=True).start()
     worker = Worker(rank, platform, platform.claim_device(rank, size), distributed=True)
-    dist.init_process_group(platform.collective_backend, store, rank=rank, world_size=size)
+    # Longer than the driver waits, so that it is not a waiting rank that gets the blame.
+    patience = timedelta(seconds=timeout + 60)
+    dist.init_process_group(
+        platform.collective_backend, store, patience, rank=rank, world_size=size
+    )
 
     def send(kind: str, content: Any = None) -> None:
         # Plain pickle: multiprocessing's own would keep a file descriptor open for each tensor.

@@ -106,17 +106,23 @@ class Layout:
             ):
                 raise InputError(f"data.columns.{kind} names no field. {suggest(mapped, self.row)}")
             return mapped, self._lookup(mapped)
-        found = ((name, self._lookup(name)) for name in FIELDS[kind])
-        return next((pair for pair in found if pair[1] is not None), ("", None))
+        # A blank cell is a fault of its row, not a reason to read another column.
+        name = next((name for name in FIELDS[kind] if self._raw(name) is not None), "")
+        return name, self._lookup(name) if name else None
 
     def _lookup(self, path: str) -> Any:
-        """None where the field is missing or blank. A dot leads into a nested object."""
+        """None where the field is missing or blank."""
+        value = self._raw(path)
+        return None if isinstance(value, str) and not value.strip() else value
+
+    def _raw(self, path: str) -> Any:
+        """A dot leads into a nested object."""
         value: Any = self.row
         is_literal = field_key(path) in map(field_key, self.row)
         for name in [path] if is_literal else path.split("."):
             fields = value.items() if isinstance(value, dict) else ()
             value = next((v for key, v in fields if field_key(key) == field_key(name)), None)
-        return None if isinstance(value, str) and not value.strip() else value
+        return value
 
 
 def with_system(messages: Messages, system_prompt: str | None) -> Messages:

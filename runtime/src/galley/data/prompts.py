@@ -61,8 +61,10 @@ class PromptSet:
         return (self[position] for position in range(len(self)))
 
     def fits(self, prompt: Prompt) -> bool:
-        responses_fit = all(len(s.response) <= self.recipe.longest_response for s in prompt.samples)
-        return responses_fit and len(prompt.tokens) <= self.recipe.data.max_prompt_tokens
+        longest_prompt, longest = self.recipe.data.max_prompt_tokens, self.recipe.longest_response
+        # A later turn's prompt holds the earlier turns, which count as response.
+        lengths = (len(s.prompt) + len(s.response) - len(prompt.tokens) for s in prompt.samples)
+        return len(prompt.tokens) <= longest_prompt and all(length <= longest for length in lengths)
 
     @property
     def limits(self) -> str:

@@ -1,6 +1,5 @@
 """Opens what `data.train` or `data.validation` names."""
 
-import glob
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -10,7 +9,6 @@ from galley.data.rows import JsonLines, Rows, TableRows, json_rows
 from galley.data.tasks import TASKS, task_rows
 from galley.errors import InputError, suggest
 
-PARQUET_BATCH_ROWS = 10_000
 HUB_DATASET = re.compile(r"(?P<name>\w[\w.-]*/[\w.-]+)(:(?P<config>[^@]+))?(@(?P<split>.+))?")
 FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|txt|gz|xlsx?)$", re.IGNORECASE)
 
@@ -50,22 +48,10 @@ def _file_rows(path: Path, known_fields: Collection[str]) -> Rows:
         case ".csv" | ".tsv":
             return DelimitedRows(path, known_fields)
         case ".parquet":
-            return _parquet_rows(path)
+            from galley.data.parquet import ParquetRows
+
+            return ParquetRows(path)
     raise InputError(f"{path}: Galley reads .jsonl, .json, .csv, .tsv and .parquet files.")
-
-
-def _parquet_rows(path: Path) -> Rows:
-    """Unpacked once into the datasets library's cache, where any row can be read alone."""
-    import datasets
-    from pyarrow import ArrowException, parquet
-
-    try:
-        if not parquet.read_metadata(path).num_rows:
-            return TableRows(str(path), [])
-        table = datasets.Dataset.from_parquet(glob.escape(str(path)), batch_size=PARQUET_BATCH_ROWS)
-    except (ArrowException, datasets.exceptions.DatasetsError) as error:
-        raise InputError(f"{path} cannot be read as Parquet: {error.__cause__ or error}") from None
-    return TableRows(str(path), table)
 
 
 def _hub_rows(name: str, config: str | None, split: str | None, validation: bool) -> Rows:

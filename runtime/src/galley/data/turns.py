@@ -7,15 +7,17 @@ from galley.errors import InputError
 from galley.model.tokenizer import ChatTokenizer
 from galley.packing.batch import Sample
 
+MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
+
 
 def last_turn(messages: Messages, tokenizer: ChatTokenizer) -> Sample:
     """The prompt is as a sampler would see it, and the response ends with its stop token."""
     prompt = tokenizer.render(messages[:-1])
     whole = tokenizer.render(messages, open_answer=False)
-    # Some templates open an answer differently from how they show a finished one.
-    start = (
-        len(prompt) if whole.startswith(prompt) else whole.rfind(messages[-1]["content"].strip())
-    )
+    start = len(prompt)
+    if not whole.startswith(prompt):  # it opens an answer unlike how it shows a finished one
+        marked = [*messages[:-1], {**messages[-1], "content": MARK}]
+        start = tokenizer.render(marked, open_answer=False).rfind(MARK)
     tokens = tokenizer.encode(whole[start:]) if start >= 0 else ()
     stops = [index for index, token in enumerate(tokens) if token in tokenizer.stop_ids]
     if not stops:

@@ -21,6 +21,9 @@ from galley.recipe.schema import Trim
 from galley.seeds import derive_seed
 
 INITIAL_STD = 0.02
+# Large enough that a wrong epsilon shows. At 1e-6, the norm of a nearly silent linear-attention
+# head blows float32 rounding up to 1e-4 of the gradient, in any implementation.
+REVEALING_NORM_EPSILON = 1e-3
 
 
 def trim_model(
@@ -39,6 +42,8 @@ def trim_model(
     text = shrink(
         family, text_config(full), layers=trim.layers, params=trim.params, division=division
     )
+    if revealing:
+        text["rms_norm_eps"] = REVEALING_NORM_EPSILON
     nested = "text_config" in full
     config = family.trimming.finish({**full, "text_config": text} if nested else text)
     weight_map = family.weights if nested else replace(family.weights, prefixes={})

@@ -1,5 +1,6 @@
 """A recipe's algorithm and layout, rank for rank, around the smallest model that has them."""
 
+import fnmatch
 from itertools import product
 
 from galley.errors import InputError
@@ -9,7 +10,7 @@ from galley.family.shrink import layer_period, miniature_size
 from galley.family.tensors import text_config
 from galley.plan.layout import layout_problems
 from galley.recipe import Recipe
-from galley.recipe.schema import Cluster, Trainer, Trim
+from galley.recipe.schema import Trainer, Trim
 
 MICROBATCH_TOKENS = 96
 
@@ -19,11 +20,21 @@ def miniature(recipe: Recipe, full_config: Config) -> Recipe:
     devices = recipe.cluster.devices
     layers, trainer = _fewest_layers(recipe.trainer, devices, config)
     size = miniature_size(family, config, layers, trainer.division)
+    names = family.tensors({**config, "num_hidden_layers": layers})
+    exempt, factors = recipe.optimizer.no_weight_decay, recipe.optimizer.lr_scale
+    patterns_left = {  # some may name layers that are gone
+        "no_weight_decay": exempt
+        and [pattern for pattern in exempt if fnmatch.filter(names, pattern)],
+        "lr_scale": {
+            pattern: f for pattern, f in factors.items() if fnmatch.filter(names, pattern)
+        },
+    }
     return recipe.model_copy(
         update={
             "model": recipe.model.model_copy(update={"trim": Trim(layers=layers, params=size)}),
             "trainer": trainer.model_copy(update={"tokens_per_microbatch": MICROBATCH_TOKENS}),
-            "cluster": Cluster(devices_per_node=devices),
+            "cluster": recipe.cluster.model_copy(update={"nodes": 1, "devices_per_node": devices}),
+            "optimizer": recipe.optimizer.model_copy(update=patterns_left),
         }
     )
 

@@ -25,7 +25,7 @@ class PolicyGradient(Section):
     ratio: Literal["token", "sequence"] = "token"
     """`sequence` gives each token its answer's geometric mean ratio, as in GSPO."""
     loss_normalization: Literal["token", "sequence", "constant"] = "token"
-    """A mean over tokens; over answers of each one's mean; or a sum over answers x the longest."""
+    """A mean over tokens; over answers of each one's mean; or over the most tokens possible."""
     importance_cap: Annotated[float, Field(ge=1)] | None = None
     """Weights tokens by trainer over sampler probability, truncated at this."""
     entropy_coef: NonNegativeFloat = 0.0
@@ -90,9 +90,18 @@ class Grpo(PolicyGradient):
     dynamic_sampling: DynamicSampling | None = None
     """Replace groups whose rewards are all equal by sampling more prompts. `{}` turns it on."""
 
+    @model_validator(mode="after")
+    def _spread_suits_the_baseline(self) -> Self:
+        if self.normalize == "group" and self.baseline in ("batch_mean", "none"):
+            raise ValueError(
+                f"with baseline: {self.baseline}, set normalize to batch or none, since a group's "
+                "own spread can be arbitrarily small beside its distance from that baseline"
+            )
+        return self
+
     @property
     def needs_groups(self) -> bool:
-        compares = self.baseline in ("group_mean", "leave_one_out") or self.normalize == "group"
+        compares = self.baseline in ("group_mean", "leave_one_out")
         return compares or self.dynamic_sampling is not None
 
 

@@ -25,7 +25,7 @@ def shipped_recipes() -> dict[str, Path]:
 def find_recipe(reference: str, beside: Path | None = None) -> Path:
     """Resolves a YAML file, `family/name` or a unique name; `beside` is searched first."""
     folder = beside or Path()
-    if reference.endswith(YAML_SUFFIXES):
+    if reference.lower().endswith(YAML_SUFFIXES):
         path = folder / Path(reference).expanduser()
         if not path.is_file():
             raise InputError(f"There is no recipe file {path}.")

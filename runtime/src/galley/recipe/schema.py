@@ -138,12 +138,14 @@ class Reward(Section):
     """Keyword arguments of the function."""
     extra: list[RewardTerm] = []
     """More rewards, added by weight. Accuracy follows `function` alone."""
+    failure_score: float = 0.0
+    """Of an answer that cannot be scored. Set it to the lowest reward, so that none gains by it."""
     timeout_seconds: PositiveFloat = 30.0
-    """A call that takes longer is stopped, counted and scored 0."""
+    """A call that takes longer is stopped and counted, and gets `failure_score`."""
     workers: PositiveInt | None = None
     """Scoring processes; by default half the cores, and at most 8."""
     require_stop: bool = False
-    """An answer cut off at `rollout.max_new_tokens` scores 0."""
+    """An answer cut off at `rollout.max_new_tokens` gets `failure_score`."""
 
     @property
     def terms(self) -> list[RewardTerm]:
@@ -255,6 +257,8 @@ class Cluster(Section):
     """Hosts. A recipe for several can be verified and rehearsed, but not yet launched."""
     devices_per_node: PositiveInt = 1
     """Ranks on each host. What `tp`, `pp` and `cp` leave over is data parallelism."""
+    timeout_minutes: PositiveFloat = 120.0
+    """The run ends, naming the late ranks, when none has answered for this long."""
 
     @property
     def devices(self) -> int:

@@ -1,10 +1,12 @@
 """Worker processes that score answers under a time limit."""
 
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from multiprocessing import Pipe
 
 from galley.errors import InputError
@@ -55,25 +57,29 @@ class _Worker:
         """Returns the calls that were under way, if the process stalled or died."""
         limit = self._settings.timeout_seconds * len(self._settings.terms) + GRACE_SECONDS
         running: set[int] = set()
-        failure = Score(failure=f"{self._settings.function} ran out of time", timed_out=True)
+        waiting, died = {index for index, _, _ in items}, False
         try:
             self._connection.send(items)
-            for _ in range(2 * len(items)):
-                if not self._connection.poll(limit):
-                    break
+            while waiting and self._connection.poll(limit):
                 index, score = self._connection.recv()
                 running ^= {index}
                 if score is not None:
                     scores[index] = score
-            else:
-                return None
+                    waiting.remove(index)
         except (EOFError, OSError):
-            failure = Score(failure=f"{self._settings.function} ended its process")
-        return dict.fromkeys(running or [next(i for i, _, _ in items if i not in scores)], failure)
+            died = True
+        if not waiting:
+            return None
+        cause = f"{self._settings.function} {'ended its process' if died else 'ran out of time'}"
+        failure = Score(self._settings.failure_score, failure=cause, timed_out=not died)
+        return dict.fromkeys(running or [min(waiting)], failure)
 
     def _kill(self) -> None:
-        self._process.kill()
-        self._process.wait()
+        """With whatever the reward has started: the worker leads a process group of its own."""
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
 
     def close(self) -> None:
         self._closed = True

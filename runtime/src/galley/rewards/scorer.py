@@ -7,12 +7,16 @@ from galley.data.prompts import Prompt
 from galley.errors import InputError
 from galley.recipe.schema import Reward
 from galley.rewards.pool import RewardPool
-from galley.rewards.text import reference_answer
+from galley.rewards.text import reference_answer, reference_letter
 from galley.rewards.worker import Score
 
 logger = logging.getLogger(__name__)
 
-NEED_AN_ANSWER = {"math_answer", "exact_match", "multiple_choice"}
+REFERENCE_READERS = {
+    "math_answer": reference_answer,
+    "exact_match": reference_answer,
+    "multiple_choice": reference_letter,
+}
 
 
 class Scorer:
@@ -31,9 +35,10 @@ class Scorer:
 
     def check(self, prompt: Prompt) -> None:
         """Refuses a row that a built-in reward could not score."""
-        if not prompt.samples and NEED_AN_ANSWER & {term.function for term in self._settings.terms}:
+        for term in () if prompt.samples else self._settings.terms:
             try:
-                reference_answer(prompt.row)
+                if read := REFERENCE_READERS.get(term.function):
+                    read(prompt.row)
             except InputError as error:
                 raise InputError(f"{prompt.where}: {error}") from None
 
@@ -49,7 +54,8 @@ class Scorer:
         assert self._pool is not None
         scores = self._pool.score(items)
         self._judge_failures([(answers[i][0].where, s) for i, s in sorted(scores.items())])
-        return [scores.get(index, Score()) for index in range(len(answers))]
+        unscored = Score(self._settings.failure_score)
+        return [scores.get(index, unscored) for index in range(len(answers))]
 
     def _judge_failures(self, scores: list[tuple[str, Score]]) -> None:
         for where, score in scores:
@@ -67,4 +73,4 @@ class Scorer:
         self._has_worked = self._has_worked or bool(scores)
         if failures and not self._has_warned:
             self._has_warned = True
-            logger.warning("%s. Such answers score 0, and the metrics count them.", failures[0])
+            logger.warning("%s. The metrics count such calls.", failures[0])

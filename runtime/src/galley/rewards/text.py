@@ -37,13 +37,21 @@ def exact_match(response: str, row: Mapping[str, Any]) -> float:
     return float(after_thinking(response).strip() == reference_answer(row))
 
 
+def reference_letter(row: Mapping[str, Any]) -> str:
+    answer = reference_answer(row).strip("().").upper()
+    if not re.fullmatch("[A-J0-9]", answer):
+        raise InputError(
+            f"the answer {row['answer']!r:.80} is no letter from A to J, nor its index."
+        )
+    return chr(ord("A") + int(answer)) if answer.isdigit() else answer
+
+
 def multiple_choice(response: str, row: Mapping[str, Any]) -> float:
     """1 if the response's last stated choice, a letter from A to J, is `row["answer"]`.
 
     An answer that is a number counts the choices from 0.
     """
-    answer = reference_answer(row).strip("().").upper()
-    expected = chr(ord("A") + int(answer)) if answer.isdigit() else answer
+    expected = reference_letter(row)
     final = after_thinking(response).strip()
     stated = STATED_CHOICE.findall(final) or LEADING_CHOICE.findall(final)
     return float(stated[-1:] == [expected])

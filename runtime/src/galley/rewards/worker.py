@@ -4,11 +4,11 @@ import asyncio
 import inspect
 import math
 import os
-import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from numbers import Real
 from typing import Any
@@ -28,58 +28,83 @@ class Score:
     correct: bool = False
     parts: dict[str, float] = field(default_factory=dict)
     failure: str | None = None
-    """Why there is no score. The answer gets 0."""
+    """Why a function gave no score."""
     timed_out: bool = False
     refusal: str | None = None
     """What the function returned, if it is no score at all. The run stops."""
 
 
 class Judge:
+    """Sends `(index, None)` when it takes up or lays down an answer, and `(index, score)` last."""
+
     def __init__(self, settings: Reward, connection: Connection) -> None:
         self._settings, self._connection = settings, connection
-        self._terms = [
-            (term, load_reward(term.function, term.arguments)) for term in settings.terms
-        ]
+        self._terms = settings.terms
+        self._functions = [load_reward(term.function, term.arguments) for term in self._terms]
+        # One loop for the whole run, since a client that a reward keeps is tied to its loop.
+        self._runner = asyncio.Runner()
 
-    async def score_all(self, items: Sequence[Item]) -> None:
-        """A plain function never yields, so its calls come one at a time."""
+    def score_all(self, items: Sequence[Item]) -> None:
+        """Plain functions run outside the loop, so that they may start one of their own."""
+        unfinished = {}
+        for index, response, row in items:
+            self._connection.send((index, None))
+            results = [_attempt(function, response, row) for function in self._functions]
+            if any(map(inspect.isawaitable, results)):
+                unfinished[index] = results
+            self._connection.send((index, None if index in unfinished else self._combine(results)))
+        if unfinished:
+            self._runner.run(self._finish(unfinished))
+
+    async def _finish(self, unfinished: dict[int, list[Any]]) -> None:
         room = asyncio.Semaphore(CONCURRENT_CALLS)
 
-        async def report(index: int, response: str, row: Mapping[str, Any]) -> None:
+        async def awaited(result: Any) -> Any:
+            if inspect.isawaitable(result):
+                return await asyncio.wait_for(result, self._settings.timeout_seconds)
+            return result
+
+        async def finish(index: int, results: list[Any]) -> None:
             async with room:
                 self._connection.send((index, None))
-                self._connection.send((index, await self._score(response, row)))
+                done = await asyncio.gather(*map(awaited, results), return_exceptions=True)
+                self._connection.send((index, self._combine(done)))
 
-        await asyncio.gather(*(report(*item) for item in items))
+        await asyncio.gather(*(finish(*item) for item in unfinished.items()))
 
-    async def _score(self, response: str, row: Mapping[str, Any]) -> Score:
-        total, correct = 0.0, None
-        parts: dict[str, float] = {}
-        for term, function in self._terms:
-            try:
-                result = await self._call(function, response, row)
-            except TimeoutError:
-                return Score(failure=f"{term.function} ran out of time", timed_out=True)
-            except Exception as error:
-                return Score(failure=f"{term.function} raised {type(error).__name__}: {error}")
-            if (read := _read_result(result)) is None:
+    def _combine(self, results: Sequence[Any]) -> Score:
+        """An extra reward that fails adds nothing; the first takes the whole score with it."""
+        score = Score()
+        for position, (term, result) in enumerate(zip(self._terms, results, strict=True)):
+            if isinstance(result, BaseException):
+                late = isinstance(result, TimeoutError)
+                cause = "ran out of time" if late else f"raised {type(result).__name__}: {result}"
+                score = replace(score, failure=f"{term.function} {cause}", timed_out=late)
+                if position == 0:
+                    return replace(score, total=self._settings.failure_score)
+            elif (read := _read_result(result)) is None:
                 return Score(refusal=f"{term.function} returned {result!r:.80}")
-            value, named = read
-            total += term.weight * value
-            correct = named.get("acc", value) >= 1 if correct is None else correct
-            parts |= self._logged(term, value, named)
-        return Score(total, bool(correct), parts)
-
-    async def _call(self, function: RewardFunction, response: str, row: Mapping[str, Any]) -> Any:
-        result = function(response, row)
-        if inspect.isawaitable(result):
-            return await asyncio.wait_for(result, self._settings.timeout_seconds)
-        return result
+            else:
+                value, named = read
+                score = replace(
+                    score,
+                    total=score.total + term.weight * value,
+                    correct=score.correct if position else named.get("acc", value) >= 1,
+                    parts=score.parts | self._logged(term, value, named),
+                )
+        return score
 
     def _logged(self, term: RewardTerm, value: float, named: dict[str, float]) -> dict[str, float]:
         if len(self._terms) == 1:
             return named
         return {term.label: value} | {f"{term.label}/{name}": part for name, part in named.items()}
+
+
+def _attempt(function: RewardFunction, response: str, row: Mapping[str, Any]) -> Any:
+    try:
+        return function(response, row)
+    except Exception as error:
+        return error
 
 
 def _as_number(value: Any) -> float | None:
@@ -114,10 +139,6 @@ def serve(descriptor: int) -> None:
         connection.send(str(error))
         return
     connection.send(None)
-    # One loop for the whole run, since a client that a reward keeps is tied to its loop.
-    with asyncio.Runner() as runner:
+    with suppress(EOFError, BrokenPipeError):
         while True:
-            try:
-                runner.run(judge.score_all(connection.recv()))
-            except (EOFError, BrokenPipeError):
-                sys.exit()
+            judge.score_all(connection.recv())

@@ -54,7 +54,7 @@ def export_run(run: Path, out: Path, step: int | None, dtype_name: str) -> int:
         # One rank on the host reads a checkpoint of any layout, and needs no device.
         settings = schema.Trainer(backend=recipe.trainer.backend, dtype="float32")
         source = open_source(recipe, folder.base_model)
-        with closing(start_workers(CpuPlatform(), settings, 1, source)) as workers:
+        with closing(start_workers(CpuPlatform(), settings, schema.Cluster(), source)) as workers:
             spec = TrainerSpec(source, settings, None)
             policy = Trainer(workers, POLICY, spec)
             load_checkpoint(places[step], {POLICY: policy})

@@ -1,5 +1,6 @@
 """Assembles a job from a recipe: the cheap checks first, the workers last."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -20,10 +21,12 @@ from galley.model.trim import trim_model
 from galley.plan.layout import check_layout
 from galley.platform import Platform, detect_platform
 from galley.recipe import Recipe
-from galley.recipe.algorithms import Offline
+from galley.recipe.algorithms import Offline, Ppo
 from galley.rewards.scorer import Scorer
 from galley.trainer.parameter_groups import treatments
 from galley.trainer.workers import start_workers
+
+logger = logging.getLogger(__name__)
 
 
 def open_source(recipe: Recipe, trimmed_folder: Path, *, revealing: bool = False) -> SourceModel:
@@ -62,11 +65,10 @@ def open_job(
         else:
             check_recipe(recipe, model_config(recipe.model.path))
         source = open_source(recipe, trimmed_folder)
-        treatments(recipe.optimizer, source.tensors)
         tokenizer = ChatTokenizer(source, recipe.data.chat_template_kwargs)
         train, held_out = open_prompts(recipe, tokenizer)
         validation = audit(train, held_out, scorer.check)
-        workers = start_workers(platform, recipe.trainer, recipe.cluster.devices, source)
+        workers = start_workers(platform, recipe.trainer, recipe.cluster, source)
         stack.callback(workers.close)
         stream = PromptStream(train, recipe.run.seed)
         yield Job(recipe, source, tokenizer, stream, validation, scorer, workers)
@@ -82,12 +84,20 @@ def check_recipe(recipe: Recipe, full_config: Config) -> None:
                 family, config, layers=trim.layers, params=trim.params, division=division
             )
         _check_text_model(recipe, config)
+        treatments(recipe.optimizer, family.tensors(config))
     except KeyError as key:
         raise InputError(f"The config.json of {recipe.model.path} lacks the key {key}.") from None
 
 
 def _check_text_model(recipe: Recipe, config: Config) -> None:
     check_layout(recipe.trainer, recipe.cluster.devices, config)
+    if (
+        isinstance(recipe.algorithm, Ppo)
+        and recipe.algorithm.critic_warmup_steps >= recipe.run.steps > 0
+    ):
+        logger.warning(
+            "All of run.steps go to the critic's warm-up, so the policy will not change."
+        )
     if recipe.model.router_aux_loss_coef and not expert_count(config):
         raise InputError(
             f"model.router_aux_loss_coef has no effect: {recipe.model.path} has no experts."

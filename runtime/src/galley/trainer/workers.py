@@ -17,8 +17,9 @@ PRELOAD = (
 
 
 def start_workers(
-    platform: Platform, settings: schema.Trainer, devices: int, source: SourceModel
+    platform: Platform, settings: schema.Trainer, cluster: schema.Cluster, source: SourceModel
 ) -> WorkerGroup:
+    devices = cluster.devices
     if settings.backend == "megatron":
         require_extra("megatron", "megatron", "trainer.backend=megatron")
     if not platform.holds(devices):
@@ -31,4 +32,9 @@ def start_workers(
         return InProcessGroup(platform)
     kind = source.config["model_type"].removesuffix("_text")
     model_code = f"transformers.models.{kind}.modeling_{kind}"
-    return LocalGroup(platform, devices, [*PRELOAD, model_code, "galley.trainer.megatron.backend"])
+    return LocalGroup(
+        platform,
+        devices,
+        60 * cluster.timeout_minutes,
+        [*PRELOAD, model_code, "galley.trainer.megatron.backend"],
+    )

@@ -70,7 +70,7 @@ def verify(recipe: Recipe) -> Verdict:
     with TemporaryDirectory() as scratch:
         source = open_source(recipe, Path(scratch, "model"), revealing=True)
         checks = []
-        with closing(start_workers(platform, settings, devices, source)) as workers:
+        with closing(start_workers(platform, settings, recipe.cluster, source)) as workers:
             for case in cases(recipe, source):
                 exact = _in_transformers(recipe, case, torch.float32)
                 limits = [LOG_PROB_TOLERANCE, GRADIENT_TOLERANCE]

@@ -10,6 +10,7 @@ from galley.plan.layout import describe_layout
 from galley.platform.cpu import CpuPlatform
 from galley.recipe import Recipe, schema
 from galley.recipe.algorithms import DynamicSampling, Offline, Ppo
+from galley.rewards.pool import RewardPool
 from galley.run.display import Display
 from galley.run.folder import RunFolder
 from galley.run.journal import read_journal
@@ -23,6 +24,7 @@ NEW_TOKENS, MOST_SAMPLES = 6, 4
 
 def rehearse(recipe: Recipe) -> None:
     small = stand_in(recipe)
+    RewardPool(recipe.reward).close()  # it is not called, but it must load
     with TemporaryDirectory(prefix="galley-rehearsal-") as scratch, Display() as display:
         for steps in (STEPS_BEFORE_RESUMING, STEPS):
             shortened = _shortened(small, Path(scratch, "run"), steps)
@@ -95,7 +97,8 @@ def _account(
     substituted = [
         f"this host's CPU in {dtype}, with portable kernels, for the devices",
         f"random weights for {recipe.model.path}: {model.describe()}",
-        f"a generated task for {', '.join(source.source for source in recipe.data.sources)}",
+        "a generated task and chat template, for "
+        f"{', '.join(source.source for source in recipe.data.sources)}",
     ]
     if isinstance(algorithm, Offline):
         substituted.append(f"{algorithm.rows_per_step} rows a step")

@@ -2,7 +2,3 @@
 extends: tiny
 algorithm:
   name: sft
-optimizer:
-  lr: 3.0e-3
-run:
-  steps: 50

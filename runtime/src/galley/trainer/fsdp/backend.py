@@ -93,6 +93,8 @@ class FsdpBackend(Backend):
         return ((name, self._whole(name, grad)) for name, grad in self._local_gradients().items())
 
     def tensors(self, part: Part) -> list[Tensor]:
+        if self.spec.settings.offload_params:  # all on the host already, in pinned memory
+            return []
         if part == "weights":
             return [local(parameter) for parameter in self._parameters.values()]
         if part == "gradients":
