@@ -179,6 +179,17 @@ def test_ranks_with_one_short_row_or_none_keep_in_step(checkpoint):
         torch.testing.assert_close(trainer.gradients(), expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("backend", ["fsdp", "megatron"])
+def test_context_parallelism_with_every_response_token_on_one_shard(checkpoint, backend):
+    samples, results = make_samples([100], [3, 9]), []
+    for cp in (1, 2):
+        _, trainer = start_trainer(checkpoint, backend=backend, devices=cp, cp=cp)
+        results.append((trainer.accumulate(samples, reinforce(samples)).sums, trainer.gradients()))
+    (whole_sums, whole), (divided_sums, divided) = results
+    assert divided_sums == pytest.approx(whole_sums, rel=1e-5)
+    assert worst_relative_error(divided, whole) < 1e-4
+
+
 def test_megatron_follows_transformers_on_padding_token_and_scaled_rotary(tmp_path):
     samples = make_samples()
     rope = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}
