@@ -23,7 +23,6 @@ CHANGES = [
             "dual_clip=1.01",
             "ratio=sequence",
             "entropy_coef=0.1",
-            "loss_normalization=constant",
             "kl_coef=0.1",
             "reward_clip=0.5",
             "advantage_clip=0.5",
@@ -34,6 +33,7 @@ CHANGES = [
             "baseline=leave_one_out",
         )
     ),
+    ("grpo", "algorithm.loss_normalization=constant", "rollout.max_new_tokens=40"),
     ("grpo", "algorithm.overlong_tokens=4", "algorithm.reward_clip=0.5"),
     (
         "grpo",
