@@ -122,6 +122,6 @@ def _fix(trainer: Trainer, devices: int, config: Config) -> str:
             for key, value in changes.items()
         )
 
-    words = {None: "null", True: "true"}
+    words: dict[object, str] = {None: "null", True: "true"}
     best = min(candidates, key=distance)
     return " ".join(f"trainer.{k}={v if k in DEGREES else words[v]}" for k, v in best.items())
