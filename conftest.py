@@ -1,4 +1,5 @@
 import os
+import secrets
 import sys
 
 import pytest
@@ -10,6 +11,12 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_UPDATE_DOWNLOAD_COUNTS="0",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    RAY_ADDRESS="local",
+    RAY_AUTH_TOKEN=secrets.token_hex(),
+    RAY_USAGE_STATS_ENABLED="0",
+    VLLM_HOST_IP="127.0.0.1",
+    VLLM_NO_USAGE_STATS="1",
     WANDB_ERROR_REPORTING="false",
     WANDB_MODE="offline",
 )

@@ -110,8 +110,8 @@ def test_every_algorithm_rehearses(algorithm, layout, capsys):
 def test_verify_finds_a_planted_fault(fault, failed, monkeypatch):
     start = comparison.start_workers
 
-    def start_with_fault(*arguments):
-        workers = start(*arguments)
+    def start_with_fault(*arguments, **options):
+        workers = start(*arguments, **options)
         workers.call("planting", fault)
         return workers
 

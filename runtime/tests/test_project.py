@@ -17,7 +17,14 @@ def files_matching(pattern):
 
 def test_only_the_platform_names_a_vendor():
     naming = files_matching(r"\b(cuda|npu|nccl|hccl)\b")
-    assert {name.split("/")[0] for name in naming} == {"platform"}
+    assert {name.split("/")[0] for name in naming} == {"platform", "hardware.py"}
+
+
+def test_ray_and_vllm_are_imported_in_one_package_each():
+    for library, package in (("ray", "cluster/ray/"), ("vllm", "rollout/vllm/")):
+        importing = files_matching(rf"(?m)^\s*(import|from) {library}\b")
+        assert importing
+        assert all(name.startswith(package) for name in importing)
 
 
 def test_no_runtime_file_names_a_model():

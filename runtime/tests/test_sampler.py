@@ -149,7 +149,7 @@ def test_replicas_draw_what_one_device_draws_and_follow_the_trainer(checkpoint, 
         trajectories = list(sampler.generate(requests, sampling))
         return largest_error(trajectories, trainer.score(trajectories).outputs)
 
-    sampler.wake()
+    sampler.wake_weights()
     workers.call("spoiling", faults.fill_replica_with_nan)
     sampler.load_weights(0)
     assert responses(sampler.generate(requests, sampling)) == responses(
@@ -162,6 +162,6 @@ def test_replicas_draw_what_one_device_draws_and_follow_the_trainer(checkpoint, 
     sampler.sleep()
     size = sum(weight.nbytes for weight in trainer.weights().values())
     assert awake - workers.call("counting", faults.tensor_bytes)[0] >= size
-    sampler.wake()
+    sampler.wake_weights()
     sampler.load_weights(1)
     assert error_now() < 2e-5

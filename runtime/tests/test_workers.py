@@ -16,7 +16,7 @@ from support.runs import SMALL
         (faults.die_on_rank_1, "Rank 1 died during the update, with signal SIGKILL"),
         (
             faults.raise_on_rank_1,
-            r"(?s)Rank 1 failed during the update.*not answered: 0, 2.*planted",
+            r"(?s)Rank 1 failed during the update.*from rank 0, rank 2.*planted",
         ),
     ],
 )
@@ -30,7 +30,7 @@ def test_a_lost_rank_is_named_with_its_phase_and_nothing_stays(checkpoint, fault
 
 def test_a_late_rank_is_named(checkpoint):
     workers, _ = start_trainer(checkpoint, devices=2)
-    workers._timeout = 3
+    workers.fleet.timeout_seconds = 3
     with pytest.raises(RunError, match=r"during sampling, .* from rank 1\."):
         workers.call("sampling", faults.stall_on_rank_1)
 

@@ -1,6 +1,7 @@
 """What tests do inside workers: measuring, and planting faults."""
 
 import gc
+import multiprocessing
 import os
 import signal
 import time
@@ -56,3 +57,28 @@ def process_id(worker):
 def stall_on_rank_1(worker):
     if worker.rank == 1:
         time.sleep(600)
+
+
+def home(worker):
+    return os.environ["HOME"]
+
+
+def variables(worker):
+    return dict(os.environ)
+
+
+def withhold_a_tensor(worker):
+    backend = worker.residents["policy"]
+    stream = backend.weights
+    backend.weights = lambda masters: (
+        item for item in stream(masters=masters) if "1.self_attn.k_proj" not in item[0]
+    )
+
+
+def vllm_processes(worker):
+    return [process.pid for process in multiprocessing.active_children()]
+
+
+def vllm_settings(worker):
+    config = worker.residents["sampler"]._llm.llm_engine.vllm_config
+    return config.cache_config.gpu_memory_utilization, config.scheduler_config.max_num_seqs

@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 
 from galley.model.chatml import write_chatml_tokenizer
 from galley.model.source import SourceModel
-from galley.platform import detect_platform
+from galley.plan.placement import Placement
 from galley.recipe import schema
 from galley.trainer.backend import TrainerSpec
 from galley.trainer.driver import Trainer
@@ -46,9 +46,8 @@ def start_trainer(
 ):
     """Its workers end with the test."""
     source, settings = SourceModel.open(str(folder)), schema.Trainer(**keys)
-    workers = start_workers(
-        detect_platform(), settings, schema.Cluster(devices_per_node=devices), source
-    )
+    placement = Placement(schema.Cluster(devices_per_node=devices), schema.Rollout())
+    workers = start_workers(placement, settings, source)
     OPEN_GROUPS.append(workers)
     adamw = schema.Optimizer(**(optimizer or {}))
     spec = TrainerSpec(source, settings, adamw, temperature, router_aux_loss_coef)

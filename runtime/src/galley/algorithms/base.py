@@ -12,6 +12,7 @@ from galley.model.critic import CriticModel
 from galley.model.source import SourceModel
 from galley.model.tokenizer import ChatTokenizer
 from galley.packing.batch import Sample
+from galley.packing.log_probs import Cutoff
 from galley.recipe import Recipe
 from galley.rewards.scorer import Scorer
 from galley.trainer.backend import TrainerSpec
@@ -65,13 +66,14 @@ class Job:
         return self._start("critic", CriticModel(self.source.folder), trainable=True)
 
     def _start(self, role: str, source: SourceModel, trainable: bool) -> Trainer:
-        recipe = self.recipe
+        recipe, rollout = self.recipe, self.recipe.rollout
         spec = TrainerSpec(
             source,
             recipe.trainer,
             recipe.optimizer if trainable else None,
-            recipe.rollout.temperature,
+            rollout.temperature,
             recipe.model.router_aux_loss_coef,
+            Cutoff(rollout.top_k, rollout.top_p) if rollout.top_k or rollout.top_p < 1 else None,
         )
         self.trainers[role] = Trainer(self.workers, role, spec)
         return self.trainers[role]

@@ -15,6 +15,7 @@ from galley.data.prompts import Prompt
 from galley.rewards.worker import Score
 from galley.rollout.builtin.sampler import BuiltinSampler
 from galley.rollout.sampler import Request, Sampler, Sampling, Trajectory
+from galley.rollout.vllm.sampler import VllmSampler
 from galley.seeds import derive_seed
 from galley.trainer.backend import PARTS
 from galley.trainer.driver import Trainer
@@ -34,6 +35,7 @@ class Rollout:
     episodes: list[Episode]
     group_size: int
     seconds: float = 0.0
+    sync_seconds: float = 0.0
 
     @property
     def trajectories(self) -> list[Trajectory]:
@@ -67,17 +69,26 @@ class Rollout:
             metrics[f"reward/{part}"] = fmean(score.parts.get(part, 0.0) for score in scores)
         named = {f"{split}/{name}": value for name, value in metrics.items()} | more
         if split == "train":
-            named |= {"time/rollout": self.seconds, "train/sampled_tokens": int(self.lengths.sum())}
+            named |= {"time/rollout": self.seconds, "time/sync": self.sync_seconds}
+            named["train/sampled_tokens"] = int(self.lengths.sum())
         return Report(named, [episode.answer for episode in self.episodes])
+
+
+def _start_sampler(job: Job, policy: Trainer) -> Sampler:
+    settings = job.recipe.rollout
+    has_own_weights = settings.engine == "vllm" or job.workers.distributed
+    if has_own_weights and settings.placement == "colocated":
+        for trainer in job.trainers.values():
+            trainer.offload(*PARTS)
+    if settings.engine == "vllm":
+        return VllmSampler(job.workers, policy, job.recipe)
+    return BuiltinSampler(job.workers, policy, settings.cache_gib)
 
 
 class Rollouts:
     def __init__(self, job: Job, policy: Trainer) -> None:
         self._job, self._policy, self._settings = job, policy, job.recipe.rollout
-        if job.workers.distributed:  # makes room for the sampler's own copy of the model
-            for trainer in job.trainers.values():
-                trainer.offload(*PARTS)
-        self._sampler: Sampler = BuiltinSampler(job.workers, policy, self._settings.cache_gib)
+        self._sampler = _start_sampler(job, policy)
         self._sampling = Sampling(
             self._settings.max_new_tokens,
             job.tokenizer.stop_ids,
@@ -100,7 +111,7 @@ class Rollouts:
                 episodes += self._sample(prompts, size, self._sampling)
                 if enough(Rollout(episodes, size)):
                     break
-        return Rollout(episodes, size, time.perf_counter() - started)
+        return Rollout(episodes, size, time.perf_counter() - started, self._sync_seconds)
 
     def validate(self, step: int) -> Report:
         greedy = replace(self._sampling, temperature=0.0, top_k=None, top_p=1.0)
@@ -132,13 +143,16 @@ class Rollouts:
     def _sampler_awake(self, version: int) -> Iterator[None]:
         """Takes the devices in the order that needs least memory. Trainers return on demand."""
         sampler, policy = self._sampler, self._policy
-        if not sampler.shares_weights:
+        if sampler.takes_turns:
             for trainer in self._job.trainers.values():
                 trainer.offload(*(p for p in PARTS if trainer is not policy or p != "weights"))
         policy.onload("weights")
-        sampler.wake()
+        sampler.wake_weights()
+        started = time.perf_counter()
         sampler.load_weights(version)
-        if not sampler.shares_weights:
+        self._sync_seconds = time.perf_counter() - started
+        if sampler.takes_turns:
             policy.offload("weights")
+        sampler.wake_cache()
         yield
         sampler.sleep()

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from galley.cli import evaluate, export, recipes, train, trim, verify
+from galley.cli import evaluate, export, recipes, submit, train, trim, verify
 from galley.errors import InputError, RunError
 
 BAD_INPUT = 2
@@ -14,6 +14,7 @@ BAD_INPUT = 2
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(train.train)
 app.command()(verify.verify)
+app.command()(submit.submit)
 app.command("eval")(evaluate.evaluate)
 app.command()(export.export)
 app.command()(trim.trim)

@@ -40,6 +40,6 @@ def recipe_from(arguments: list[str] | None, family: str | None) -> Recipe:
     defaults = family_named(family).default_recipes
     if named is None:
         named = defaults[0]
-        typer.echo(f"Using {family}/{named}, the family's default recipe.")
+        typer.echo(f"Using {family}/{named}, the family's default recipe.", err=True)
     is_bare_name = "/" not in named and not named.lower().endswith(YAML_SUFFIXES)
     return load_recipe(f"{family}/{named}" if is_bare_name else named, overrides)

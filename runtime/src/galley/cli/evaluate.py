@@ -15,13 +15,10 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Validate a recipe's model, or, given a run folder as RECIPE, the model that it trained."""
-    run = (
-        RunFolder(Path(arguments[0]))
-        if arguments and RunFolder(Path(arguments[0])).exists
-        else None
-    )
-    if run and arguments:
-        if not run.model.is_dir():
+    run = None
+    if arguments and (named := RunFolder(Path(arguments[0]))).exists:
+        run = named
+        if run.record.exported_step is None or not run.model.is_dir():
             raise InputError(f"{run.path} has no model/ yet. 'galley export' writes a checkpoint.")
         arguments = [str(run.recipe_file), *arguments[1:]]
     recipe = recipe_from(arguments, family)

@@ -1,13 +1,12 @@
-"""The WorkerGroup interface, and a handle on an object that lives on each of its ranks."""
+"""Groups of a job's processes, and a handle on an object that lives in each of a group's."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
-import torch
-
+from galley.cluster.worker import Task, Worker
+from galley.plan.placement import Slot
 from galley.platform import Platform
 
 Resident = TypeVar("Resident")
@@ -16,40 +15,41 @@ Share = TypeVar("Share")
 Arguments = ParamSpec("Arguments")
 
 
-@dataclass
-class Worker:
-    """What one rank knows about itself."""
+class Fleet(ABC):
+    """All the processes of a job. A launcher makes one."""
 
-    rank: int
     platform: Platform
-    device: torch.device
+    slots: Sequence[Slot]
     distributed: bool
-    """Whether torch.distributed joins this rank to its group."""
-    residents: dict[str, Any] = field(default_factory=dict)
-
-    def peak_memory(self) -> int:
-        return self.platform.peak_memory_bytes()
-
-
-Task = Callable[[Worker], Iterable[Any]]
-
-
-class WorkerGroup(ABC):
-    size: int
-    distributed: bool
-    platform: Platform
+    """Whether torch.distributed joins the ranks."""
 
     @abstractmethod
-    def run(self, phase: str, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:
-        """Runs one task on each rank, and yields what they yield with the rank, as it comes."""
+    def run(self, phase: str, tasks: Mapping[Slot, Task]) -> Iterator[tuple[Slot, Any]]:
+        """Runs the tasks side by side, and yields what they yield, as it comes."""
 
     @abstractmethod
     def close(self) -> None: ...
 
+    def describe(self) -> str:
+        return self.platform.name
+
+
+class WorkerGroup:
+    """The trainer's ranks, or the vLLM replicas."""
+
+    def __init__(self, fleet: Fleet, role: str = "rank") -> None:
+        self.fleet, self.platform, self.distributed = fleet, fleet.platform, fleet.distributed
+        self.slots = [slot for slot in fleet.slots if slot.role == role]
+        self.size = len(self.slots)
+
     def call(self, phase: str, function: Callable[[Worker], Result]) -> list[Result]:
-        """Every rank's result, in rank order."""
-        results = dict(self.run(phase, [partial(_yield_result, function)] * self.size))
-        return [results[rank] for rank in range(self.size)]
+        """Every member's result, in order."""
+        tasks = dict.fromkeys(self.slots, partial(_yield_result, function))
+        results = dict(self.fleet.run(phase, tasks))
+        return [results[slot] for slot in self.slots]
+
+    def close(self) -> None:
+        self.fleet.close()
 
 
 class Remote(Generic[Resident]):
@@ -70,9 +70,22 @@ class Remote(Generic[Resident]):
     def scatter(
         self, method: Callable[[Resident, Share], Iterable[Result]], shares: Sequence[Share]
     ) -> Iterator[Result]:
-        """Gives each rank its share, and yields the results as they come."""
-        tasks = [partial(_invoke, self.name, method.__name__, (share,), {}) for share in shares]
-        return (result for _, result in self.workers.run(f"{self.name}.{method.__name__}", tasks))
+        """Gives each member its share, and yields the results as they come."""
+        tasks = {
+            slot: partial(_invoke, self.name, method.__name__, (share,), {})
+            for slot, share in zip(self.workers.slots, shares, strict=True)
+        }
+        phase = f"{self.name}.{method.__name__}"
+        return (result for _, result in self.workers.fleet.run(phase, tasks))
+
+    def tasks(
+        self, method: Callable[[Resident, Share], object], shares: Sequence[Share]
+    ) -> dict[Slot, Task]:
+        """For the first members, to be run beside another group's."""
+        return {
+            slot: partial(_yield_result, partial(_invoke, self.name, method.__name__, (share,), {}))
+            for slot, share in zip(self.workers.slots, shares, strict=False)
+        }
 
 
 def _yield_result(function: Callable[[Worker], Result], worker: Worker) -> list[Result]:

@@ -1,24 +1,25 @@
 """One rank, inside the driver's process."""
 
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from galley.cluster.group import Task, Worker, WorkerGroup
+from galley.cluster.group import Fleet
+from galley.cluster.worker import Task, Worker
+from galley.plan.placement import Slot
 from galley.platform import Platform
 
 
-class InProcessGroup(WorkerGroup):
-    size = 1
+class InProcessFleet(Fleet):
+    slots = (Slot("rank", 0, 0, range(1)),)
     distributed = False
 
     def __init__(self, platform: Platform) -> None:
         self.platform = platform
         self._worker = Worker(0, platform, platform.claim_device(0, 1), distributed=False)
 
-    def run(self, phase: str, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:
-        (task,) = tasks
-        return ((0, item) for item in task(self._worker))
+    def run(self, phase: str, tasks: Mapping[Slot, Task]) -> Iterator[tuple[Slot, Any]]:
+        return ((slot, item) for slot, task in tasks.items() for item in task(self._worker))
 
     def close(self) -> None:
         self._worker.residents.clear()

@@ -20,18 +20,33 @@ def scaled_logits(head_output: Tensor, temperature: float) -> Tensor:
     return logits if temperature == 1 else logits.div_(temperature)
 
 
+@dataclass(frozen=True)
+class Cutoff:
+    """Top-k, and then top-p."""
+
+    top_k: int | None
+    top_p: float
+
+    def support(self, likeliest: Tensor) -> Tensor:
+        """How many tokens stay, of each row's `top_k` largest logits in falling order."""
+        if self.top_p == 1:
+            return torch.full((len(likeliest),), likeliest.shape[1], device=likeliest.device)
+        return 1 + (likeliest.softmax(1).cumsum(1)[:, :-1] < self.top_p).sum(1)
+
+
 def token_log_probs(
     hidden: Tensor,
     weight: Tensor,
     targets: Tensor,
-    support: Tensor | None,
+    support: Tensor | Cutoff | None,
     temperature: float,
     vocabulary_group: Group = None,
 ) -> tuple[Tensor, Tensor]:
     """Each target's log-probability and its distribution's entropy, both differentiable.
 
-    With `support`, a distribution holds only that many likeliest tokens, and the target. With a
-    group, `weight` is this rank's part of the head, and `hidden` gets that part's gradient.
+    With `support`, a distribution holds only that many likeliest tokens (or those that a Cutoff
+    leaves), and the target. With a group, `weight` is this rank's part of the head, and `hidden`
+    gets that part's gradient.
     """
     columns = targets[:, None] - (vocabulary_group.rank() * len(weight) if vocabulary_group else 0)
     own_columns = columns.clamp(0, len(weight) - 1)
@@ -44,7 +59,7 @@ def token_log_probs(
 class _Head:
     columns: Tensor
     holds_target: Tensor
-    support: Tensor | None
+    support: Tensor | Cutoff | None
     temperature: float
     group: Group
 
@@ -54,18 +69,23 @@ class _Head:
         for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
             logits = scaled_logits(hidden[rows] @ weight.T, self.temperature)
             if self.support is not None:
-                self._truncate(logits, rows, self.support[rows])
+                self._truncate(logits, rows, self.support)
             if self.group is None:
                 yield rows, logits.log_softmax(1)
             else:
                 yield rows, logits.sub_(stacked(logits.logsumexp(1, True), self.group).logsumexp(0))
 
-    def _truncate(self, logits: Tensor, rows: slice, support: Tensor) -> None:
-        most = int(support.max())
+    def _truncate(self, logits: Tensor, rows: slice, support: Tensor | Cutoff) -> None:
+        vocabulary = logits.shape[1] * (self.group.size() if self.group else 1)
+        if isinstance(support, Cutoff):
+            most = min(support.top_k or vocabulary, vocabulary)
+        else:
+            most = int(support[rows].max())
         likeliest = logits.topk(min(most, logits.shape[1])).values
         if self.group is not None:
             likeliest = stacked(likeliest, self.group).transpose(0, 1).flatten(1).topk(most).values
-        excluded = logits < likeliest.gather(1, support[:, None] - 1)
+        counts = support.support(likeliest) if isinstance(support, Cutoff) else support[rows]
+        excluded = logits < likeliest.gather(1, counts[:, None] - 1)
         columns = self.columns[rows]
         excluded.scatter_(1, columns, excluded.gather(1, columns) & ~self.holds_target[rows])
         logits.masked_fill_(excluded, EXCLUDED)

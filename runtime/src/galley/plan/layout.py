@@ -6,6 +6,7 @@ from itertools import product
 
 from galley.errors import InputError
 from galley.family import Config, expert_count
+from galley.plan.placement import Placement
 from galley.recipe.schema import Trainer
 
 DEGREES = ("tp", "pp", "cp", "ep", "etp", "vpp")
@@ -18,12 +19,24 @@ def describe_layout(trainer: Trainer, devices: int) -> str:
     return " ".join([trainer.backend, *parts])
 
 
-def check_layout(trainer: Trainer, devices: int, config: Config) -> None:
+def check_layout(placement: Placement, trainer: Trainer, config: Config) -> None:
+    _check_placement(placement, trainer, config)
+    devices = placement.trainer_devices
     if problems := list(layout_problems(trainer, devices, config)):
         lines = "".join(f"\n  {problem}." for problem in problems)
         raise InputError(
-            f"This layout cannot work:{lines}\nThis would: {_fix(trainer, devices, config)}"
+            f"This layout cannot work:{lines}\nThis would: {_fix(trainer, placement, config)}"
         )
+
+
+def _check_placement(placement: Placement, trainer: Trainer, config: Config) -> None:
+    problems = list(placement.problems(trainer.tp))
+    sampler = Trainer(backend="megatron", tp=placement.rollout.tp)
+    problems += [f"rollout.tp: {problem}" for problem in _tensor_problems(sampler, config)]
+    if expert_count(config) and (width := config["moe_intermediate_size"]) % sampler.tp:
+        problems.append(f"rollout.tp {sampler.tp} does not divide moe_intermediate_size {width}")
+    if problems:
+        raise InputError("This placement cannot work:" + "".join(f"\n  {p}." for p in problems))
 
 
 def layout_problems(trainer: Trainer, devices: int, config: Config) -> Iterator[str]:
@@ -31,7 +44,7 @@ def layout_problems(trainer: Trainer, devices: int, config: Config) -> Iterator[
     if devices % t.replica_size:
         yield (
             f"TP {t.tp} x PP {t.pp} x CP {t.cp} = {t.replica_size} does not divide the {devices} "
-            "devices of cluster.nodes x cluster.devices_per_node"
+            "devices that train"
         )
     if t.cp > 1 and not t.packing:
         yield f"CP {t.cp} needs trainer.packing"
@@ -87,13 +100,16 @@ def _expert_problems(t: Trainer, devices: int, config: Config) -> Iterator[str]:
         yield "experts under TP need trainer.sequence_parallel"
 
 
-def _fix(trainer: Trainer, devices: int, config: Config) -> str:
+def _fix(trainer: Trainer, placement: Placement, config: Config) -> str:
     """The overrides that make a working layout with the smallest change."""
+    devices = placement.trainer_devices
 
     def works(changes: dict[str, object], on: int = devices) -> bool:
         return not any(layout_problems(trainer.model_copy(update=changes), on, config))
 
     enough = math.lcm(devices, trainer.replica_size, trainer.etp * trainer.ep * trainer.pp)
+    if works({}, enough) and placement.is_split:
+        return f"{enough} devices that train, besides the {placement.sampler_devices} that sample"
     if works({}, enough):
         return f"{enough} devices, as in cluster.nodes=1 cluster.devices_per_node={enough}"
     switches: list[dict[str, object]] = [{"packing": True}, {"length_multiple": None}]

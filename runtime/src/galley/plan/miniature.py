@@ -9,6 +9,7 @@ from galley.family.discovery import family_serving
 from galley.family.shrink import layer_period, miniature_size
 from galley.family.tensors import text_config
 from galley.plan.layout import layout_problems
+from galley.plan.placement import Placement
 from galley.recipe import Recipe
 from galley.recipe.schema import Trainer, Trim
 
@@ -18,8 +19,8 @@ MICROBATCH_TOKENS = 96
 def miniature(recipe: Recipe, full_config: Config) -> Recipe:
     family, config = family_serving(full_config, recipe.model.path), text_config(full_config)
     devices = recipe.cluster.devices
-    layers, trainer = _fewest_layers(recipe.trainer, devices, config)
-    size = miniature_size(family, config, layers, trainer.division)
+    layers, trainer = _fewest_layers(recipe.trainer, Placement.of(recipe).trainer_devices, config)
+    size = miniature_size(family, config, layers, recipe.division)
     names = family.tensors({**config, "num_hidden_layers": layers})
     exempt, factors = recipe.optimizer.no_weight_decay, recipe.optimizer.lr_scale
     patterns_left = {  # some may name layers that are gone

@@ -3,10 +3,14 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import timedelta
 from types import MappingProxyType
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._distributed_c10d import Store
 
 from galley.platform.attention import blocked_attention
 from galley.platform.experts import sequential_experts
@@ -14,10 +18,24 @@ from galley.platform.recurrent import packed_convolution, packed_delta_rule
 from galley.platform.segments import Segments
 
 
+@dataclass(frozen=True)
+class Network:
+    """How other nodes reach this one."""
+
+    address: str
+    interface: str | None
+
+
+LOOPBACK = Network("127.0.0.1", "lo0" if sys.platform == "darwin" else "lo")
+
+
 class Platform(ABC):
     name: str
     default_dtype: torch.dtype
     collective_backend: str
+    ray_resource: str
+    vllm_sleep_level = 2
+    """2 discards the weights, which the next sync replaces anyway; 1 keeps them on the host."""
     start_method = "spawn"
     """Of worker processes. A device's runtime does not survive a fork."""
     kernels: Mapping[str, str] = MappingProxyType(
@@ -43,12 +61,35 @@ class Platform(ABC):
     @abstractmethod
     def peak_memory_bytes(self) -> int: ...
 
+    @abstractmethod
+    def side_group(self, store: Store, rank: int, size: int, timeout: timedelta) -> Any:
+        """A process group apart from torch.distributed's default one."""
+
+    @abstractmethod
+    def share(self, tensor: Tensor) -> bytes:
+        """A handle by which one other process on the same device can read the tensor."""
+
+    @abstractmethod
+    def open_shared(self, handle: bytes, device: torch.device) -> Tensor: ...
+
     def holds(self, ranks: int) -> bool:
         return ranks <= self.device_count()
 
-    def worker_environment(self) -> dict[str, str]:
-        """Defaults for the processes of one host's workers."""
-        return {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    def worker_environment(self, network: Network) -> dict[str, str]:
+        """Defaults for every process of a job."""
+        return {"GLOO_SOCKET_IFNAME": network.interface} if network.interface else {}
+
+    def replica_environment(self, devices: range) -> dict[str, str]:
+        """What a vLLM replica on these of the node's devices must have."""
+        return {}
+
+    def vllm_arguments(self) -> dict[str, Any]:
+        """Engine arguments that this platform insists on."""
+        return {}
+
+    def vllm_problem(self) -> str | None:
+        """Why the vLLM at hand cannot run on this platform."""
+        return None
 
     def prepare_megatron(self) -> None:  # noqa: B027 - most platforms need nothing
         """Runs in a worker before it builds anything of Megatron's."""

@@ -1,14 +1,21 @@
 """The host's own processors."""
 
 import ctypes
+import pickle
 import resource
 import sys
+from datetime import timedelta
 from functools import cache
+from importlib.util import find_spec
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import Store
 
-from galley.platform.base import Platform
+from galley.platform.base import Network, Platform
 from galley.platform.cpu_megatron import redirect_megatron_to_cpu
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
@@ -26,6 +33,7 @@ class CpuPlatform(Platform):
     name = "cpu"
     default_dtype = torch.float32
     collective_backend = "gloo"
+    ray_resource = "CPU"
     start_method = "forkserver"
 
     def device_count(self) -> int:
@@ -34,13 +42,34 @@ class CpuPlatform(Platform):
     def holds(self, ranks: int) -> bool:
         return True
 
-    def worker_environment(self) -> dict[str, str]:
-        return super().worker_environment() | {
+    def worker_environment(self, network: Network) -> dict[str, str]:
+        return super().worker_environment(network) | {
             # Compiling Megatron's small fused functions takes far longer than running them.
             "TORCH_COMPILE_DISABLE": "1",
             # It warns on import of each GPU library that it does without.
             "PYTHONWARNINGS": "ignore",
         }
+
+    def replica_environment(self, devices: range) -> dict[str, str]:
+        return {"TORCHDYNAMO_DISABLE": "1"}  # its whole-graph functions refuse the milder switch
+
+    def vllm_arguments(self) -> dict[str, Any]:
+        return {"enforce_eager": True}  # nothing to capture, and compiling takes minutes
+
+    def vllm_problem(self) -> str | None:
+        if find_spec("galley_vllm_cpu") and find_spec("vllm"):
+            return None
+        return "on a CPU it needs a plugin. In Galley's checkout, use 'hatch run vllm:train'."
+
+    def side_group(self, store: Store, rank: int, size: int, timeout: timedelta) -> Any:
+        return dist.ProcessGroupGloo(store, rank, size, timeout)
+
+    def share(self, tensor: Tensor) -> bytes:
+        return bytes(ForkingPickler.dumps(tensor))  # moves it to shared memory
+
+    def open_shared(self, handle: bytes, device: torch.device) -> Tensor:
+        tensor: Tensor = pickle.loads(handle)
+        return tensor
 
     def prepare_megatron(self) -> None:
         redirect_megatron_to_cpu()

@@ -6,6 +6,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
+from ruamel.yaml.representer import RoundTripRepresenter
 
 from galley.errors import InputError, suggest
 from galley.family.discovery import installed_families
@@ -55,9 +56,24 @@ def parse_yaml(source: str | Path, origin: str) -> Any:
         raise InputError(f"{origin} cannot be read as YAML: {error}") from None
 
 
+class _Readable(RoundTripRepresenter):
+    """Lines of text stay lines, and nothing becomes an alias."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> Any:
+        is_block = "\n" in text and text.replace("\n", "").isprintable() and not text[0].isspace()
+        return self.represent_scalar("tag:yaml.org,2002:str", text, "|" if is_block else None)
+
+
+_Readable.add_representer(str, _Readable.represent_text)
+
+
 def dump_yaml(tree: dict[str, Any]) -> str:
     yaml = YAML()
     yaml.width = 4096
+    yaml.Representer = _Readable
     text = io.StringIO()
     yaml.dump(tree, text)
     return text.getvalue()

@@ -2,10 +2,11 @@
 
 import hashlib
 import json
+import re
 from typing import Any
 
 from galley.recipe.layers import leaves
-from galley.recipe.schema import Recipe, Trainer
+from galley.recipe.schema import ENGINE_KEYS, Recipe, Trainer
 
 # These decide how long, how fast and how visibly a run goes, not what it learns.
 FREE_KEYS = (
@@ -14,7 +15,7 @@ FREE_KEYS = (
     "checkpoint.",
     "logging.",
     "validation.every",
-    "rollout.cache_gib",
+    *(f"rollout.{key}" for keys in ENGINE_KEYS.values() for key in keys),
     "cluster.",
     "reward.workers",
     "reward.timeout_seconds",
@@ -24,7 +25,7 @@ FREE_KEYS = (
 
 def differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
     """The keys that matter and differ, each with its old and new value."""
-    before, after = (dict(leaves(recipe.model_dump(mode="json"))) for recipe in (old, new))
+    before, after = (dict(leaves(_comparable(recipe))) for recipe in (old, new))
     return {
         key: (before.get(key), after.get(key))
         for key in sorted(before.keys() | after.keys())
@@ -32,8 +33,17 @@ def differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
     }
 
 
+def _comparable(recipe: Recipe) -> dict[str, Any]:
+    """A reward's file counts by its name, since each submission unpacks it in a new folder."""
+    tree = recipe.model_dump(mode="json")
+    for term in (tree["reward"], *tree["reward"]["extra"]):
+        term["function"] = term["function"].rpartition("/")[2]
+    return tree
+
+
 def default_run_dir(name: str, as_written: Recipe | None, recipe: Recipe) -> str:
     """Overrides that matter get a folder of their own, so each command resumes its own run."""
+    name = re.sub(r"(?<=-)\d+n\d+d\b", recipe.cluster.shape, name)
     folder = f"runs/{name.replace('/', '-')}"
     if as_written is None:
         changes = recipe.model_dump(mode="json", include={"model", "data"}, exclude_defaults=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 from galley.errors import InputError
 from galley.recipe.files import find_recipe, parse_yaml
+from galley.recipe.schema import ENGINE_KEYS
 
 Tree = dict[str, Any]
 
@@ -96,11 +97,16 @@ def _outdated_by(values: dict[str, Any], inherited: dict[str, Any]) -> Iterator[
         yield "algorithm"
         if values["algorithm.name"] in ("dpo", "sft"):
             yield from ("rollout", "reward")
-    for switch, dependent in (
-        ("data.validation", "validation"),
-        ("checkpoint.every", "checkpoint.keep"),
+    for engine, keys in ENGINE_KEYS.items():
+        if values.get("rollout.engine", engine) != engine:
+            yield from (f"rollout.{key}" for key in keys)
+    for switch, off, dependent in (
+        ("data.validation", None, "validation"),
+        ("checkpoint.every", None, "checkpoint.keep"),
+        ("rollout.placement", "colocated", "rollout.devices"),
+        ("cluster.launcher", "local", "cluster.wait_minutes"),
     ):
-        if switch in values and values[switch] is None:
+        if switch in values and values[switch] == off:
             yield dependent
 
 

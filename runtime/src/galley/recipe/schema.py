@@ -160,9 +160,31 @@ class Reward(Section):
         return self
 
 
+ENGINE_KEYS = {
+    "builtin": ("cache_gib",),
+    "vllm": ("tp", "placement", "devices", "memory_fraction", "eager", "vllm_arguments"),
+}
+RESERVED_VLLM_ARGUMENTS = {
+    "model": "model.path",
+    "dtype": "trainer.dtype",
+    "seed": "run.seed",
+    "tensor_parallel_size": "rollout.tp",
+    "gpu_memory_utilization": "rollout.memory_fraction",
+    "enforce_eager": "rollout.eager",
+    "enable_sleep_mode": "rollout.placement",
+    "max_model_len": "data.max_prompt_tokens and rollout.max_new_tokens",
+    "data_parallel_size": None,
+    "distributed_executor_backend": None,
+    "logprobs_mode": None,
+    "pipeline_parallel_size": None,
+    "weight_transfer_config": None,
+    "worker_extension_cls": None,
+}
+
+
 class Rollout(Section):
-    engine: Literal["builtin"] = "builtin"
-    """The sampler."""
+    engine: Literal["builtin", "vllm"] = "builtin"
+    """The sampler. `builtin` needs a whole model on each device."""
     prompts_per_step: PositiveInt = 8
     """Prompts in a step."""
     samples_per_prompt: PositiveInt = 8
@@ -177,6 +199,31 @@ class Rollout(Section):
     """Sample from the likeliest tokens that hold this much probability, after `top_k`."""
     cache_gib: PositiveFloat = 2.0
     """Most memory for the built-in sampler's cache, on each device. Samples wait for room."""
+    tp: PositiveInt = 1
+    """Devices of each vLLM replica. The sampler's devices divide into replicas."""
+    placement: Literal["colocated", "split"] = "colocated"
+    """vLLM takes turns with the trainer on all devices, or has devices of its own."""
+    devices: PositiveInt | None = None
+    """Under `split`, how many of the cluster's devices sample; by default half."""
+    memory_fraction: Annotated[float, Field(gt=0, le=1)] = 0.6
+    """The share of each device's memory that vLLM takes while awake, its weights included."""
+    eager: bool = False
+    """vLLM neither compiles nor captures graphs: it starts sooner, and samples more slowly."""
+    vllm_arguments: dict[str, JsonValue] = {}
+    """Further engine arguments, passed as they are. Their meaning is your vLLM version's."""
+
+    @model_validator(mode="after")
+    def _keys_suit_the_engine(self) -> Self:
+        for engine, keys in ENGINE_KEYS.items():
+            if engine != self.engine:
+                self.refuse_changed(*keys, because=f"without rollout.engine={engine}")
+        if self.placement == "colocated":
+            self.refuse_changed("devices", because="without rollout.placement=split")
+        for name in sorted(self.vllm_arguments.keys() & RESERVED_VLLM_ARGUMENTS.keys()):
+            key = RESERVED_VLLM_ARGUMENTS[name]
+            reason = f"set {key}" if key else "Galley's sampler depends on its value"
+            raise ValueError(f"'vllm_arguments' cannot hold '{name}': {reason}")
+        return self
 
 
 class Trainer(Section):
@@ -227,13 +274,6 @@ class Trainer(Section):
     def row_multiple(self) -> int:
         return self.length_multiple or self.least_length_multiple
 
-    @property
-    def division(self) -> Division:
-        is_uneven = self.first_stage_layers or self.last_stage_layers
-        return Division(
-            math.lcm(self.tp, self.etp), 1 if is_uneven else self.pp * self.vpp, self.ep
-        )
-
     @model_validator(mode="after")
     def _keys_suit_the_backend(self) -> Self:
         if self.backend == "fsdp":
@@ -251,18 +291,30 @@ class Trainer(Section):
 
 
 class Cluster(Section):
-    launcher: Literal["local"] = "local"
-    """`local` starts the ranks on this host."""
+    launcher: Literal["local", "ray"] = "local"
+    """`local` is this host. `ray` joins a running cluster, or starts a private one here."""
     nodes: PositiveInt = 1
-    """Hosts. A recipe for several can be verified and rehearsed, but not yet launched."""
+    """Hosts. Several need `ray`, and a shared filesystem for the run folder and the model."""
     devices_per_node: PositiveInt = 1
-    """Ranks on each host. What `tp`, `pp` and `cp` leave over is data parallelism."""
+    """Devices on each host. What `tp`, `pp` and `cp` leave over is data parallelism."""
+    wait_minutes: PositiveFloat = 2.0
+    """How long to wait for a Ray cluster to have that many devices free."""
     timeout_minutes: PositiveFloat = 120.0
     """The run ends, naming the late ranks, when none has answered for this long."""
 
     @property
     def devices(self) -> int:
         return self.nodes * self.devices_per_node
+
+    @property
+    def shape(self) -> str:
+        return f"{self.nodes}n{self.devices_per_node}d"
+
+    @model_validator(mode="after")
+    def _keys_suit_the_launcher(self) -> Self:
+        if self.launcher == "local":
+            self.refuse_changed("wait_minutes", because="without cluster.launcher=ray")
+        return self
 
 
 class Optimizer(Section):
@@ -387,6 +439,14 @@ class Recipe(Section):
                 f"rollout.max_new_tokens ({rollout.max_new_tokens})"
             )
         return self
+
+    @property
+    def division(self) -> Division:
+        """What a trimmed model's widths and layers must divide by."""
+        trainer = self.trainer
+        is_uneven = trainer.first_stage_layers or trainer.last_stage_layers
+        tensor = math.lcm(trainer.tp, trainer.etp, self.rollout.tp)
+        return Division(tensor, 1 if is_uneven else trainer.pp * trainer.vpp, trainer.ep)
 
     @property
     def longest_response(self) -> int:

@@ -1,7 +1,7 @@
 """The Sampler interface."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -43,9 +43,25 @@ class Trajectory(Sample):
     policy_version: int
 
 
+@dataclass(frozen=True)
+class Order:
+    """One engine's share of the requests, by their numbers."""
+
+    requests: Mapping[int, Request]
+    sampling: Sampling
+    policy_version: int
+
+
+def orders_for(
+    engines: int, requests: Sequence[Request], sampling: Sampling, version: int
+) -> list[Order]:
+    numbered = list(enumerate(requests))
+    return [Order(dict(numbered[first::engines]), sampling, version) for first in range(engines)]
+
+
 class Sampler(ABC):
-    shares_weights: bool
-    """If not, it takes turns with the trainers for the devices' memory."""
+    takes_turns: bool
+    """With the trainers, for the devices' memory."""
 
     @abstractmethod
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[Trajectory]:
@@ -60,5 +76,8 @@ class Sampler(ABC):
         """Frees its memory, weights included."""
 
     @abstractmethod
-    def wake(self) -> None:
+    def wake_weights(self) -> None:
         """Makes room for weights again."""
+
+    def wake_cache(self) -> None:  # noqa: B027 - a sampler may make its cache as it generates
+        """Takes the rest of its memory, once the trainer's weights have left."""

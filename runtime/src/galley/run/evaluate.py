@@ -16,8 +16,7 @@ from galley.run.job import open_job
 def evaluate_recipe(recipe: Recipe, run: RunFolder | None = None) -> Metrics:
     """Of the recipe's starting model, or of the model that `run` trained from it."""
     with TemporaryDirectory() as scratch:
-        has_base = run is not None and run.base_model.exists()
-        base = run.base_model if run and has_base else Path(scratch, "base")
+        base = run.base_model if run and run.base_model.exists() else Path(scratch, "base")
         with open_job(recipe, base) as job:
             if not job.validation:
                 raise InputError("There are no rows to evaluate on. Set data.validation.")

@@ -10,6 +10,7 @@ from galley.errors import InputError
 from galley.files import building
 from galley.model.export import export_model
 from galley.model.source import SourceModel
+from galley.plan.placement import Placement
 from galley.platform import detect_platform
 from galley.platform.cpu import CpuPlatform
 from galley.recipe import schema
@@ -54,7 +55,8 @@ def export_run(run: Path, out: Path, step: int | None, dtype_name: str) -> int:
         # One rank on the host reads a checkpoint of any layout, and needs no device.
         settings = schema.Trainer(backend=recipe.trainer.backend, dtype="float32")
         source = open_source(recipe, folder.base_model)
-        with closing(start_workers(CpuPlatform(), settings, schema.Cluster(), source)) as workers:
+        one_rank = Placement(schema.Cluster(), schema.Rollout())
+        with closing(start_workers(one_rank, settings, source, here=CpuPlatform())) as workers:
             spec = TrainerSpec(source, settings, None)
             policy = Trainer(workers, POLICY, spec)
             load_checkpoint(places[step], {POLICY: policy})

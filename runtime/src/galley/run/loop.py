@@ -7,12 +7,13 @@ from dataclasses import asdict
 
 from galley.algorithms.base import POLICY, Algorithm, Job, Metrics, Report
 from galley.algorithms.choice import start_algorithm
-from galley.cluster.group import Worker
+from galley.cluster.worker import Worker
 from galley.errors import InputError
 from galley.files import building
 from galley.plan.layout import describe_layout
 from galley.platform import Platform
 from galley.recipe import Recipe
+from galley.recipe.algorithms import Ppo
 from galley.run.checkpoints import Progress, load_checkpoint, save_checkpoint, saved_checkpoints
 from galley.run.display import Display
 from galley.run.export import export_dtype
@@ -26,15 +27,21 @@ logger = logging.getLogger(__name__)
 
 
 def run_training(
-    recipe: Recipe, folder: RunFolder, display: Display, platform: Platform | None = None
+    recipe: Recipe, folder: RunFolder, display: Display, here: Platform | None = None
 ) -> None:
     with ExitStack() as stack:
-        job = stack.enter_context(open_job(recipe, folder.base_model, platform))
+        job = stack.enter_context(
+            open_job(recipe, folder.base_model, here=here, run_folder=folder.path)
+        )
         display.say(
             f"Training {recipe.model.describe()} with "
-            f"{recipe.algorithm.name.upper()} on {job.workers.platform.name} "
+            f"{recipe.algorithm.name.upper()} on {job.workers.fleet.describe()} "
             f"({describe_layout(recipe.trainer, job.workers.size)}), in {folder.path}"
         )
+        if isinstance(recipe.algorithm, Ppo) and (
+            recipe.algorithm.critic_warmup_steps >= recipe.run.steps > 0
+        ):
+            logger.warning("All of run.steps warm the critic up, so the policy will not change.")
         job.reference_file = folder.reference_file
         algorithm = start_algorithm(job)
         step = _resume(job, folder, display)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from galley.algorithms.losses import PolicyLoss, PolicyTarget, UpdateSize
 from galley.api import train
-from galley.cluster.in_process import InProcessGroup
+from galley.cluster.group import WorkerGroup
+from galley.cluster.in_process import InProcessFleet
 from galley.model.source import SourceModel
 from galley.model.trim import trim_model
 from galley.packing.batch import Sample
@@ -118,8 +119,8 @@ class Conformance:
         return tmp_path / "model"
 
 
-def _start(folder: Path, settings: schema.Trainer) -> tuple[InProcessGroup, Trainer]:
-    workers = InProcessGroup(detect_platform())
+def _start(folder: Path, settings: schema.Trainer) -> tuple[WorkerGroup, Trainer]:
+    workers = WorkerGroup(InProcessFleet(detect_platform()))
     spec = TrainerSpec(SourceModel.open(str(folder)), settings, schema.Optimizer(), TEMPERATURE)
     return workers, Trainer(workers, "policy", spec)
 

@@ -10,9 +10,10 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from galley.cluster.group import Worker
+from galley.cluster.worker import Worker
 from galley.model.export import export_model
 from galley.model.source import SourceModel
+from galley.packing.log_probs import Cutoff
 from galley.recipe import schema
 from galley.trainer.microbatch import Microbatch, MicrobatchResult
 from galley.trainer.parking import Parking
@@ -31,6 +32,8 @@ class TrainerSpec:
     """None for a frozen model."""
     temperature: float = 1.0
     router_aux_loss_coef: float = 0.0
+    cutoff: Cutoff | None = None
+    """For samples whose sampler did not say how many tokens it chose from."""
 
 
 class Backend(ABC):

@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from galley.cluster.group import Remote, Worker, WorkerGroup
+from galley.cluster.group import Remote, WorkerGroup
+from galley.cluster.worker import Worker
 from galley.errors import RunError
 from galley.packing.batch import Sample, pack, pad
 from galley.packing.microbatches import plan_microbatches

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from galley.cluster.group import Worker
+from galley.cluster.worker import Worker
 from galley.packing.collectives import Group, summed
 from galley.packing.log_probs import token_log_probs
 from galley.packing.mixer import PackedMixer
@@ -59,7 +59,7 @@ class Shard:
             outputs = hidden.float() @ head[0].float()
             entropy = torch.zeros_like(outputs)
         else:
-            support = None if batch.support is None else batch.support[own]
+            support = spec.cutoff if batch.support is None else batch.support[own]
             outputs, entropy = token_log_probs(
                 hidden, head, batch.targets[own], support, spec.temperature, self._groups.vocabulary
             )

@@ -1,40 +1,97 @@
-"""Starts the worker group that a trainer's settings need."""
+"""Starts the processes that a recipe needs, with the launcher that it names."""
 
-from galley.cluster.group import WorkerGroup
-from galley.cluster.in_process import InProcessGroup
-from galley.cluster.local import LocalGroup
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+from galley.cluster.group import Fleet, WorkerGroup
+from galley.cluster.in_process import InProcessFleet
+from galley.cluster.local import LocalFleet
+from galley.cluster.ray.address import running_cluster
+from galley.cluster.serve import Launch
 from galley.errors import InputError, require_extra
 from galley.model.source import SourceModel
-from galley.platform import Platform
+from galley.plan.placement import Placement
+from galley.platform import Platform, detect_platform
 from galley.recipe import schema
 
-PRELOAD = (
-    "galley.trainer.driver",
-    "galley.trainer.fsdp.backend",
-    "galley.rollout.builtin.sampler",
-    "torch._dynamo",
-)
+PRELOAD = ("galley.trainer.driver", "galley.rollout.builtin.sampler", "torch._dynamo")
 
 
 def start_workers(
-    platform: Platform, settings: schema.Trainer, cluster: schema.Cluster, source: SourceModel
+    placement: Placement,
+    settings: schema.Trainer,
+    source: SourceModel,
+    *,
+    here: Platform | None = None,
+    run_folder: Path | None = None,
 ) -> WorkerGroup:
-    devices = cluster.devices
+    """`here` keeps the job on this host and on that platform, whatever clusters are running."""
+    cluster = placement.cluster
     if settings.backend == "megatron":
         require_extra("megatron", "megatron", "trainer.backend=megatron")
-    if not platform.holds(devices):
+    if cluster.launcher == "ray":
+        require_extra("ray", "ray", "cluster.launcher=ray")
+        return WorkerGroup(_on_ray(placement, settings, source, here, run_folder))
+    launch = _launch(_this_host(cluster, here), placement, settings, source)
+    if len(launch.slots) == 1 and not launch.distributed:
+        return WorkerGroup(InProcessFleet(launch.platform))
+    return WorkerGroup(LocalFleet(launch, 60 * cluster.timeout_minutes))
+
+
+def _this_host(cluster: schema.Cluster, here: Platform | None) -> Platform:
+    if cluster.nodes > 1:
         raise InputError(
-            f"The recipe needs {devices} devices, and this host has {platform.device_count()}. "
-            "'--rehearse' runs it on the CPU."
+            f"cluster.nodes={cluster.nodes} needs cluster.launcher=ray and a running Ray cluster. "
+            "Set RAY_ADDRESS, or use 'galley submit'; '--rehearse' runs all the ranks here."
         )
-    # Megatron keeps global state, and FSDP2's offload needs a process group.
-    if devices == 1 and settings.backend == "fsdp" and not settings.offload_params:
-        return InProcessGroup(platform)
+    platform = here or detect_platform()
+    if not platform.holds(cluster.devices):
+        raise InputError(
+            f"The recipe needs {cluster.devices} devices, and this host has "
+            f"{platform.device_count()}. '--rehearse' runs it on the CPU."
+        )
+    return platform
+
+
+def _launch(
+    platform: Platform, placement: Placement, settings: schema.Trainer, source: SourceModel
+) -> Launch:
+    if placement.replicas and (problem := platform.vllm_problem()):
+        raise InputError(f"rollout.engine=vllm cannot run: {problem}")
     kind = source.config["model_type"].removesuffix("_text")
-    model_code = f"transformers.models.{kind}.modeling_{kind}"
-    return LocalGroup(
-        platform,
-        devices,
-        60 * cluster.timeout_minutes,
-        [*PRELOAD, model_code, "galley.trainer.megatron.backend"],
+    preload = (
+        *PRELOAD,
+        f"galley.trainer.{settings.backend}.backend",
+        f"transformers.models.{kind}.modeling_{kind}",
     )
+    ranks = placement.ranks
+    # Megatron keeps global state, and FSDP2's offload needs a process group.
+    distributed = len(ranks) > 1 or settings.backend == "megatron" or settings.offload_params
+    return Launch(platform, [*ranks, *placement.replicas], distributed, preload)
+
+
+def _on_ray(
+    placement: Placement,
+    settings: schema.Trainer,
+    source: SourceModel,
+    here: Platform | None,
+    run_folder: Path | None,
+) -> Fleet:
+    from galley.cluster.ray import session
+    from galley.cluster.ray.fleet import RayFleet
+
+    cluster, shared = placement.cluster, [source.folder / "config.json"]
+    with ExitStack() as connection, ExitStack() as probes:
+        if address := None if here else running_cluster():
+            connection.enter_context(session.attached(address))
+            platform = session.cluster_platform()
+        else:
+            platform = _this_host(cluster, here)
+            connection.enter_context(session.private(platform, cluster.devices))
+        if run_folder:  # a new file, since each node may have a folder of that name
+            probe = NamedTemporaryFile(dir=run_folder.resolve(), prefix=".probe-")  # noqa: SIM115
+            shared.append(Path(probes.enter_context(probe).name))
+            shared[-1].chmod(0o644)
+        launch = _launch(platform, placement, settings, source)
+        return RayFleet(launch, cluster, shared, connection.pop_all())

@@ -11,6 +11,7 @@ from torch import Tensor
 from galley.cluster.group import WorkerGroup
 from galley.model.source import SourceModel
 from galley.plan.layout import describe_layout
+from galley.plan.placement import Placement
 from galley.platform import detect_platform
 from galley.platform.cpu import CpuPlatform
 from galley.recipe import Recipe
@@ -25,7 +26,7 @@ from galley.verify.reference import (
     plain_scores,
     relative_errors,
 )
-from galley.verify.stand_in import stand_in
+from galley.verify.stand_in import stand_in, without_ray, without_vllm
 
 LOG_PROB_TOLERANCE, GRADIENT_TOLERANCE = 2e-4, 1e-4
 BFLOAT16_ALLOWANCE = 2.0
@@ -62,7 +63,7 @@ class Computed:
 
 
 def verify(recipe: Recipe) -> Verdict:
-    recipe, platform = stand_in(recipe), detect_platform()
+    recipe, platform = without_ray(without_vllm(stand_in(recipe))), detect_platform()
     devices, settings = recipe.cluster.devices, recipe.trainer
     if not platform.holds(devices):
         platform = CpuPlatform()
@@ -70,7 +71,9 @@ def verify(recipe: Recipe) -> Verdict:
     with TemporaryDirectory() as scratch:
         source = open_source(recipe, Path(scratch, "model"), revealing=True)
         checks = []
-        with closing(start_workers(platform, settings, recipe.cluster, source)) as workers:
+        with closing(
+            start_workers(Placement.of(recipe), settings, source, here=platform)
+        ) as workers:
             for case in cases(recipe, source):
                 exact = _in_transformers(recipe, case, torch.float32)
                 limits = [LOG_PROB_TOLERANCE, GRADIENT_TOLERANCE]

@@ -1,5 +1,6 @@
 """A recipe's whole life on a CPU, at its real layout: steps, sync, save, resume and export."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from galley.errors import RunError
 from galley.model.source import SourceModel
 from galley.plan.layout import describe_layout
+from galley.plan.placement import Placement
 from galley.platform.cpu import CpuPlatform
 from galley.recipe import Recipe, schema
 from galley.recipe.algorithms import DynamicSampling, Offline, Ppo
@@ -16,14 +18,14 @@ from galley.run.folder import RunFolder
 from galley.run.journal import read_journal
 from galley.run.loop import run_training
 from galley.verify.reference import plain_model
-from galley.verify.stand_in import stand_in
+from galley.verify.stand_in import stand_in, without_ray, without_vllm
 
 STEPS_BEFORE_RESUMING, STEPS = 2, 3
 NEW_TOKENS, MOST_SAMPLES = 6, 4
 
 
 def rehearse(recipe: Recipe) -> None:
-    small = stand_in(recipe)
+    small = _with_what_is_installed(stand_in(recipe))
     RewardPool(recipe.reward).close()  # it is not called, but it must load
     with TemporaryDirectory(prefix="galley-rehearsal-") as scratch, Display() as display:
         for steps in (STEPS_BEFORE_RESUMING, STEPS):
@@ -36,8 +38,14 @@ def rehearse(recipe: Recipe) -> None:
         display.say(_account(recipe, shortened, SourceModel(folder.base_model), metrics))
 
 
+def _with_what_is_installed(recipe: Recipe) -> Recipe:
+    recipe = without_vllm(recipe) if CpuPlatform().vllm_problem() else recipe
+    return recipe if find_spec("ray") else without_ray(recipe)
+
+
 def _shortened(recipe: Recipe, folder: Path, steps: int) -> Recipe:
-    algorithm, rows = recipe.algorithm, 2 * recipe.cluster.devices // recipe.trainer.replica_size
+    algorithm = recipe.algorithm
+    rows = 2 * Placement.of(recipe).trainer_devices // recipe.trainer.replica_size
     changes: dict[str, Any] = {
         "data": schema.Data(train="first_digit", max_prompt_tokens=64),
         "validation": schema.Validation(rows=4),
@@ -87,7 +95,11 @@ def _judge(metrics: list[dict[str, float]]) -> None:
 def _account(
     recipe: Recipe, small: Recipe, model: SourceModel, metrics: list[dict[str, float]]
 ) -> str:
-    devices, rollout, algorithm = recipe.cluster.devices, small.rollout, small.algorithm
+    devices, rollout, algorithm = (
+        Placement.of(small).trainer_devices,
+        small.rollout,
+        small.algorithm,
+    )
     dtype = str(CpuPlatform().compute_dtype(recipe.trainer.dtype)).removeprefix("torch.")
     real = [
         f"{algorithm.name.upper()} and the optimizer",
@@ -100,11 +112,20 @@ def _account(
         "a generated task and chat template, for "
         f"{', '.join(source.source for source in recipe.data.sources)}",
     ]
+    if small.cluster.launcher == "ray":
+        real.append("Ray, as a private cluster of one node")
+    elif recipe.cluster.launcher == "ray":
+        substituted.append("local processes for Ray, which is not installed")
+    if recipe.rollout.engine != rollout.engine:
+        substituted.append(f"the built-in sampler for vLLM: {CpuPlatform().vllm_problem()}")
     if isinstance(algorithm, Offline):
         substituted.append(f"{algorithm.rows_per_step} rows a step")
     else:
         error = max(step["train/max_logprob_error"] for step in metrics)
-        real.append(f"the built-in sampler on synced weights: log-probabilities within {error:.1e}")
+        replicas = len(Placement.of(small).replicas)
+        vllm = f"vLLM ({replicas} x TP{rollout.tp}, {rollout.placement})"
+        sampler = vllm if replicas else "the built-in sampler"
+        real.append(f"{sampler} on synced weights: log-probabilities within {error:.1e}")
         batch = f"{rollout.prompts_per_step} prompts x {rollout.samples_per_prompt} samples"
         substituted.append(f"a hashed reward for {recipe.reward.function}")
         substituted.append(f"{batch} of {NEW_TOKENS} tokens a step")

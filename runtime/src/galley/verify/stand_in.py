@@ -1,9 +1,11 @@
 """The small model that stands in for a recipe's own."""
 
 from galley.model.locate import model_config
+from galley.plan.checks import check_recipe
 from galley.plan.miniature import miniature
+from galley.plan.placement import Placement
 from galley.recipe import Recipe
-from galley.run.job import check_recipe
+from galley.recipe.schema import ENGINE_KEYS, Cluster, Rollout
 
 
 def stand_in(recipe: Recipe) -> Recipe:
@@ -11,3 +13,16 @@ def stand_in(recipe: Recipe) -> Recipe:
     config = model_config(recipe.model.path)
     check_recipe(recipe, config)
     return miniature(recipe, config)
+
+
+def without_vllm(small: Recipe) -> Recipe:
+    """The trainer keeps its ranks."""
+    kept = small.rollout.model_dump(exclude={"engine", *ENGINE_KEYS["vllm"]})
+    ranks = {"devices_per_node": Placement.of(small).trainer_devices}
+    cluster = small.cluster.model_copy(update=ranks)
+    return small.model_copy(update={"rollout": Rollout(**kept), "cluster": cluster})
+
+
+def without_ray(small: Recipe) -> Recipe:
+    cluster = Cluster(**small.cluster.model_dump(exclude={"launcher", "wait_minutes"}))
+    return small.model_copy(update={"cluster": cluster})

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from galley.errors import RunError
+from galley.packing.log_probs import Cutoff
 from galley.rollout.sampler import Sampling
 
 
@@ -42,7 +43,5 @@ def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Draw:
 def _smallest_kept(logits: Tensor, sampling: Sampling) -> Tensor:
     vocabulary = logits.shape[1]
     likeliest = logits.topk(min(sampling.top_k or vocabulary, vocabulary)).values
-    if sampling.top_p == 1:
-        return likeliest[:, -1:]
-    short_of_top_p = (likeliest.softmax(1).cumsum(1)[:, :-1] < sampling.top_p).sum(1, keepdim=True)
-    return likeliest.gather(1, short_of_top_p)
+    support = Cutoff(sampling.top_k, sampling.top_p).support(likeliest)
+    return likeliest.gather(1, support[:, None] - 1)

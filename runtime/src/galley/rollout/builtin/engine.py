@@ -1,7 +1,6 @@
 """The generation loop of one device: admit, draw, retire, decode."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -16,14 +15,7 @@ from galley.rollout.builtin.cache import Cache, CacheShape, fit_cache
 from galley.rollout.builtin.draw import draw
 from galley.rollout.builtin.mixers import DecodeMixer, PrefillMixer
 from galley.rollout.builtin.scheduler import Running, Scheduler
-from galley.rollout.sampler import Request, Sampling, Trajectory
-
-
-@dataclass(frozen=True)
-class Order:
-    requests: Mapping[int, Request]
-    sampling: Sampling
-    policy_version: int
+from galley.rollout.sampler import Order, Request, Trajectory
 
 
 class Engine:

@@ -1,6 +1,6 @@
 """The sampler's own copy of a model whose trainer is divided among ranks."""
 
-from galley.cluster.group import Worker
+from galley.cluster.worker import Worker
 from galley.model.causal import CausalModel
 from galley.trainer.backend import Backend
 from galley.trainer.parking import Parking

@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from galley.cluster.group import Remote, Worker, WorkerGroup
-from galley.rollout.builtin.engine import Engine, Order
+from galley.cluster.group import Remote, WorkerGroup
+from galley.cluster.worker import Worker
+from galley.rollout.builtin.engine import Engine
 from galley.rollout.builtin.replica import Replica
-from galley.rollout.sampler import Request, Sampler, Sampling, Trajectory
+from galley.rollout.sampler import Request, Sampler, Sampling, Trajectory, orders_for
 from galley.trainer.driver import Trainer
 
 
@@ -14,20 +15,18 @@ class BuiltinSampler(Sampler):
     """Samples from the trainer's own model where that is whole, else from a copy on each rank."""
 
     def __init__(self, workers: WorkerGroup, policy: Trainer, cache_gib: float) -> None:
-        self.shares_weights = not workers.distributed
+        self.takes_turns = workers.distributed
         self._replicas = None
-        if not self.shares_weights:
+        if self.takes_turns:
             self._replicas = Remote(workers, "replica", partial(Replica, policy.role))
-        holder = policy.role if self.shares_weights else "replica"
+        holder = "replica" if self.takes_turns else policy.role
         prefill_tokens = policy.spec.settings.tokens_per_microbatch
         make = partial(_make_engine, holder, int(cache_gib * 2**30), prefill_tokens)
         self._engines = Remote(workers, "sampler", make)
         self._ranks, self._version = workers.size, 0
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[Trajectory]:
-        numbered = list(enumerate(requests))
-        shares = (dict(numbered[rank :: self._ranks]) for rank in range(self._ranks))
-        orders = [Order(share, sampling, self._version) for share in shares]
+        orders = orders_for(self._ranks, requests, sampling, self._version)
         return self._engines.scatter(Engine.generate, orders)
 
     def load_weights(self, version: int) -> None:
@@ -39,7 +38,7 @@ class BuiltinSampler(Sampler):
         if self._replicas:
             self._replicas.call(Replica.sleep)
 
-    def wake(self) -> None:
+    def wake_weights(self) -> None:
         if self._replicas:
             self._replicas.call(Replica.wake)
 

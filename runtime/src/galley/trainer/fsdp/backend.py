@@ -7,16 +7,16 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
-from galley.cluster.group import Worker
+from galley.cluster.worker import Worker
 from galley.model.causal import CausalModel
 from galley.packing.collectives import summed
+from galley.plan.parameter_groups import treatments
 from galley.trainer.backend import Backend, Part, Stream, TrainerSpec
 from galley.trainer.fsdp.checkpoint import load_shards, save_shards
 from galley.trainer.fsdp.optimizer import MasterOptimizer
 from galley.trainer.fsdp.precision import lower_precision, refresh_from_masters
 from galley.trainer.fsdp.sharding import context_group, gather_whole, local, own_rows, shard_model
 from galley.trainer.microbatch import Microbatch, MicrobatchResult
-from galley.trainer.parameter_groups import treatments
 from galley.trainer.shard import Groups, Shard
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from galley.plan.parameter_groups import Treatment
 from galley.recipe.schema import Optimizer
-from galley.trainer.parameter_groups import Treatment
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 

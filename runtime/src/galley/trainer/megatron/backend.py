@@ -10,9 +10,10 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from galley.cluster.group import Worker
+from galley.cluster.worker import Worker
 from galley.model.causal import CausalModel
 from galley.packing.collectives import Group
+from galley.plan.parameter_groups import treatments
 from galley.recipe.schema import Trainer
 from galley.trainer.backend import Backend, Part, Stream, TrainerSpec
 from galley.trainer.megatron import checkpoint
@@ -21,7 +22,6 @@ from galley.trainer.megatron.model import build_stages, transformer_config
 from galley.trainer.megatron.optimizer import ShardedOptimizer
 from galley.trainer.megatron.weights import StageWeights
 from galley.trainer.microbatch import Microbatch, MicrobatchResult
-from galley.trainer.parameter_groups import treatments
 from galley.trainer.shard import Groups, Shard
 
 

@@ -17,10 +17,10 @@ from torch import Tensor
 
 from galley.errors import InputError
 from galley.packing.collectives import summed
+from galley.plan.parameter_groups import Treatment
 from galley.recipe.schema import Optimizer
 from galley.trainer.megatron.model import Stage
 from galley.trainer.megatron.weights import Binding
-from galley.trainer.parameter_groups import Treatment
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 

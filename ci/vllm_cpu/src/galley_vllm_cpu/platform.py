@@ -1,0 +1,32 @@
+"""The platform that vLLM finds through this package's entry point."""
+
+import os
+from typing import Any
+
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import CpuArchEnum
+
+
+class PlainTorchPlatform(CpuPlatform):
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel's are for GPUs."""
+
+    @classmethod
+    def get_cpu_architecture(cls) -> CpuArchEnum:
+        return CpuArchEnum.OTHER  # each known one has compiled kernels that vLLM would call
+
+    def is_sleep_mode_available(self) -> bool:
+        return True
+
+    def is_cumem_allocator_available(self) -> bool:
+        return True
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        vllm_config.parallel_config.worker_cls = "galley_vllm_cpu.worker.PlainTorchWorker"
+        vllm_config.compilation_config.custom_ops = ["none"]
+        os.environ["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
+        super().check_and_update_config(vllm_config)
+        # vLLM's import takes longer than a test, and its workers need not repeat it.
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"

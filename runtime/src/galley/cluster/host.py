@@ -1,0 +1,104 @@
+"""The processes of one node. The local launcher holds a Host; under Ray, each node's actor does."""
+
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, wait
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from galley.cluster.serve import Kind, Launch, serve
+from galley.cluster.worker import Rendezvous
+from galley.environment import environment
+from galley.plan.placement import Slot
+from galley.platform import Network, Platform
+
+SHUTDOWN_SECONDS = 10.0
+
+
+class Event(NamedTuple):
+    slot: Slot
+    kind: Kind
+    content: bytes
+
+
+class Host:
+    def __init__(self, launch: Launch, node: int, rendezvous: Rendezvous, network: Network) -> None:
+        self._lines: dict[Slot, Connection] = {}
+        self._processes: dict[Slot, Any] = {}
+        self._dead: set[Slot] = set()
+        for slot in (slot for slot in launch.slots if slot.node == node):
+            method = launch.platform.start_method if slot.role == "rank" else "spawn"
+            context: Any = multiprocessing.get_context(method)
+            context.set_forkserver_preload([serve.__module__, *launch.preload])
+            self._lines[slot], theirs = context.Pipe()
+            variables = _variables(launch.platform, slot, network)
+            process = context.Process(
+                target=serve, args=(theirs, launch, slot, rendezvous, variables)
+            )
+            with environment(variables), _main_hidden():
+                process.start()
+            self._processes[slot] = process
+            theirs.close()
+
+    def send(self, tasks: Mapping[Slot, bytes]) -> None:
+        for slot, task in tasks.items():
+            with suppress(OSError):  # `poll` reports the death
+                self._lines[slot].send_bytes(task)
+
+    def poll(self, seconds: float) -> list[Event]:
+        """What has come, after waiting that long for the first. Idle processes are watched too."""
+        alive = [slot for slot in self._processes if slot not in self._dead]
+        # A process's children may hold its line open after it has died.
+        watched = [w for s in alive for w in (self._lines[s], self._processes[s].sentinel)]
+        wait(watched, seconds)
+        return [event for slot in alive for event in self._drain(slot)]
+
+    def close(self, *, idle: bool = False) -> None:
+        """Idle replicas get time to give back their shared memory."""
+        for line in self._lines.values():
+            line.close()
+        processes, self._processes = self._processes, {}
+        for slot, process in processes.items():
+            if idle and slot.role == "replica":
+                process.join(SHUTDOWN_SECONDS)
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.kill()  # it may not lead its group yet
+        for process in processes.values():
+            process.join()
+
+    def _drain(self, slot: Slot) -> Iterator[Event]:
+        line, process = self._lines[slot], self._processes[slot]
+        try:
+            while line.poll():
+                message = line.recv_bytes()
+                yield Event(slot, Kind(message[0]), message[1:])
+        except (EOFError, OSError):
+            process.join(SHUTDOWN_SECONDS)
+        if (code := process.exitcode) is not None:
+            self._dead.add(slot)
+            cause = f"signal {signal.Signals(-code).name}" if code < 0 else f"exit status {code}"
+            yield Event(slot, Kind.DIED, f"with {cause}".encode())
+
+
+def _variables(platform: Platform, slot: Slot, network: Network) -> dict[str, str]:
+    """The user's own settings come before the platform's defaults."""
+    defaults = platform.worker_environment(network)
+    variables = {name: os.environ.get(name, value) for name, value in defaults.items()}
+    if slot.role == "replica":
+        variables |= platform.replica_environment(slot.devices)
+    return variables
+
+
+@contextmanager
+def _main_hidden() -> Iterator[None]:
+    """Or multiprocessing would run the user's script again in each process."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main

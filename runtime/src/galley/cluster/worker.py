@@ -1,0 +1,58 @@
+"""What one process of a job knows, and how it finds the others."""
+
+import socket
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
+
+from galley.platform import Platform
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """A file on one host; across hosts, a server."""
+
+    location: str
+    port: int | None
+    patience: timedelta
+
+    def store(self, purpose: str) -> Store:
+        store: Store
+        if self.port is None:
+            store = FileStore(self.location, -1)
+            store.set_timeout(self.patience)
+        else:
+            store = TCPStore(self.location, self.port, timeout=self.patience)
+        return PrefixStore(purpose, store)
+
+
+def serve_rendezvous(address: str) -> TCPStore:
+    """Given a socket, since by itself the store would listen on every interface."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
+    port = listener.getsockname()[1]
+    return TCPStore(
+        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
+@dataclass
+class Worker:
+    rank: int
+    """Among the trainer's ranks, or among the replicas."""
+    platform: Platform
+    device: torch.device
+    distributed: bool
+    """Whether torch.distributed joins this rank to its group."""
+    rendezvous: Rendezvous | None = None
+    residents: dict[str, Any] = field(default_factory=dict)
+
+    def peak_memory(self) -> int:
+        return self.platform.peak_memory_bytes()
+
+
+Task = Callable[[Worker], Iterable[Any]]

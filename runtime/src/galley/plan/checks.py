@@ -1,0 +1,40 @@
+"""What a model's config alone can refuse of a recipe, before its weights are fetched."""
+
+from galley.errors import InputError
+from galley.family import Config, expert_count
+from galley.family.discovery import family_serving
+from galley.family.shrink import shrink
+from galley.family.tensors import text_config
+from galley.plan.layout import check_layout
+from galley.plan.parameter_groups import treatments
+from galley.plan.placement import Placement
+from galley.recipe import Recipe
+
+
+def check_recipe(recipe: Recipe, full_config: Config) -> None:
+    family, config = family_serving(full_config, recipe.model.path), text_config(full_config)
+    try:
+        if trim := recipe.model.trim:
+            division = recipe.division
+            config = shrink(
+                family, config, layers=trim.layers, params=trim.params, division=division
+            )
+        _check_text_model(recipe, config)
+        treatments(recipe.optimizer, family.tensors(config))
+    except KeyError as key:
+        raise InputError(f"The config.json of {recipe.model.path} lacks the key {key}.") from None
+
+
+def _check_text_model(recipe: Recipe, config: Config) -> None:
+    check_layout(Placement.of(recipe), recipe.trainer, config)
+    if recipe.model.router_aux_loss_coef and not expert_count(config):
+        raise InputError(
+            f"model.router_aux_loss_coef has no effect: {recipe.model.path} has no experts."
+        )
+    prompt, response = recipe.data.max_prompt_tokens, recipe.longest_response
+    context = config.get("max_position_embeddings")
+    if context and prompt + response > context:
+        raise InputError(
+            f"data.max_prompt_tokens + the longest response = {prompt} + {response} is more than "
+            f"the {context} positions that {recipe.model.path} has. Lower one of them."
+        )

@@ -1,0 +1,76 @@
+"""Which process sits on which devices of which node."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from galley.recipe import schema
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One process: a trainer's rank, or a vLLM replica, which starts its own TP workers."""
+
+    role: Literal["rank", "replica"]
+    number: int
+    node: int
+    devices: range
+    """Among the node's own."""
+
+    def __str__(self) -> str:
+        return f"{'rank' if self.role == 'rank' else 'vLLM replica'} {self.number}"
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Ranks fill the nodes in order. Under `split`, the sampler has the last devices."""
+
+    cluster: schema.Cluster
+    rollout: schema.Rollout
+
+    @classmethod
+    def of(cls, recipe: schema.Recipe) -> Self:
+        return cls(recipe.cluster, recipe.rollout)
+
+    @property
+    def is_split(self) -> bool:
+        return self.rollout.placement == "split"
+
+    @property
+    def sampler_devices(self) -> int:
+        total = self.cluster.devices
+        return (self.rollout.devices or total // 2) if self.is_split else total
+
+    @property
+    def trainer_devices(self) -> int:
+        return self.cluster.devices - self.is_split * self.sampler_devices
+
+    @property
+    def ranks(self) -> list[Slot]:
+        return [self._slot("rank", rank, rank, 1) for rank in range(self.trainer_devices)]
+
+    @property
+    def replicas(self) -> list[Slot]:
+        if self.rollout.engine != "vllm":
+            return []
+        total, tp = self.cluster.devices, self.rollout.tp
+        firsts = range(total - self.sampler_devices, total, tp)
+        return [self._slot("replica", number, first, tp) for number, first in enumerate(firsts)]
+
+    def problems(self, trainer_tp: int) -> Iterator[str]:
+        per_node, tp = self.cluster.devices_per_node, self.rollout.tp
+        if self.is_split and not 0 < self.sampler_devices < self.cluster.devices:
+            yield (
+                f"rollout.placement=split gives the sampler {self.sampler_devices} of "
+                f"{self.cluster.devices} devices, and sampler and trainer each need some"
+            )
+        elif self.sampler_devices % tp:
+            yield f"rollout.tp {tp} does not divide the sampler's {self.sampler_devices} devices"
+        elif any(slot.devices.stop > per_node for slot in self.replicas):
+            yield f"a replica of rollout.tp {tp} would span nodes of {per_node} devices"
+        if self.trainer_devices > per_node and per_node % trainer_tp:
+            yield f"a group of trainer.tp {trainer_tp} would span nodes of {per_node} devices"
+
+    def _slot(self, role: Literal["rank", "replica"], number: int, first: int, count: int) -> Slot:
+        node, device = divmod(first, self.cluster.devices_per_node)
+        return Slot(role, number, node, range(device, device + count))

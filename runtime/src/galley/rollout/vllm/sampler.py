@@ -1,0 +1,97 @@
+"""The driver's side of the vLLM sampler. Of the weights, it sees only names and checksums."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from galley.cluster.group import Remote, WorkerGroup
+from galley.cluster.worker import Task
+from galley.plan.placement import Slot
+from galley.recipe import Recipe
+from galley.rollout.sampler import Request, Sampler, Sampling, Trajectory, orders_for
+from galley.rollout.vllm.replica import Parcel, Replica
+from galley.rollout.vllm.sender import Sender
+from galley.trainer.driver import Trainer
+
+BUCKET_BYTES = 2**29
+# vLLM lays a vision tower out even to skip it, and would have its heads divide by TP.
+TEXT_ONLY = {"language_model_only": True, "mm_encoder_tp_mode": "data"}
+
+
+class VllmSampler(Sampler):
+    def __init__(self, workers: WorkerGroup, policy: Trainer, recipe: Recipe) -> None:
+        self.takes_turns = recipe.rollout.placement == "colocated"
+        self._fleet, self._tp, source = workers.fleet, recipe.rollout.tp, policy.spec.source
+        self._names = [p.stored_name for name in source.tensors for p in source.pieces(name)]
+        self._version: int | None = None
+        group = WorkerGroup(workers.fleet, "replica")
+        arguments = _engine_arguments(recipe, policy) | workers.platform.vllm_arguments()
+        self._replicas = Remote(group, "sampler", partial(Replica, arguments))
+        self._senders = Remote(workers, "sync", partial(Sender, policy.role))
+        if self.takes_turns:
+            self._replicas.call(Replica.connect, None)
+        else:
+            members = 1 + group.size * self._tp
+            self._together(
+                self._senders.tasks(Sender.connect, [members])
+                | self._replicas.tasks(Replica.connect, [members] * group.size)
+            )
+        self.sleep()
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[Trajectory]:
+        assert self._version is not None, "vLLM starts without weights"
+        orders = orders_for(self._replicas.workers.size, requests, sampling, self._version)
+        return self._replicas.scatter(Replica.generate, orders)
+
+    def load_weights(self, version: int) -> None:
+        if version == self._version:
+            return
+        self._replicas.call(Replica.begin_sync)
+        self._senders.call(Sender.begin, BUCKET_BYTES)
+        while manifest := (filled := self._senders.call(Sender.fill, self.takes_turns))[0][0]:
+            handles = [handle for _, handle in filled if handle]  # rank n is on device n
+            parcels = [
+                Parcel(manifest, handles[number * self._tp :][: self._tp])
+                for number in range(self._replicas.workers.size)
+            ]
+            sending = self._senders.tasks(Sender.broadcast, [] if self.takes_turns else [None])
+            self._together(sending | self._replicas.tasks(Replica.receive, parcels))
+        self._replicas.call(Replica.finish_sync, self._names)
+        self._version = version
+
+    def sleep(self) -> None:
+        if self.takes_turns:
+            self._replicas.call(Replica.sleep)
+            self._version = None
+
+    def wake_weights(self) -> None:
+        if self.takes_turns:
+            self._replicas.call(Replica.wake, "weights")
+
+    def wake_cache(self) -> None:
+        if self.takes_turns:
+            self._replicas.call(Replica.wake, "kv_cache")
+
+    def _together(self, tasks: Mapping[Slot, Task]) -> None:
+        deque(self._fleet.run("the weight sync", tasks), maxlen=0)
+
+
+def _engine_arguments(recipe: Recipe, policy: Trainer) -> dict[str, Any]:
+    rollout, source = recipe.rollout, policy.spec.source
+    return {
+        "model": str(source.folder),
+        "load_format": "dummy",  # the first sync fills it
+        "dtype": str(policy.dtype).removeprefix("torch."),
+        "tensor_parallel_size": rollout.tp,
+        "distributed_executor_backend": "mp" if rollout.tp > 1 else "uni",
+        "gpu_memory_utilization": rollout.memory_fraction,
+        "enforce_eager": rollout.eager,
+        "enable_sleep_mode": rollout.placement == "colocated",
+        "max_model_len": recipe.data.max_prompt_tokens + rollout.max_new_tokens,
+        "logprobs_mode": "processed_logprobs",  # the default ignores the temperature
+        "generation_config": "vllm",  # not the checkpoint's own sampling settings
+        "skip_tokenizer_init": True,
+        **(TEXT_ONLY if "vision_config" in source.config else {}),
+        **rollout.vllm_arguments,
+    }

@@ -1,0 +1,39 @@
+"""An sbatch script that starts Ray on its allocation and trains."""
+
+import json
+import shlex
+from importlib.resources import files
+from string import Template
+
+from galley.hardware import Hardware
+from galley.submit.bundle import RECIPE_FILE, Bundle
+
+
+class _Script(Template):
+    delimiter = "@"  # the shell has the dollar
+
+
+def sbatch_script(job: Bundle, hardware: Hardware, resource: str | None, minutes: int) -> str:
+    job.check_fits(hardware)
+    cluster = job.recipe.cluster
+    devices = cluster.devices_per_node
+    custom = f"--resources={json.dumps({hardware.ray_resource: devices})}"
+    return _Script(files(__package__).joinpath("job.sbatch").read_text()).substitute(
+        name=job.name,
+        nodes=cluster.nodes,
+        gres=shlex.quote(f"{resource or hardware.slurm_resource}:{devices}"),
+        minutes=minutes,
+        platform=hardware.platform,
+        devices=shlex.quote(f"--num-gpus={devices}" if hardware.ray_resource == "GPU" else custom),
+        files="\n".join(_writing(path, text) for path, text in job.files.items()),
+        recipe=RECIPE_FILE,
+    )
+
+
+def _writing(path: str, text: str) -> str:
+    """A here-document with a quoted marker, in which the shell expands nothing."""
+    marker = "END"
+    while marker in text:
+        marker += "_"
+    body = text.removesuffix("\n")
+    return f"write {shlex.quote(path)} <<'{marker}'\n{body}\n{marker}"

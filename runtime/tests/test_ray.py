@@ -1,0 +1,205 @@
+"""The ray launcher and `galley submit`, on real Ray."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+
+from galley.cluster.group import WorkerGroup
+from galley.errors import InputError, RunError
+from galley.model.source import SourceModel
+from galley.plan.placement import Placement
+from galley.recipe import schema
+from galley.run.journal import read_journal
+from galley.trainer.workers import start_workers
+from support import faults
+from support.ray_cluster import kill_tree, ray_cluster, two_hosts, wait_for
+from support.runs import SMALL, cli, train, without_timing
+
+pytestmark = pytest.mark.ray
+
+TWO_NODES = ["cluster.launcher=ray", "cluster.nodes=2"]
+
+
+@pytest.fixture(scope="module")
+def nodes():
+    with ray_cluster("--num-cpus=2", "--num-cpus=2", dashboard=True) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def attached(nodes, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", nodes.address)
+    yield nodes
+    wait_for(lambda: not nodes.job_processes(), 60)
+
+
+def on_ray(checkpoint, rollout=None, run_folder=None, **cluster):
+    placement = Placement(schema.Cluster(launcher="ray", **cluster), rollout or schema.Rollout())
+    source = SourceModel.open(str(checkpoint))
+    return closing(start_workers(placement, schema.Trainer(), source, run_folder=run_folder))
+
+
+def test_a_submitted_job_trains_on_both_nodes_and_leaves_nothing(nodes, tmp_path):
+    assert "(ranks 0-0), 127.0.0.1 (ranks 1-1) (fsdp DP2)" in submit_ppo(nodes, tmp_path)
+
+
+@pytest.mark.full
+@pytest.mark.skipif(os.geteuid() or not shutil.which("ip"), reason="makes network namespaces")
+def test_a_job_spans_two_network_namespaces(tmp_path):
+    with (
+        two_hosts() as hosts,
+        ray_cluster("--num-cpus=1", "--num-cpus=1", dashboard=True, hosts=hosts) as nodes,
+    ):
+        output = submit_ppo(nodes, tmp_path, hosts[0][1])
+    assert "192.0.2.1 (ranks 0-0), 192.0.2.2 (ranks 1-1)" in output
+
+
+def submit_ppo(nodes, tmp_path, prefix=()):
+    (tmp_path / "letters.py").write_text("def count(text):\n    return sum(map(ord, text)) % 7\n")
+    (tmp_path / "mine.py").write_text(
+        "from letters import count\n\ndef reward(response, row):\n    return count(response)\n"
+    )
+    keys = [*SMALL, "reward.function=mine.py:reward", "cluster.nodes=2", "run.dir=run"]
+    command = [*prefix, sys.executable, "-m", "galley", "submit", "qwen3/tiny-ppo", *keys]
+    command += ["algorithm.critic_warmup_steps=0", f"--address={nodes.dashboard}"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as submitter:
+        output = ""
+        while "Training" not in output:
+            line = submitter.stdout.readline()
+            assert line, output
+            output += line
+            (tmp_path / "mine.py").unlink(missing_ok=True)  # the job has its own copy
+        busy = [psutil.Process(node.pid).children(recursive=True) for node in nodes.nodes]
+        lines = [[" ".join(process.cmdline()) for process in under] for under in busy]
+        output += submitter.stdout.read()
+    assert submitter.returncode == 0, output
+    assert all(any("galley.cluster" in line for line in node) for node in lines)
+    assert re.search(r"ppo-qwen3-\S+-2n1d-fsdp-\S+ succeeded", output)
+    last = read_journal(tmp_path / "run/metrics.jsonl")[-1]
+    assert last["step"] == 3
+    assert min(last["train/grad_norm"], last["critic/grad_norm"]) > 0
+    wait_for(lambda: not nodes.job_processes(), 60)
+    return output
+
+
+@pytest.mark.full
+def test_submit_resumes_and_returns_the_jobs_status(nodes, tmp_path):
+    command = ["submit", "qwen3/tiny", *SMALL, f"--address={nodes.dashboard}", "run.dir=run"]
+    assert cli(*command, "run.steps=1", cwd=tmp_path).returncode == 0
+    assert "Resuming after step 1" in cli(*command, cwd=tmp_path).stdout
+    refused = cli(*command, "run.seed=5", cwd=tmp_path)
+    assert refused.returncode == 2
+    assert "a different recipe" in refused.stdout
+
+
+@pytest.mark.full
+def test_two_nodes_give_the_metrics_of_local_ranks(attached, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    layout = ["trainer.backend=megatron", "trainer.tp=2", "trainer.pp=2"]
+    local = train(tmp_path / "local", *layout, "cluster.devices_per_node=4")
+    spread = train(tmp_path / "ray", *layout, *TWO_NODES, "cluster.devices_per_node=2")
+    assert without_timing(spread.metrics) == without_timing(local.metrics)
+
+
+@pytest.mark.full
+def test_a_private_cluster_gives_the_same_metrics_and_stays_on_loopback(
+    checkpoint, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    local = train(tmp_path / "local", "cluster.devices_per_node=2")
+    before = set(psutil.Process().children(recursive=True))
+    private = train(tmp_path / "ray", "cluster.devices_per_node=2", "cluster.launcher=ray")
+    assert without_timing(private.metrics) == without_timing(local.metrics)
+    with on_ray(checkpoint, devices_per_node=2) as workers:
+        assert workers.call("asking", faults.home) == [os.environ["HOME"]] * 2
+        started = set(psutil.Process().children(recursive=True)) - before
+        hosts = {c.laddr.ip for p in started if p.is_running() for c in p.net_connections()}
+    assert hosts <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    assert hosts
+    wait_for(lambda: all(not p.is_running() or p.status() == "zombie" for p in started), 60)
+
+
+def test_a_small_cluster_is_reported_with_what_it_has(attached, checkpoint):
+    expected = r"Needed: 3 x 2 CPU .* There: 2 at 127.0.0.1, 2 at 127.0.0.1; 4 free"
+    with pytest.raises(InputError, match=expected):
+        on_ray(checkpoint, nodes=3, devices_per_node=2, wait_minutes=0.02)
+
+
+@pytest.mark.full
+def test_a_folder_that_the_nodes_do_not_share_is_refused(
+    attached, checkpoint, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    unshared = Path("/proc/self/cwd")  # another folder for each process
+    monkeypatch.setattr(Path, "resolve", lambda path: path)
+    with pytest.raises(InputError, match=r"all nodes share(?s:.*)127.0.0.1 does not see /proc"):
+        on_ray(checkpoint, run_folder=unshared, nodes=2)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("launcher", ["local", "ray"])
+def test_a_killed_rank_ends_the_run_and_the_same_command_resumes(attached, launcher, tmp_path):
+    shape = TWO_NODES if launcher == "ray" else ["cluster.devices_per_node=2"]
+    keys = ["train", "qwen3/tiny", *SMALL, *shape, "run.steps=30", "checkpoint.every=2"]
+    command = [sys.executable, "-m", "galley", *keys, f"run.dir={tmp_path / 'run'}"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as driver:
+        wait_for(lambda: list(tmp_path.glob("run/checkpoints/step-*[0-9]")))
+        under = psutil.Process(attached.nodes[1].pid if launcher == "ray" else driver.pid)
+        forks = [
+            p for p in under.children(recursive=True) if "galley.cluster" in " ".join(p.cmdline())
+        ]
+        next(process for process in forks if not process.children()).kill()
+        _, errors = driver.communicate(timeout=60)
+    assert driver.returncode == 1
+    assert re.search(r"Rank [01] died during \S.*, with signal SIGKILL", errors), errors
+    assert "Resuming after step" in subprocess.check_output(command, text=True)
+    steps = [line["step"] for line in read_journal(tmp_path / "run/metrics.jsonl")]
+    assert steps == list(range(31))
+
+
+@pytest.mark.full
+def test_ranks_are_stable_and_a_lost_node_is_named(checkpoint, monkeypatch):
+    with ray_cluster("--num-cpus=0", "--num-cpus=2", "--num-cpus=2") as cluster:
+        monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+
+        def homes(workers):
+            parents = [psutil.Process(p).parents() for p in workers.call("?", faults.process_id)]
+            pids = [node.pid for node in cluster.nodes]
+            return [next(pids.index(p.pid) for p in chain if p.pid in pids) for chain in parents]
+
+        with on_ray(checkpoint, nodes=2, devices_per_node=2) as workers:
+            first = homes(workers)
+        assert first in ([1, 1, 2, 2], [2, 2, 1, 1])
+        with on_ray(checkpoint, nodes=2, devices_per_node=2) as workers:
+            assert homes(workers) == first
+            kill_tree(cluster.nodes[first[-1]].pid)
+            workers.fleet.timeout_seconds = 60
+            with pytest.raises(
+                RunError, match="Rank 2, rank 3 died during sampling, when the node"
+            ):
+                workers.call("sampling", faults.process_id)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("option", "platform", "variable"), [("--num-gpus=6", "cuda", "CUDA_VISIBLE_DEVICES")]
+)
+def test_declared_devices_choose_the_platform_and_go_to_the_replicas(
+    option, platform, variable, checkpoint, monkeypatch
+):
+    rollout = schema.Rollout(engine="vllm", placement="split", tp=2, devices=4)
+    monkeypatch.delenv("GALLEY_PLATFORM")
+    with ray_cluster(f"--num-cpus=0 {option}") as cluster:
+        monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+        with on_ray(checkpoint, rollout, devices_per_node=6) as workers:
+            assert workers.platform.name == platform
+            seen = WorkerGroup(workers.fleet, "replica").call("asking", faults.variables)
+    assert [variables[variable] for variables in seen] == ["2,3", "4,5"]

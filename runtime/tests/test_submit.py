@@ -1,0 +1,191 @@
+"""Placement, and what `galley submit` writes for schedulers."""
+
+import json
+import os
+import shlex
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from ruamel.yaml import YAML
+
+import galley
+from galley.errors import InputError
+from galley.family.discovery import published_config
+from galley.hardware import HARDWARE
+from galley.plan.checks import check_recipe
+from galley.plan.placement import Placement
+from galley.recipe.identity import differences
+from galley.rollout.vllm.buckets import in_buckets
+from galley.submit.bundle import bundle
+from galley.submit.slurm import sbatch_script
+from support.runs import cli, train
+
+HOSTILE = "$(touch hit) `touch hit` ${HOME} '\"\nEND\nEND_\n#SBATCH --nodes=9\n---\n@name é"
+VLLM = ["rollout.engine=vllm", "cluster.launcher=ray", "cluster.nodes=2"]
+
+
+@pytest.fixture
+def recipe_file(tmp_path):
+    (tmp_path / "tools").mkdir()
+    (tmp_path / "tools/__init__.py").write_text("import deeper\n")
+    (tmp_path / "deeper.py").write_text(f"TEXT = '''{HOSTILE}'''\n")
+    (tmp_path / "unrelated.py").write_text("PASSWORD = 'private'\n")
+    (tmp_path / "mine.py").write_text("import os, tools\ndef score(response, row):\n  return 1\n")
+    content = {
+        "extends": "qwen3/tiny-ppo",
+        "data": {"system_prompt": HOSTILE},
+        "reward": {"function": "mine.py:score"},
+        "cluster": {"nodes": 2, "devices_per_node": 4},
+    }
+    (tmp_path / "ppo-2n4d.yaml").write_text(json.dumps(content))
+    return tmp_path / "ppo-2n4d.yaml"
+
+
+def assert_unpacked(folder, recipe_file):
+    sent = galley.load_recipe(folder / "recipe.yaml")
+    assert not differences(galley.load_recipe(recipe_file), sent)
+    assert (sent.data.system_prompt, sent.cluster.launcher) == (HOSTILE, "ray")
+    code = Path(sent.reward.function.partition(":")[0]).parent
+    assert code.is_relative_to(folder)
+    names = {str(file.relative_to(code)) for file in code.rglob("*.py")}
+    assert names == {"mine.py", "deeper.py", "tools/__init__.py"}
+    assert all((code / n).read_text() == (recipe_file.parent / n).read_text() for n in names)
+    return sent
+
+
+@pytest.mark.parametrize(
+    ("hardware", "resource", "declared"),
+    [
+        ("h100", "nvidia.com/gpu", "--num-gpus=4"),
+        ("ascend-a3", "huawei.com/Ascend910", '--resources={"NPU": 4}'),
+    ],
+)
+def test_a_ray_job_carries_the_recipe_as_data(
+    hardware, resource, declared, recipe_file, monkeypatch
+):
+    monkeypatch.setenv("HF_TOKEN", "hf_private")
+    text = cli("submit", recipe_file, "--kuberay", f"--hardware={hardware}", "--secret=keys").stdout
+    assert "private" not in text
+    config_map, job = YAML(typ="safe").load_all(text)
+    cluster, folder = job["spec"]["rayClusterSpec"], recipe_file.parent / "pod"
+    assert cluster["workerGroupSpecs"][0]["replicas"] == 1
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        pod = group["template"]["spec"]
+        assert pod["containers"][0]["resources"]["limits"][resource] == 4
+        assert pod["containers"][0]["envFrom"][0]["secretRef"]["name"] == "keys"
+        ((option, value),) = group["rayStartParams"].items()
+        assert shlex.split(f"--{option}={value}") == [declared]
+    for item in next(v["configMap"]["items"] for v in pod["volumes"] if "configMap" in v):
+        (folder / item["path"]).parent.mkdir(parents=True, exist_ok=True)
+        (folder / item["path"]).write_text(config_map["data"][item["key"]])
+    assert assert_unpacked(folder, recipe_file).run.dir == "/shared/runs/ppo-2n4d"
+
+
+def test_the_name_follows_the_shape(recipe_file):
+    wider = bundle(galley.load_recipe(recipe_file, ["cluster.devices_per_node=8"]), Path("/x"))
+    script = sbatch_script(wider, HARDWARE["ascend-a2"], None, 5)
+    assert "--job-name=ppo-qwen3-0-6b-2n8d-fsdp-" in script
+    assert "--gres=npu:8" in script
+    assert "2n4d" not in script
+
+
+def test_the_sbatch_script_is_clean_and_expands_nothing(recipe_file, tmp_path):
+    script, programs = tmp_path / "job.sbatch", tmp_path / "bin"
+    script.write_text(cli("submit", recipe_file, "--slurm", cwd=tmp_path).stdout)
+    subprocess.run([Path(sys.executable).with_name("shellcheck"), script], check=True)
+    programs.mkdir()
+    for name, body in {
+        "scontrol": "echo first; echo second",
+        "getent": "true",
+        "hostname": "echo 127.0.0.1",
+        "sleep": "true",
+        "srun": 'echo "$*" >> steps',
+        "python": 'cp -r "$(dirname "$4")" unpacked; /bin/sleep 1; exit 3',
+    }.items():
+        (programs / name).write_text(f"#!/bin/sh\n{body}\n")
+        (programs / name).chmod(0o755)
+    with socket.create_server(("127.0.0.1", 0)) as head:
+        port = head.getsockname()[1]
+        script.write_text(script.read_text().replace("6400 + ", f"{port} + "))
+        slurm = {"SLURM_JOB_NODELIST": "x", "SLURM_JOB_ID": "0", "SLURM_CPUS_ON_NODE": "2"}
+        variables = os.environ | slurm | {"PATH": f"{programs}:{os.environ['PATH']}"}
+        assert subprocess.run(["bash", script], cwd=tmp_path, env=variables).returncode == 3
+    assert not list(tmp_path.rglob("hit"))
+    assert_unpacked(tmp_path / "unpacked", recipe_file)
+    first, second = sorted((tmp_path / "steps").read_text().splitlines())
+    assert "--nodelist=first" in first
+    assert "--head" in first
+    assert second.endswith(f"second ray start --block --num-gpus=4 --address=127.0.0.1:{port}")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("--kuberay --slurm", "Choose one"),
+        ("--slurm --image=x", "--image has no effect without --kuberay"),
+        ("--kuberay --hardware=ascend-a4", "Did you mean"),
+        ("--kuberay --hardware=ascend-a2 cluster.devices_per_node=16", "such a node has 8"),
+        ("--kuberay run.dir=/tmp/x", "would vanish"),
+        ("--slurm trainer.cp=2", "cannot work"),
+        ("--slurm reward.function=absent.py:f", "absent.py cannot be read"),
+    ],
+)
+def test_bad_submissions_are_refused(arguments, expected):
+    result = cli("submit", "qwen3/tiny", *arguments.split())
+    assert (result.returncode, result.stdout) == (2, "")
+    assert expected in result.stderr
+
+
+def test_a_split_sampler_has_the_last_devices():
+    keys = ["cluster.devices_per_node=4", "rollout={placement: split, devices: 6, tp: 2}"]
+    placement = Placement.of(galley.load_recipe("qwen3/tiny", [*VLLM, *keys]))
+    assert [(s.node, *s.devices) for s in placement.ranks] == [(0, 0), (0, 1)]
+    assert [(s.node, *s.devices) for s in placement.replicas] == [(0, 2, 3), (1, 0, 1), (1, 2, 3)]
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ("cluster.devices_per_node=2 rollout.tp=4", "rollout.tp 4 would span nodes"),
+        ("cluster.devices_per_node=2 trainer.backend=megatron trainer.tp=4", "tp 4 would span"),
+        ("cluster.devices_per_node=3 rollout.tp=3", "rollout.tp: TP 3 does not divide"),
+        ("rollout.placement=split rollout.devices=2", "sampler and trainer each need some"),
+        ("rollout.devices=1", "without rollout.placement=split"),
+        ("rollout.cache_gib=1", "without rollout.engine=builtin"),
+        ("rollout.vllm_arguments.enforce_eager=true", "set rollout.eager"),
+    ],
+)
+def test_bad_placements_are_refused(keys, expected):
+    def check():
+        recipe = galley.load_recipe("qwen3/tiny", [*VLLM, "model.trim=null", *keys.split()])
+        check_recipe(recipe, published_config(recipe.model.path))
+
+    with pytest.raises(InputError, match=expected):
+        check()
+
+
+def test_several_nodes_need_a_running_cluster(tmp_path):
+    with pytest.raises(InputError, match="a running Ray cluster"):
+        train(tmp_path, "cluster.nodes=2", "cluster.launcher=ray")
+
+
+def test_buckets_keep_their_bound_and_show_damage():
+    sizes = {"a": 3, "b": 100, "c": 1000, "d": 7, "e": 7}
+    tensors = {name: torch.randn(size, 1) for name, size in sizes.items()}
+    tensors["b"] = tensors["b"].bfloat16()
+    buckets = list(in_buckets(tensors.items(), 1024))
+    assert ["".join(e.name for e in manifest.entries) for manifest, _ in buckets] == [
+        "ab",
+        "c",
+        "de",
+    ]
+    unpacked = dict(item for manifest, buffer in buckets for item in manifest.unpack(buffer))
+    torch.testing.assert_close(unpacked, tensors, rtol=0, atol=0)
+    manifest, buffer = buckets[2]
+    buffer[5] ^= 1
+    with pytest.raises(RuntimeError, match="from d to e were damaged"):
+        manifest.unpack(buffer)
