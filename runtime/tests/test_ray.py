@@ -190,7 +190,11 @@ def test_ranks_are_stable_and_a_lost_node_is_named(checkpoint, monkeypatch):
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("option", "platform", "variable"), [("--num-gpus=6", "cuda", "CUDA_VISIBLE_DEVICES")]
+    ("option", "platform", "variable"),
+    [
+        ("--num-gpus=6", "cuda", "CUDA_VISIBLE_DEVICES"),
+        ('--resources={"NPU":6}', "ascend", "ASCEND_RT_VISIBLE_DEVICES"),
+    ],
 )
 def test_declared_devices_choose_the_platform_and_go_to_the_replicas(
     option, platform, variable, checkpoint, monkeypatch

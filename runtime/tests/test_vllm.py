@@ -10,6 +10,7 @@ import pytest
 from galley.algorithms.base import POLICY
 from galley.cluster.group import WorkerGroup
 from galley.errors import InputError, RunError
+from galley.family import Quirk
 from galley.rollout.sampler import Request, Sampling
 from galley.rollout.vllm import sampler as vllm_sampler
 from galley.rollout.vllm.sampler import VllmSampler
@@ -130,6 +131,26 @@ def test_seeds_stops_settings_and_a_tensor_that_does_not_arrive(tmp_path):
         job.workers.call("planting", faults.withhold_a_tensor)
         with pytest.raises(RunError, match=r"left out 1: model.layers.1.self_attn.k_proj.weight"):
             sampler.load_weights(5)
+
+
+@full
+def test_quirks_reach_the_engine(tmp_path):
+    quirk = Quirk(
+        name="all",
+        platform="cpu",
+        reason="A test.",
+        vllm_arguments={"max_num_seqs": 9},
+        vllm_environment={"QUIRK": "set"},
+        after_vllm_wakes="support.faults:spoil_the_norm",
+    )
+    recipe = small_recipe(tmp_path, *HOT)
+    with open_job(recipe, tmp_path / "base") as job:
+        sampler = VllmSampler(job.workers, job.start_trainer(POLICY), recipe, [quirk])
+        replicas = WorkerGroup(job.workers.fleet, "replica")
+        sampler.wake_weights()
+        assert replicas.call("asking", faults.vllm_norm) == [[7]]
+        assert replicas.call("asking", faults.vllm_settings) == [(0.6, 9)]
+        assert replicas.call("asking", faults.variables)[0]["QUIRK"] == "set"
 
 
 @full

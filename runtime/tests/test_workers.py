@@ -26,6 +26,8 @@ def test_a_lost_rank_is_named_with_its_phase_and_nothing_stays(checkpoint, fault
     with pytest.raises(RunError, match=expected):
         workers.call("the update", fault)
     assert not any(map(psutil.pid_exists, processes))
+    with pytest.raises(RunError, match="ended in mid-task, before asking"):
+        workers.call("asking", faults.process_id)
 
 
 def test_a_late_rank_is_named(checkpoint):

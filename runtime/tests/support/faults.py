@@ -79,6 +79,14 @@ def vllm_processes(worker):
     return [process.pid for process in multiprocessing.active_children()]
 
 
+def spoil_the_norm(model):
+    model.model.norm.weight.data.fill_(7)
+
+
+def vllm_norm(worker):
+    return worker.residents["sampler"]._llm.apply_model(lambda m: float(m.model.norm.weight[0]))
+
+
 def vllm_settings(worker):
     config = worker.residents["sampler"]._llm.llm_engine.vllm_config
     return config.cache_config.gpu_memory_utilization, config.scheduler_config.max_num_seqs

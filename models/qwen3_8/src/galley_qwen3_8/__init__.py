@@ -4,6 +4,7 @@ from pathlib import Path
 
 from galley.family import ModelFamily
 from galley_qwen3_8.published import PUBLISHED
+from galley_qwen3_8.quirks import ascend, cuda
 from galley_qwen3_8.trimming import TRIMMING
 from galley_qwen3_8.weights import WEIGHTS, text_tensors, vision_tensors
 
@@ -18,6 +19,7 @@ FAMILY = ModelFamily(
     weights=WEIGHTS,
     # The config's eos is <|endoftext|>, which does not end a turn.
     stop_tokens=("<|im_end|>", "<|endoftext|>"),
+    quirks=(*ascend.QUIRKS, *cuda.QUIRKS),
     trimming=TRIMMING,
     recipes=Path(__file__).parent / "recipes",
     default_recipes=("tiny",),

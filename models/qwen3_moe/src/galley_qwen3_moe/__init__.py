@@ -4,6 +4,7 @@ from pathlib import Path
 
 from galley.family import ModelFamily, Trimming
 from galley_qwen3_moe.published import PUBLISHED
+from galley_qwen3_moe.quirks import ascend
 from galley_qwen3_moe.weights import WEIGHTS, tensors
 
 FAMILY = ModelFamily(
@@ -14,6 +15,7 @@ FAMILY = ModelFamily(
     layers={"Qwen3MoeSparseMoeBlock": "galley_qwen3_moe.layers:sparse_experts"},
     weights=WEIGHTS,
     stop_tokens=("<|im_end|>", "<|endoftext|>"),
+    quirks=ascend.QUIRKS,
     trimming=Trimming(
         widths={"hidden_size": 32, "moe_intermediate_size": 16, "head_dim": 8},
         ffn_width="moe_intermediate_size",

@@ -15,6 +15,7 @@ from galley.packing.batch import Sample
 from galley.packing.log_probs import Cutoff
 from galley.recipe import Recipe
 from galley.rewards.scorer import Scorer
+from galley.trainer.adaptation import Adaptation
 from galley.trainer.backend import TrainerSpec
 from galley.trainer.driver import Trainer
 
@@ -45,6 +46,7 @@ class Job:
     validation: list[Prompt]
     scorer: Scorer
     workers: WorkerGroup
+    adaptation: Adaptation
     reference_file: Path | None = None
     """Where the starting model's log-probabilities may be kept."""
     trained_model: SourceModel | None = None

@@ -81,7 +81,7 @@ def _start_sampler(job: Job, policy: Trainer) -> Sampler:
         for trainer in job.trainers.values():
             trainer.offload(*PARTS)
     if settings.engine == "vllm":
-        return VllmSampler(job.workers, policy, job.recipe)
+        return VllmSampler(job.workers, policy, job.recipe, job.adaptation.quirks)
     return BuiltinSampler(job.workers, policy, settings.cache_gib)
 
 

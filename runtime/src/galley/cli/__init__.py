@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from galley.cli import evaluate, export, recipes, submit, train, trim, verify
+from galley.cli import doctor, evaluate, export, recipes, submit, train, trim, verify
 from galley.errors import InputError, RunError
 
 BAD_INPUT = 2
@@ -18,6 +18,7 @@ app.command()(submit.submit)
 app.command("eval")(evaluate.evaluate)
 app.command()(export.export)
 app.command()(trim.trim)
+app.command()(doctor.doctor)
 app.add_typer(recipes.app, name="recipes")
 
 
@@ -29,6 +30,8 @@ def describe() -> None:
 def main() -> None:
     # transformers would advertise GPU kernels, and draw a bar for every model that it loads.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # A platform loads its torch extension itself, and so can say plainly why one does not load.
+    os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a sample answer may hold any character

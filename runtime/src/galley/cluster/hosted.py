@@ -36,6 +36,8 @@ class HostedFleet(Fleet):
     def _poll(self, seconds: float) -> list[Event]: ...
 
     def run(self, phase: str, tasks: Mapping[Slot, Task]) -> Iterator[tuple[Slot, Any]]:
+        if self._busy:
+            raise RunError(f"The workers ended in mid-task, before {phase}.")
         self._busy = set(tasks)
         try:
             self._send({slot: pickle.dumps(task) for slot, task in tasks.items()})

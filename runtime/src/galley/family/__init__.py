@@ -1,5 +1,6 @@
 """What a model family declares. Importing this package does not import torch."""
 
+from galley.family.quirk import Quirk
 from galley.family.record import ModelFamily, Trimming
 from galley.family.tensors import Config, TensorSpec, decoder_tensors, expert_count
 from galley.family.weight_map import WeightMap
@@ -7,6 +8,7 @@ from galley.family.weight_map import WeightMap
 __all__ = [
     "Config",
     "ModelFamily",
+    "Quirk",
     "TensorSpec",
     "Trimming",
     "WeightMap",

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from galley.family.quirk import Quirk
 from galley.family.tensors import Config, TensorSpec
 from galley.family.weight_map import WeightMap
 
@@ -45,6 +46,7 @@ class ModelFamily:
     weights: WeightMap = field(default_factory=WeightMap)
     stop_tokens: tuple[str, ...] = ()
     """Tokens that end an answer, besides those that the checkpoint's own files name."""
+    quirks: tuple[Quirk, ...] = ()
     trimming: Trimming
     recipes: Path
     default_recipes: tuple[str, ...]

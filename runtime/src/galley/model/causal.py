@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 from galley.errors import InputError
+from galley.family import expert_count
+from galley.model.fused import use_fused_kernels
 from galley.model.source import SourceModel
 from galley.packing.mixer import Mixer
 from galley.platform import Platform
@@ -60,8 +62,10 @@ def _family_forward(
 class CausalModel(nn.Module):
     """Built without storage: `materialize` allocates it, after any sharding."""
 
-    def __init__(self, source: SourceModel, platform: Platform) -> None:
+    def __init__(self, source: SourceModel, platform: Platform, dtype: torch.dtype) -> None:
+        """It will compute in `dtype`; its parameters start as float32."""
         super().__init__()
+        self.has_experts = bool(expert_count(source.text_config))
         AttentionInterface.register(ATTENTION, _attention)
         config = AutoConfig.from_pretrained(
             source.folder, trust_remote_code=False
@@ -90,6 +94,7 @@ class CausalModel(nn.Module):
                 f"The config in {source.folder} asks for {unknown[0]}, which the family "
                 f"{source.family.name} does not support."
             )
+        use_fused_kernels(self, source, platform, dtype)
 
     def cast_parameters(self, dtype: torch.dtype) -> None:
         """Unlike `to`, leaves the rotary frequencies in float32."""

@@ -128,4 +128,6 @@ def pad(samples: Sequence[Sample], multiple: int = 1) -> PackedBatch:
         row.sources.append(row.length + len(sample.prompt) - 1 + np.arange(len(sample.response)))
         tokens = np.append(sample.prompt, sample.response[:-1])
         row.sample_segments.append((row.add(tokens, padding=longest - len(tokens)), -1))
-    return row.finish(samples, multiple)
+    batch = row.finish(samples, multiple)
+    padding = tuple(longest - len(sample.prompt) - sample.own_tokens for sample in samples)
+    return replace(batch, segments=replace(batch.segments, padding=padding or None))

@@ -3,13 +3,17 @@
 import os
 
 from galley.errors import InputError, suggest
+from galley.platform.ascend import AscendPlatform
 from galley.platform.base import LOOPBACK, Network, Platform
 from galley.platform.cpu import CpuPlatform
 from galley.platform.cuda import CudaPlatform
 
 __all__ = ["LOOPBACK", "PLATFORMS", "Network", "Platform", "detect_platform", "named_platform"]
 
-PLATFORMS: dict[str, Platform] = {p.name: p for p in (CudaPlatform(), CpuPlatform())}
+# In the order of detection: MindSpeed makes torch.cuda look available on Ascend.
+PLATFORMS: dict[str, Platform] = {
+    p.name: p for p in (AscendPlatform(), CudaPlatform(), CpuPlatform())
+}
 
 
 def named_platform() -> Platform | None:

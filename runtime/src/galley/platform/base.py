@@ -1,21 +1,19 @@
-"""What the runtime asks of the hardware. The kernels here are the portable references."""
+"""What the runtime asks of the hardware."""
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from datetime import timedelta
-from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C._distributed_c10d import Store
 
-from galley.platform.attention import blocked_attention
-from galley.platform.experts import sequential_experts
-from galley.platform.recurrent import packed_convolution, packed_delta_rule
+from galley.platform.kernel import PORTABLE, Kernel, Missing
 from galley.platform.segments import Segments
+from galley.recipe.schema import Trainer
 
 
 @dataclass(frozen=True)
@@ -38,17 +36,25 @@ class Platform(ABC):
     """2 discards the weights, which the next sync replaces anyway; 1 keeps them on the host."""
     start_method = "spawn"
     """Of worker processes. A device's runtime does not survive a fork."""
-    kernels: Mapping[str, str] = MappingProxyType(
-        {
-            "attention": "torch's scaled_dot_product_attention, on blocks of segments",
-            "convolution": "portable, by gathering",
-            "delta rule": "portable, in chunks",
-            "experts": "one product an expert",
-        }
-    )
+    stack: Mapping[str, str]
+    """The versions that are known to go together, by distribution."""
+    install_hint: str
+
+    def __init__(self) -> None:
+        self._avoided: Mapping[str, str] = {}
+        self._kernels: dict[torch.dtype, dict[str, Kernel]] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()  # each process finds its own kernels
 
     @abstractmethod
     def device_count(self) -> int: ...
+
+    @abstractmethod
+    def device_name(self) -> str: ...
+
+    @abstractmethod
+    def total_memory_bytes(self) -> int: ...
 
     @abstractmethod
     def claim_device(self, local_rank: int, local_ranks: int) -> torch.device:
@@ -72,6 +78,10 @@ class Platform(ABC):
     @abstractmethod
     def open_shared(self, handle: bytes, device: torch.device) -> Tensor: ...
 
+    def hardware(self) -> str | None:
+        """The devices' name in `galley.hardware`, if they have one."""
+        return None
+
     def holds(self, ranks: int) -> bool:
         return ranks <= self.device_count()
 
@@ -91,12 +101,41 @@ class Platform(ABC):
         """Why the vLLM at hand cannot run on this platform."""
         return None
 
-    def prepare_megatron(self) -> None:  # noqa: B027 - most platforms need nothing
-        """Runs in a worker before it builds anything of Megatron's."""
+    def prepare_megatron(self, layout: Trainer) -> None:  # noqa: B027 - most platforms need nothing
+        """Runs in a worker before it imports anything of Megatron's."""
 
     def compute_dtype(self, name: str) -> torch.dtype:
         dtypes = {"auto": self.default_dtype, "float32": torch.float32, "bfloat16": torch.bfloat16}
         return dtypes[name]
+
+    def can_record(self, dtype: torch.dtype, has_experts: bool) -> bool:
+        """Whether `record` gains anything for a model's forward pass."""
+        return False
+
+    def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Does not run the step. Each call of the result does, on the same tensors' memory."""
+        return step
+
+    def fused_kernels(self, dtype: torch.dtype) -> Mapping[str, Kernel | Missing]:
+        return {}
+
+    def avoid(self, reasons: Mapping[str, str]) -> None:
+        """From now on these operations, and only these, do without their fused kernels."""
+        self._avoided, self._kernels = reasons, {}
+
+    def kernel(self, operation: str, dtype: torch.dtype) -> Kernel:
+        if dtype not in self._kernels:
+            kernels = dict(PORTABLE)
+            for name, fused in self.fused_kernels(dtype).items():
+                usable = Missing(self._avoided[name]) if name in self._avoided else fused
+                if isinstance(usable, Missing):
+                    usable = replace(PORTABLE[name], slow_because=usable.reason)
+                kernels[name] = usable
+            self._kernels[dtype] = kernels
+        return self._kernels[dtype][operation]
+
+    def is_fused(self, operation: str, dtype: torch.dtype) -> bool:
+        return self.kernel(operation, dtype).function is not PORTABLE[operation].function
 
     def linear(self, rows: Tensor, weight: Tensor) -> Tensor:
         return torch.nn.functional.linear(rows, weight)
@@ -105,10 +144,10 @@ class Platform(ABC):
         self, query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float
     ) -> Tensor:
         """Causal attention of [tokens, heads, dim] in which a segment also sees its parent."""
-        return blocked_attention(query, key, value, segments, scale)
+        return self._run("attention", query, key, value, segments, scale)
 
     def convolution(self, row: Tensor, weight: Tensor, segments: Segments) -> Tensor:
-        return packed_convolution(row, weight, segments)
+        return self._run("convolution", row, weight, segments)
 
     def delta_rule(
         self,
@@ -119,10 +158,43 @@ class Platform(ABC):
         beta: Tensor,
         segments: Segments,
     ) -> tuple[Tensor, Tensor]:
-        """A segment starts from its parent's final state. Also returns the parents' states."""
-        return packed_delta_rule(query, key, value, log_decay, beta, segments)
+        """A segment starts from its parent's final state.
+
+        Also returns the final states, which hold only without parents and without gradients.
+        """
+        kernel = self.kernel("delta rule", value.dtype).function
+        output, states = kernel(query, key, value, log_decay, beta, segments)
+        return output, states
+
+    def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
+        if offset or weight.dtype != hidden.dtype:  # bfloat16 would round the weight away
+            return self._run("norm", hidden.float(), weight.float() + offset, eps).to(hidden.dtype)
+        return self._run("norm", hidden, weight, eps)
+
+    def rotary(self, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return self._run("rotary", heads, cos, sin)
+
+    def swiglu(self, gate: Tensor, up: Tensor | None = None) -> Tensor:
+        return self._run("swiglu", gate, up)
+
+    def sorted_experts(self, rows: Tensor, counts: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+        """Each SwiGLU expert on its own run of `rows`."""
+        inner = self._run("experts", rows, gate_up, counts)
+        return self._run(
+            "experts", self.swiglu(inner) if len(rows) else inner.chunk(2, -1)[0], down, counts
+        )
 
     def experts(
         self, hidden: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor
     ) -> Tensor:
-        return sequential_experts(hidden, chosen, weights, gate_up, down)
+        flat = chosen.flatten()
+        order = flat.float().argsort(stable=True)  # some devices sort integers slowly
+        counts = flat.new_zeros(len(down)).scatter_add_(0, flat, torch.ones_like(flat))
+        rows = hidden.index_select(0, order // chosen.shape[1])
+        outputs = self.sorted_experts(rows, counts, gate_up, down)
+        by_token = torch.empty_like(outputs).index_copy(0, order, outputs).view(*chosen.shape, -1)
+        return (by_token * weights[..., None].to(hidden.dtype)).sum(1)
+
+    def _run(self, operation: str, first: Tensor, *rest: Any) -> Tensor:
+        output: Tensor = self.kernel(operation, first.dtype).function(first, *rest)
+        return output

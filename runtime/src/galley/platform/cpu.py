@@ -1,13 +1,16 @@
 """The host's own processors."""
 
 import ctypes
+import os
 import pickle
+import platform
 import resource
 import sys
 from datetime import timedelta
 from functools import cache
 from importlib.util import find_spec
 from multiprocessing.reduction import ForkingPickler
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -17,6 +20,7 @@ from torch._C._distributed_c10d import Store
 
 from galley.platform.base import Network, Platform
 from galley.platform.cpu_megatron import redirect_megatron_to_cpu
+from galley.recipe.schema import Trainer
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 MMAP_THRESHOLD_BYTES, TRIM_THRESHOLD_BYTES = 2**30, 2**31 - 1
@@ -35,9 +39,19 @@ class CpuPlatform(Platform):
     collective_backend = "gloo"
     ray_resource = "CPU"
     start_method = "forkserver"
+    install_hint = "pip install './runtime[megatron,ray]'"
+    stack = MappingProxyType(
+        {"torch": "2.13.0", "transformers": "5.27.1", "megatron-core": "0.16.1", "ray": "2.61.0"}
+    )
 
     def device_count(self) -> int:
         return 1
+
+    def device_name(self) -> str:
+        return f"{platform.machine()} with {os.cpu_count()} cores"
+
+    def total_memory_bytes(self) -> int:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
     def holds(self, ranks: int) -> bool:
         return True
@@ -46,6 +60,7 @@ class CpuPlatform(Platform):
         return super().worker_environment(network) | {
             # Compiling Megatron's small fused functions takes far longer than running them.
             "TORCH_COMPILE_DISABLE": "1",
+            "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
             # It warns on import of each GPU library that it does without.
             "PYTHONWARNINGS": "ignore",
         }
@@ -71,7 +86,7 @@ class CpuPlatform(Platform):
         tensor: Tensor = pickle.loads(handle)
         return tensor
 
-    def prepare_megatron(self) -> None:
+    def prepare_megatron(self, layout: Trainer) -> None:
         redirect_megatron_to_cpu()
 
     def claim_device(self, local_rank: int, local_ranks: int) -> torch.device:

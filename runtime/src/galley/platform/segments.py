@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -44,12 +45,52 @@ class Block:
 
 
 @dataclass(frozen=True)
+class Sequences:
+    """Tokens of the packed row, end to end, as variable-length kernels take them."""
+
+    lengths: tuple[int, ...]
+    bounds: Tensor
+    """int32: zero, and each sequence's end."""
+    tokens: Tensor
+    is_whole_row: bool
+
+    def gather(self, row: Tensor) -> Tensor:
+        return row if self.is_whole_row else row.index_select(0, self.tokens)
+
+
+@dataclass(frozen=True)
 class Segments:
     """Runs of tokens that lie end to end. One may continue another that itself has no parent."""
 
     lengths: tuple[int, ...]
     parents: tuple[int | None, ...]
     device: torch.device = field(default=torch.device("cpu"))
+    padding: tuple[int, ...] | None = None
+    """In a padded batch, whose segments have one length: the padding at the end of each."""
+
+    @cached_property
+    def own(self) -> Sequences:
+        return self._sequences([(index,) for index in range(len(self.lengths))])
+
+    @cached_property
+    def with_parents(self) -> Sequences:
+        """Each segment behind its parent: all that it sees."""
+        return self._sequences([(i,) if p is None else (p, i) for i, p in enumerate(self.parents)])
+
+    @cached_property
+    def roots(self) -> Sequences:
+        return self._sequences([(i,) for i, parent in enumerate(self.parents) if parent is None])
+
+    @cached_property
+    def children(self) -> Sequences:
+        return self._sequences([(i,) for i, p in enumerate(self.parents) if p is not None])
+
+    @cached_property
+    def parents_among_roots(self) -> Tensor:
+        """For each child."""
+        counts = list(accumulate(parent is None for parent in self.parents))
+        places = [counts[parent] - 1 for parent in self.parents if parent is not None]
+        return torch.tensor(places, device=self.device)
 
     @cached_property
     def starts(self) -> Tensor:
@@ -107,6 +148,18 @@ class Segments:
         tokens = torch.cat([block.own.tokens.flatten() for block in self.blocks])
         places = torch.cat([block.own.real.flatten() for block in self.blocks]).nonzero()[:, 0]
         return torch.empty_like(places).index_copy_(0, tokens[places], places)
+
+    def _sequences(self, chains: list[tuple[int, ...]]) -> Sequences:
+        starts = list(accumulate(self.lengths, initial=0))
+        members = [index for chain in chains for index in chain]
+        lengths = tuple(sum(self.lengths[index] for index in chain) for chain in chains)
+        tokens = [torch.arange(starts[index], starts[index + 1]) for index in members]
+        return Sequences(
+            lengths,
+            torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=self.device),
+            torch.cat([torch.arange(0), *tokens]).to(self.device),
+            members == list(range(len(self.lengths))),
+        )
 
     def _rectangle(self, members: list[int]) -> Rectangle:
         sizes = [self.lengths[index] for index in members]

@@ -18,6 +18,7 @@ from galley.platform import Platform
 from galley.recipe import Recipe
 from galley.recipe.algorithms import Offline
 from galley.rewards.scorer import Scorer
+from galley.trainer.adaptation import adapt
 from galley.trainer.workers import start_workers
 
 
@@ -66,4 +67,5 @@ def open_job(
         )
         stack.callback(workers.close)
         stream = PromptStream(train, recipe.run.seed)
-        yield Job(recipe, source, tokenizer, stream, validation, scorer, workers)
+        adaptation = adapt(workers, source, recipe.trainer.dtype, recipe.rollout.engine == "vllm")
+        yield Job(recipe, source, tokenizer, stream, validation, scorer, workers, adaptation)

@@ -21,6 +21,7 @@ from galley.run.folder import RunFolder
 from galley.run.job import open_job
 from galley.run.journal import append_to_journal, rewind_journal
 from galley.run.trackers import open_trackers
+from galley.trainer.adaptation import Adaptation
 from galley.trainer.schedule import learning_rate
 
 logger = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ def run_training(
             f"{recipe.algorithm.name.upper()} on {job.workers.fleet.describe()} "
             f"({describe_layout(recipe.trainer, job.workers.size)}), in {folder.path}"
         )
+        _announce(job.adaptation, display)
         if isinstance(recipe.algorithm, Ppo) and (
             recipe.algorithm.critic_warmup_steps >= recipe.run.steps > 0
         ):
@@ -73,6 +75,15 @@ def run_training(
         with building(folder.model) as partial:
             policy.export(partial, export_dtype(policy.dtype, steps))
         folder.mark_exported(steps)
+
+
+def _announce(adaptation: Adaptation, display: Display) -> None:
+    kernels = "; ".join(f"{operation}: {name}" for operation, name in adaptation.kernels.items())
+    display.say(f"Kernels: {kernels}")
+    for quirk in adaptation.quirks:
+        display.say(f"Quirk {quirk.name}: {quirk.reason}")
+    for operation, reason in adaptation.slow.items():
+        logger.warning("The %s runs on a slow, portable kernel: %s.", operation, reason)
 
 
 def _resume(job: Job, folder: RunFolder, display: Display) -> int:

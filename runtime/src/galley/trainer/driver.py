@@ -21,7 +21,7 @@ from galley.trainer.outcome import Outcome
 
 def _make_backend(spec: TrainerSpec, worker: Worker) -> Backend:
     if spec.settings.backend == "megatron":
-        worker.platform.prepare_megatron()
+        worker.platform.prepare_megatron(spec.settings)
         from galley.trainer.megatron.backend import MegatronBackend
 
         return MegatronBackend(spec, worker)

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from galley.cluster.group import WorkerGroup
-from galley.model.source import SourceModel
 from galley.plan.layout import describe_layout
 from galley.plan.placement import Placement
 from galley.platform import detect_platform
 from galley.platform.cpu import CpuPlatform
 from galley.recipe import Recipe
 from galley.run.job import open_source
+from galley.trainer.adaptation import adapt
 from galley.trainer.backend import TrainerSpec
 from galley.trainer.driver import Trainer
 from galley.trainer.workers import start_workers
@@ -74,6 +74,7 @@ def verify(recipe: Recipe) -> Verdict:
         with closing(
             start_workers(Placement.of(recipe), settings, source, here=platform)
         ) as workers:
+            kernels = adapt(workers, source, settings.dtype).kernels
             for case in cases(recipe, source):
                 exact = _in_transformers(recipe, case, torch.float32)
                 limits = [LOG_PROB_TOLERANCE, GRADIENT_TOLERANCE]
@@ -86,7 +87,7 @@ def verify(recipe: Recipe) -> Verdict:
             f"{'s' * (devices > 1)} on {platform.name}, {str(dtype).removeprefix('torch.')}; "
             f"{source.describe()}"
         )
-        return Verdict(setting, checks, {op: platform.kernels[op] for op in _operations(source)})
+        return Verdict(setting, checks, kernels)
 
 
 def _in_transformers(recipe: Recipe, case: Case, dtype: torch.dtype) -> Computed:
@@ -118,13 +119,3 @@ def _checks(
         Check(f"{owner}gradients", errors[worst], gradient_limit, worst),
         Check(f"{owner}gradient norm", abs(actual.norm / exact.norm - 1), gradient_limit),
     ]
-
-
-def _operations(source: SourceModel) -> list[str]:
-    marks = {
-        "attention": "self_attn",
-        "convolution": "conv1d",
-        "delta rule": "A_log",
-        "experts": "experts",
-    }
-    return [op for op, mark in marks.items() if any(mark in name for name in source.tensors)]

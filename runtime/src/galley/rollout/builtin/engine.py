@@ -12,8 +12,9 @@ from galley.packing.log_probs import scaled_logits
 from galley.platform import Platform
 from galley.platform.segments import Segments
 from galley.rollout.builtin.cache import Cache, CacheShape, fit_cache
+from galley.rollout.builtin.decoding import Decoder
 from galley.rollout.builtin.draw import draw
-from galley.rollout.builtin.mixers import DecodeMixer, PrefillMixer
+from galley.rollout.builtin.mixers import PrefillMixer
 from galley.rollout.builtin.scheduler import Running, Scheduler
 from galley.rollout.sampler import Order, Request, Trajectory
 
@@ -42,10 +43,13 @@ class Engine:
             self._probe, requests.values(), sampling.max_new_tokens, self._cache_bytes
         )
         cache, scheduler = Cache(shape), Scheduler(requests, shape.prompt_slots, shape.sample_slots)
-        head = self._model.head_weight
+        decode, head = (
+            Decoder(self._model, self._platform, cache, requests),
+            self._model.head_weight,
+        )
         prompt_hidden = head.new_empty(shape.prompt_slots, head.shape[1])
         while scheduler.busy:
-            hidden = self._decode(scheduler.batch, requests, cache)
+            hidden = decode(scheduler.batch)
             to_prefill, joined = scheduler.admit()
             for prompts in self._prefill_batches(to_prefill, requests):
                 prompt_hidden[list(prompts)] = self._prefill(prompts, cache)
@@ -97,23 +101,6 @@ class Engine:
         mixer = PrefillMixer(self._platform, segments, cache, slots)
         hidden: Tensor = self._model(tokens, segments.positions, mixer)
         return hidden[segments.last_tokens]
-
-    def _decode(
-        self, batch: list[Running], requests: Mapping[int, Request], cache: Cache
-    ) -> Tensor:
-        if not batch:
-            return self._model.head_weight[:0]
-        mixer = DecodeMixer(
-            self._platform,
-            cache,
-            prompt_slots=[sample.prompt_slot for sample in batch],
-            prompt_lengths=[len(requests[sample.request].prompt) for sample in batch],
-            cached_tokens=[len(sample.tokens) - 1 for sample in batch],
-            device=self._device,
-        )
-        tokens = torch.tensor([sample.tokens[-1] for sample in batch], device=self._device)
-        hidden: Tensor = self._model(tokens, mixer.positions, mixer)
-        return hidden
 
 
 def _trajectory(sample: Running, stopped: bool, order: Order) -> Trajectory:

@@ -1,7 +1,6 @@
 """How tokens see each other while prompts are prefilled and while samples grow."""
 
-from collections import Counter
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,33 +41,28 @@ class PrefillMixer(PackedMixer):
         return output
 
 
+class DecodeShape(NamedTuple):
+    samples: int
+    prompts: int
+    seats: int
+    """For the samples of one prompt."""
+    prompt_tokens: int
+    own_tokens: int
+
+
 class DecodeMixer(Mixer):
     """One new token for each sample. A group's queries meet their prompt in one product."""
 
-    def __init__(
-        self,
-        platform: Platform,
-        cache: Cache,
-        prompt_slots: Sequence[int],
-        prompt_lengths: Sequence[int],
-        cached_tokens: Sequence[int],
-        device: torch.device,
-    ) -> None:
+    def __init__(self, platform: Platform, cache: Cache, shape: DecodeShape, rows: Tensor) -> None:
+        """A sample's row has its prompt's slot, its seat, the prompt's length and its own."""
         super().__init__(platform)
-        siblings: Counter[int] = Counter()
-        seats = []
-        for slot in prompt_slots:
-            seats.append(siblings[slot])
-            siblings[slot] += 1
-        self._cache = cache
-        self._prompts, self._seats_a_prompt = max(prompt_slots) + 1, max(seats) + 1
-        self._widths = [max(prompt_lengths), max(cached_tokens) + 1]
-        columns = [range(len(seats)), prompt_slots, seats, prompt_lengths, cached_tokens]
-        self._rows, self._slots, self._seats, lengths, self._places = torch.tensor(
-            columns, device=device
+        self._cache, self._prompts, self._seats_a_prompt = cache, shape.prompts, shape.seats
+        self._widths = [shape.prompt_tokens, shape.own_tokens]
+        self._slots, self._seats, lengths, self._places = rows.unbind(1)
+        self._rows, in_prompt, in_sample = (
+            torch.arange(count, device=rows.device) for count in (len(rows), *self._widths)
         )
         self.positions = lengths + self._places
-        in_prompt, in_sample = (torch.arange(width, device=device) for width in self._widths)
         unseen = torch.cat([in_prompt >= lengths[:, None], in_sample > self._places[:, None]], 1)
         self._unseen = unseen[:, None, None]
 

@@ -12,7 +12,7 @@ class Replica:
     def __init__(self, role: str, worker: Worker) -> None:
         self._trainer: Backend = worker.residents[role]
         self._platform, self._parking = worker.platform, Parking()
-        self.model = CausalModel(self._trainer.spec.source, worker.platform)
+        self.model = CausalModel(self._trainer.spec.source, worker.platform, self._trainer.dtype)
         self.model.cast_parameters(self._trainer.dtype)
         self.model.materialize(worker.device)
         self.sleep()

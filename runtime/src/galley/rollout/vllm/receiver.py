@@ -6,6 +6,7 @@ processes, and do not report what they loaded. This one is the same on every pla
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -73,10 +74,13 @@ class Receiver(base.WeightTransferEngine):  # type: ignore[misc]
         raise TypeError("Abstract in vLLM 0.23. Galley's trainers send with Sender.")
 
 
-class Receipts:
+class Extension:
     """vLLM mixes this into its workers, and so imports this module in each."""
 
     weight_transfer_engine: Receiver
+
+    def galley_apply(self, function: str) -> None:
+        resolve_name(function)(self.weight_transfer_engine.model)
 
     def galley_receipt(self) -> tuple[list[str], list[str]]:
         """Since the last receipt: the tensors that came, and the parameters that none reached."""

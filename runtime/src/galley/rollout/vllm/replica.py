@@ -14,6 +14,7 @@ import numpy as np
 
 from galley.cluster.worker import Worker
 from galley.errors import InputError, RunError, require_extra, suggest
+from galley.family import Quirk
 from galley.rollout.sampler import Order, Trajectory
 from galley.rollout.vllm.buckets import Manifest
 from galley.rollout.vllm.link import LinkPlan
@@ -36,12 +37,17 @@ class Parcel:
 
 
 class Replica:
-    def __init__(self, arguments: Mapping[str, Any], worker: Worker) -> None:
+    def __init__(
+        self, arguments: Mapping[str, Any], quirks: Sequence[Quirk], worker: Worker
+    ) -> None:
         require_extra("vllm", "vllm", "rollout.engine=vllm")
         os.environ.update(DEFAULT_VARIABLES | dict(os.environ) | REQUIRED_VARIABLES)
+        for quirk in quirks:
+            os.environ.update(quirk.vllm_environment)
+        self._after_waking = [quirk.after_vllm_wakes for quirk in quirks if quirk.after_vllm_wakes]
         from vllm import LLM, EngineArgs
 
-        from galley.rollout.vllm.receiver import BACKEND, Receipts
+        from galley.rollout.vllm.receiver import BACKEND, Extension
 
         for name in arguments.keys() - EngineArgs.__dataclass_fields__.keys():
             hint = suggest(name, EngineArgs.__dataclass_fields__)
@@ -50,7 +56,7 @@ class Replica:
         self._llm = LLM(
             **arguments,
             weight_transfer_config={"backend": BACKEND},
-            worker_extension_cls=f"{Receipts.__module__}.{Receipts.__name__}",
+            worker_extension_cls=f"{Extension.__module__}.{Extension.__name__}",
         )
         self._closing = False
         if workers := multiprocessing.active_children():
@@ -83,6 +89,8 @@ class Replica:
 
     def wake(self, part: str) -> None:
         self._llm.wake_up([part])
+        for function in self._after_waking if part == "weights" else ():
+            self._llm.collective_rpc("galley_apply", args=(function,))
 
     def generate(self, order: Order) -> Iterator[Trajectory]:
         from vllm.sampling_params import RequestOutputKind, SamplingParams

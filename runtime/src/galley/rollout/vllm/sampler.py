@@ -7,6 +7,7 @@ from typing import Any
 
 from galley.cluster.group import Remote, WorkerGroup
 from galley.cluster.worker import Task
+from galley.family import Quirk
 from galley.plan.placement import Slot
 from galley.recipe import Recipe
 from galley.rollout.sampler import Request, Sampler, Sampling, Trajectory, orders_for
@@ -20,14 +21,17 @@ TEXT_ONLY = {"language_model_only": True, "mm_encoder_tp_mode": "data"}
 
 
 class VllmSampler(Sampler):
-    def __init__(self, workers: WorkerGroup, policy: Trainer, recipe: Recipe) -> None:
+    def __init__(
+        self, workers: WorkerGroup, policy: Trainer, recipe: Recipe, quirks: Sequence[Quirk] = ()
+    ) -> None:
         self.takes_turns = recipe.rollout.placement == "colocated"
         self._fleet, self._tp, source = workers.fleet, recipe.rollout.tp, policy.spec.source
         self._names = [p.stored_name for name in source.tensors for p in source.pieces(name)]
         self._version: int | None = None
         group = WorkerGroup(workers.fleet, "replica")
-        arguments = _engine_arguments(recipe, policy) | workers.platform.vllm_arguments()
-        self._replicas = Remote(group, "sampler", partial(Replica, arguments))
+        arguments = {name: v for quirk in quirks for name, v in quirk.vllm_arguments.items()}
+        arguments |= _engine_arguments(recipe, policy) | workers.platform.vllm_arguments()
+        self._replicas = Remote(group, "sampler", partial(Replica, arguments, quirks))
         self._senders = Remote(workers, "sync", partial(Sender, policy.role))
         if self.takes_turns:
             self._replicas.call(Replica.connect, None)

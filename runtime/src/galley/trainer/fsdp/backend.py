@@ -30,7 +30,7 @@ class FsdpBackend(Backend):
         self._groups = Groups(context=context, routed_tokens=context)
         self._rows = {name: tensor.shape[0] for name, tensor in source.tensors.items()}
 
-        self.model = CausalModel(source, worker.platform)
+        self.model = CausalModel(source, worker.platform, self.dtype)
         if settings.recompute:
             self.model.recompute_layers()
         if self._world:

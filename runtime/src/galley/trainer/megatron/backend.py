@@ -17,7 +17,7 @@ from galley.plan.parameter_groups import treatments
 from galley.recipe.schema import Trainer
 from galley.trainer.backend import Backend, Part, Stream, TrainerSpec
 from galley.trainer.megatron import checkpoint
-from galley.trainer.megatron.layers import Row
+from galley.trainer.megatron.layers import Row, use_platform
 from galley.trainer.megatron.model import build_stages, transformer_config
 from galley.trainer.megatron.optimizer import ShardedOptimizer
 from galley.trainer.megatron.weights import StageWeights
@@ -51,9 +51,13 @@ class MegatronBackend(Backend):
         super().__init__(spec, worker)
         source = spec.source
         self._groups = _join_groups(spec.settings)
-        self._rotary = CausalModel(source, worker.platform).rotary_embedding(worker.device)
+        self._rotary = CausalModel(source, worker.platform, self.dtype).rotary_embedding(
+            worker.device
+        )
         self._config = transformer_config(source, spec.settings, self.dtype)
         self._stages = build_stages(source, self._config, worker.device)
+        for stage in self._stages:
+            use_platform(stage, worker.platform)
         self._weights = StageWeights(source, self._stages, worker.device)
         self._optimizer = (
             None

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,9 +10,12 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import ModuleSpec
 from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.moe.experts import SequentialMLP
 from torch import Tensor, nn
 
 from galley.packing.mixer import Mixer
+from galley.platform import Platform
 from galley.trainer.megatron.fusions import Fusion
 
 
@@ -39,6 +43,8 @@ class Row(PackedSeqParams):  # type: ignore[misc]
 class RMSNorm(nn.Module):
     """Megatron's own refuses sequence parallelism and zero-centred weights."""
 
+    platform: Platform
+
     def __init__(self, config: Any, hidden_size: int, eps: float, **unused: Any) -> None:
         super().__init__()
         self._eps, self._offset = eps, float(config.layernorm_zero_centered_gamma)
@@ -46,14 +52,13 @@ class RMSNorm(nn.Module):
         vars(self.weight)["sequence_parallel"] = config.sequence_parallel
 
     def forward(self, hidden: Tensor) -> Tensor:
-        scale = self.weight.float() + self._offset
-        return nn.functional.rms_norm(hidden.float(), scale.shape, scale, self._eps).to(
-            hidden.dtype
-        )
+        return self.platform.rms_norm(hidden, self.weight, self._eps, self._offset)
 
 
 class CoreAttention(nn.Module):
     """Also applies the rotary embedding, since Megatron's cannot follow segments."""
+
+    platform: Platform
 
     def __init__(self, layer_number: int, **unused: Any) -> None:
         super().__init__()
@@ -69,16 +74,9 @@ class CoreAttention(nn.Module):
         **unused: Any,
     ) -> Tensor:
         row = packed_seq_params
-        query, key = (_rotate(heads[:, 0], row.cos, row.sin) for heads in (query, key))
+        query, key = (self.platform.rotary(heads[:, 0], row.cos, row.sin) for heads in (query, key))
         output = row.mixer.attend(self._layer, query, key, value[:, 0], query.shape[-1] ** -0.5)
         return output.flatten(1)[:, None]
-
-
-def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    half = cos.shape[-1] // 2
-    first, second, unrotated = heads.tensor_split([half, 2 * half], -1)
-    cos, sin = cos[:, None, :half], sin[:, None, :half]
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, unrotated], -1)
 
 
 class Attention(SelfAttention):  # type: ignore[misc]
@@ -102,3 +100,28 @@ def layer_spec(config: Any, mixer: type | None) -> Any:
     if mixer is not None:
         layer.self_attention = ModuleSpec(module=mixer)
     return spec
+
+
+def use_platform(stage: nn.Module, platform: Platform) -> None:
+    """Megatron's own fused SwiGLU and grouped experts need Transformer Engine or a compiler."""
+    for module in stage.modules():
+        if isinstance(module, RMSNorm | CoreAttention):
+            module.platform = platform
+        elif isinstance(module, SequentialMLP):
+            module.forward = partial(_experts, platform, module.local_experts)
+        elif isinstance(module, MLP):
+            module.forward = partial(_feed_forward, platform, module)
+
+
+def _feed_forward(platform: Platform, mlp: Any, hidden: Tensor, **unused: Any) -> Any:
+    return mlp.linear_fc2(platform.swiglu(mlp.linear_fc1(hidden)[0]))
+
+
+def _experts(
+    platform: Platform, experts: Any, rows: Tensor, counts: Tensor, shares: Tensor
+) -> tuple[Tensor, None]:
+    """The dispatcher does the communication, also under expert tensor parallelism."""
+    gate_up = torch.stack([expert.linear_fc1.weight for expert in experts])
+    down = torch.stack([expert.linear_fc2.weight for expert in experts])
+    output = platform.sorted_experts(rows, counts, gate_up, down)
+    return (output * shares[:, None]).to(rows.dtype), None

@@ -1,0 +1,1 @@
+"""A stand-in. Galley only asks whether it is installed, and MindSpeed makes the calls."""

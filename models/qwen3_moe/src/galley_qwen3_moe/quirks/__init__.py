@@ -1,0 +1,1 @@
+"""What this family needs on each platform."""

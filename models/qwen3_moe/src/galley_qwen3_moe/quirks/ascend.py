@@ -1,0 +1,28 @@
+from typing import Any
+
+from galley.family import Quirk
+
+QUIRKS = (
+    Quirk(
+        name="expert-layout-after-waking",
+        platform="ascend",
+        versions={"vllm-ascend": "==0.23.*"},
+        reason="vllm-ascend transposes the experts as it wakes, and an update no longer fits them.",
+        after_vllm_wakes=f"{__name__}:restore_expert_layout",
+    ),
+    Quirk(
+        name="no-fused-mc2",
+        platform="ascend",
+        versions={"vllm-ascend": ">=0.23"},
+        reason="Fused MC2 puts the experts in the NZ format, which weight updates do not support.",
+        vllm_environment={"VLLM_ASCEND_ENABLE_FUSED_MC2": "0"},
+    ),
+)
+
+
+def restore_expert_layout(model: Any) -> None:
+    """What waking leaves are transposed views, so strides tell, even for square experts."""
+    for module in model.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            if name in ("w13_weight", "w2_weight") and not weight.is_contiguous():
+                weight.data = weight.data.transpose(1, 2)

@@ -1,0 +1,44 @@
+"""What one family needs on one platform, as data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib import metadata
+from typing import Any
+
+from packaging.specifiers import SpecifierSet
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quirk:
+    name: str
+    platform: str
+    reason: str
+    versions: Mapping[str, str] = field(default_factory=dict)
+    """It applies where each of these distributions is installed, in this range."""
+    hardware: tuple[str, ...] = ()
+    """If not empty, it applies on these kinds of device only."""
+    portable_kernels: tuple[str, ...] = ()
+    """Operations that must not use the platform's fused kernel."""
+    vllm_arguments: Mapping[str, Any] = field(default_factory=dict)
+    """Engine arguments. A recipe's own come first."""
+    vllm_environment: Mapping[str, str] = field(default_factory=dict)
+    after_vllm_wakes: str | None = None
+    """`module:function`, called in each of vLLM's workers with its model."""
+
+    @property
+    def concerns_vllm(self) -> bool:
+        return bool(self.vllm_arguments or self.vllm_environment or self.after_vllm_wakes)
+
+    def applies(self, platform: str, hardware: str | None) -> bool:
+        return (
+            platform == self.platform
+            and (not self.hardware or hardware in self.hardware)
+            and all(_is_installed(name, wanted) for name, wanted in self.versions.items())
+        )
+
+
+def _is_installed(distribution: str, versions: str) -> bool:
+    try:
+        return SpecifierSet(versions).contains(metadata.version(distribution), prereleases=True)
+    except metadata.PackageNotFoundError:
+        return False

@@ -1,0 +1,36 @@
+"""MindSpeed adapts Megatron to the NPU by patching it as it is imported."""
+
+import importlib
+import sys
+from functools import cache
+from importlib.util import find_spec
+
+from galley.errors import InputError
+from galley.recipe.schema import Trainer
+
+ADAPTOR = "mindspeed.megatron_adaptor"
+
+
+@cache  # a worker's trainers share one layout, and patches must not change under a model
+def prepare_mindspeed(layout: Trainer) -> None:
+    if find_spec("mindspeed") is None or find_spec(ADAPTOR) is None:
+        raise InputError(
+            "trainer.backend=megatron needs MindSpeed on Ascend, from its git repository; the "
+            "package of that name is a placeholder. Run ci/stacks/install-ascend."
+        )
+    if "megatron.core" in sys.modules and ADAPTOR not in sys.modules:
+        raise RuntimeError("Megatron was imported before MindSpeed, which can no longer adapt it.")
+    # It parses the command line, and what it finds there ends up in Megatron's config.
+    arguments, sys.argv = sys.argv, sys.argv[:1]
+    try:
+        importlib.import_module(ADAPTOR).repatch(
+            {
+                "tensor_model_parallel_size": layout.tp,
+                "pipeline_model_parallel_size": layout.pp,
+                "context_parallel_size": layout.cp,
+                "expert_model_parallel_size": layout.ep,
+                "use_flash_attn": True,  # without it, it wants fixed lengths to build a mask
+            }
+        )
+    finally:
+        sys.argv = arguments

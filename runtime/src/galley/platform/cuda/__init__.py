@@ -1,0 +1,83 @@
+"""NVIDIA GPUs."""
+
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from types import MappingProxyType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import Store
+
+from galley.hardware import HARDWARE
+from galley.platform.accelerator import Accelerator
+from galley.platform.base import Network
+from galley.platform.cuda.kernels import cuda_kernels
+from galley.platform.kernel import Kernel, Missing
+
+HOPPER = 9
+
+
+class CudaPlatform(Accelerator):
+    name = "cuda"
+    collective_backend = "nccl"
+    ray_resource = "GPU"
+    visible_devices_variable = "CUDA_VISIBLE_DEVICES"
+    install_hint = "pip install -r ci/stacks/cuda.txt"
+    stack = MappingProxyType(
+        {
+            "torch": "2.14.0",
+            "transformers": "5.25.1",
+            "megatron-core": "0.16.1",
+            "ray": "2.61.0",
+            "vllm": "0.35.0",
+            "flash-linear-attention": "0.6.2",
+        }
+    )
+
+    @property
+    def _api(self) -> Any:
+        return torch.cuda
+
+    def device_count(self) -> int:
+        return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+    def claim_device(self, local_rank: int, local_ranks: int) -> torch.device:
+        torch.cuda.set_device(local_rank)
+        return torch.device("cuda", local_rank)
+
+    def hardware(self) -> str | None:
+        return next((name for name in HARDWARE if name in self.device_name().lower()), None)
+
+    def worker_environment(self, network: Network) -> dict[str, str]:
+        variables = super().worker_environment(network)
+        if network.interface:
+            variables["NCCL_SOCKET_IFNAME"] = f"={network.interface}"  # else it is a prefix
+        return variables
+
+    def side_group(self, store: Store, rank: int, size: int, timeout: timedelta) -> Any:
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = timeout
+        return dist.ProcessGroupNCCL(store, rank, size, options)
+
+    def fused_kernels(self, dtype: torch.dtype) -> Mapping[str, Kernel | Missing]:
+        return cuda_kernels(dtype, torch.cuda.get_device_capability()[0])
+
+    def can_record(self, dtype: torch.dtype, has_experts: bool) -> bool:
+        # Before Hopper, the grouped product reads its offsets on the host.
+        return not has_experts or (
+            self.is_fused("experts", dtype) and torch.cuda.get_device_capability()[0] >= HOPPER
+        )
+
+    def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        graph = torch.cuda.CUDAGraph()
+        # NCCL's watchdog thread makes calls that the default mode would forbid.
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            output = step()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return replay

@@ -1,0 +1,24 @@
+"""The portable forms of the operations that treat each token alone."""
+
+import torch
+from torch import Tensor, nn
+
+
+def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+    normed = nn.functional.rms_norm(hidden.float(), weight.shape, weight.float(), eps)
+    return normed.to(hidden.dtype)
+
+
+def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
+    """Without `up`, that is the second half of `gate`."""
+    if up is None:
+        gate, up = gate.chunk(2, -1)
+    return nn.functional.silu(gate) * up
+
+
+def rotary(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Of [tokens, heads, dim]. `cos` and `sin` are [tokens, rotated dim], each half twice."""
+    half = cos.shape[-1] // 2
+    first, second, unrotated = heads.tensor_split([half, 2 * half], -1)
+    cos, sin = cos[:, None, :half], sin[:, None, :half]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, unrotated], -1)
