@@ -21,7 +21,7 @@ def main() -> None:
         keys = [
             "model.trim={layers: 28, params: null}",
             f"data={{train: {prompts}, validation: null}}",
-            f"reward.function={Path(__file__).with_name('workloads.py')}:hashed_reward",
+            "reward.function=hashed",
             "rollout={prompts_per_step: 16, samples_per_prompt: 8, max_new_tokens: 256}",
             "rollout.cache_gib=8",
             "trainer.tokens_per_microbatch=16384",

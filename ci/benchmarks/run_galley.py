@@ -15,7 +15,7 @@ def main(name: str, folder: Path) -> None:
         "data.train": prompts,
         "data.validation": "null",
         "data.shuffle": "false",
-        "reward.function": f"{Path(__file__).with_name('workloads.py')}:hashed_reward",
+        "reward.function": "hashed",
         "rollout.prompts_per_step": workload.prompts,
         "rollout.samples_per_prompt": workload.samples,
         "rollout.max_new_tokens": workload.new_tokens,

@@ -9,7 +9,8 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from workloads import LEARNING_RATE, MODEL, WORKLOADS, hashed_reward, write_result
+from galley.rewards import hashed
+from workloads import LEARNING_RATE, MODEL, WORKLOADS, write_result
 
 
 class StepTimer(TrainerCallback):
@@ -24,7 +25,7 @@ class StepTimer(TrainerCallback):
 
 
 def reward(completions: list[list[dict[str, str]]], **columns: Any) -> list[float]:
-    return [hashed_reward(messages[0]["content"], {}) for messages in completions]
+    return [hashed(messages[0]["content"], {}) for messages in completions]
 
 
 def main(name: str, folder: Path, microbatch: int, generation: str) -> None:

@@ -3,8 +3,6 @@
 import json
 import resource
 import sys
-import zlib
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -51,11 +49,6 @@ WORKLOADS = {
         trl_microbatches=(2, 1, 4),
     ),
 }
-
-
-def hashed_reward(response: str, row: Mapping[str, Any]) -> float:
-    """Differs within every group, so that no trainer can skip one."""
-    return zlib.crc32(response.encode()) / 2**32
 
 
 def write_result(path: Path, step_seconds: list[float], **extra: float) -> None:

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import galley
+from galley.journal import read_journal
 from galley.platform import PLATFORMS, Network
-from galley.run.journal import read_journal
 from support.ascend import STAND_INS, on_stand_in
 from support.runs import SMALL
 
@@ -73,6 +73,7 @@ def test_training_and_resuming_on_megatron_follow_the_cpu(recipe, tmp_path):
         result = on_stand_in("-m", "galley", *command)
         assert result.returncode == 0, result.stderr
     assert " on ascend " in result.stdout
+    assert "INFO:megatron" not in result.stdout
     assert "attention: npu_fusion_attention" in result.stdout
     announced = "delta rule runs on a slow, portable kernel: fla_npu has no float32"
     assert (announced in result.stdout + result.stderr) == ("qwen3_8" in recipe)

@@ -1,10 +1,12 @@
 """Rules about the source tree itself."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import galley
-from galley.recipe.reference import key_reference
+from generate import generated_pages
 
 SOURCE = Path(galley.__file__).parent
 ROOT = Path(__file__).parents[2]
@@ -31,5 +33,13 @@ def test_no_runtime_file_names_a_model():
     assert not files_matching("qwen|smollm")
 
 
-def test_the_key_reference_is_current():
-    assert key_reference() == (ROOT / "docs/keys.md").read_text(), "run: hatch run keys"
+def test_the_generated_docs_are_current():
+    stale = [page for page, text in generated_pages().items() if page.read_text() != text]
+    assert not stale, "run: hatch run generate"
+
+
+def test_the_scripts_pass_shellcheck():
+    files = [path for path in (*ROOT.glob("ci/**/*"), ROOT / ".ci/run") if path.is_file()]
+    scripts = [path for path in files if path.read_bytes().startswith(b"#!/usr/bin/env bash")]
+    assert len(scripts) >= 5
+    subprocess.run([Path(sys.executable).with_name("shellcheck"), *scripts], check=True)

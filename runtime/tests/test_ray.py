@@ -13,10 +13,10 @@ import pytest
 
 from galley.cluster.group import WorkerGroup
 from galley.errors import InputError, RunError
+from galley.journal import read_journal
 from galley.model.source import SourceModel
 from galley.plan.placement import Placement
 from galley.recipe import schema
-from galley.run.journal import read_journal
 from galley.trainer.workers import start_workers
 from support import faults
 from support.ray_cluster import kill_tree, ray_cluster, two_hosts, wait_for
@@ -207,3 +207,16 @@ def test_declared_devices_choose_the_platform_and_go_to_the_replicas(
             assert workers.platform.name == platform
             seen = WorkerGroup(workers.fleet, "replica").call("asking", faults.variables)
     assert [variables[variable] for variables in seen] == ["2,3", "4,5"]
+
+
+@pytest.mark.full
+def test_on_two_nodes_of_eight_devices_the_default_is_the_flagship(tmp_path, monkeypatch):
+    monkeypatch.delenv("GALLEY_PLATFORM")
+    with ray_cluster("--num-gpus=8", "--num-gpus=8") as cluster:
+        monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # it stops where it would fetch the weights
+        errors = cli("train", "--family=qwen3_8", f"run.dir={tmp_path}").stderr
+    assert (
+        "Using qwen3_8/grpo-qwen3.8-27b-2n8d-megatron-tp4pp2cp2, since the Ray cluster has 2 x 8"
+        in errors
+    )

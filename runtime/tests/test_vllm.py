@@ -35,7 +35,7 @@ SPLIT = "rollout.placement=split"
 
 @pytest.fixture(autouse=True)
 def many_buckets(monkeypatch):
-    monkeypatch.setattr(vllm_sampler, "BUCKET_BYTES", 2**17)
+    monkeypatch.setattr(vllm_sampler, "SYNC_BUCKET_BYTES", 2**17)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Importing this patches torch and Megatron."""
 
+import logging
 import sys
 from functools import wraps
 from types import ModuleType
@@ -70,6 +71,7 @@ def _lose_float64(all_reduce, tensor, *args, **kwargs):
     return all_reduce(tensor.float() if tensor.dtype == torch.float64 else tensor, *args, **kwargs)
 
 
+logging.basicConfig(level=logging.INFO, stream=sys.stdout, force=True)
 torch.compile = lambda function=None, **options: function or (lambda decorated: decorated)
 sys.modules["apex"] = ModuleType("apex")
 sys.modules["apex.optimizers"] = optimizers = ModuleType("apex.optimizers")

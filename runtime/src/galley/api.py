@@ -19,9 +19,9 @@ def train(recipe: Recipe, *, fresh: bool = False) -> TrainResult:
     """Runs or resumes a recipe. `fresh` first renames an existing run folder."""
     if not isinstance(recipe, Recipe):
         raise TypeError(f"train takes a Recipe: write train(load_recipe({recipe!r}))")
+    from galley.journal import read_journal
     from galley.run.display import Display
     from galley.run.folder import RunFolder
-    from galley.run.journal import read_journal
     from galley.run.trackers import check_trackers
 
     check_trackers(recipe)

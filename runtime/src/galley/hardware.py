@@ -1,8 +1,15 @@
-"""Named kinds of node, as data: what a scheduler calls their devices, and what they hold."""
+"""Named kinds of node: what they hold, and what schedulers call them. This needs no torch."""
 
+import os
+import re
+import subprocess
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
 
 from galley.errors import InputError, suggest
+
+AcceleratorPlatform = Literal["cuda", "ascend"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,3 +63,31 @@ def hardware_named(name: str) -> Hardware:
     if name.lower() not in HARDWARE:
         raise InputError(f"There is no hardware '{name}'. {suggest(name.lower(), HARDWARE)}")
     return HARDWARE[name.lower()]
+
+
+@dataclass(frozen=True)
+class Accelerators:
+    name: str
+    platform: str
+    count: int
+    memory_gib: float
+
+
+def accelerators_here() -> Accelerators | None:
+    if count := len(list(Path("/dev").glob("davinci[0-9]*"))):
+        name = "ascend-a3" if count > HARDWARE["ascend-a2"].devices_per_node else "ascend-a2"
+        count = _visible(count, "ASCEND_RT_VISIBLE_DEVICES")
+        return Accelerators(name, "ascend", count, HARDWARE[name].memory_gib) if count else None
+    query = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
+    try:
+        listing = subprocess.run(query, capture_output=True, text=True, timeout=20).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    found = re.findall(r"(?m)^(.+), (\d+)$", listing)
+    count = _visible(len(found), "CUDA_VISIBLE_DEVICES")
+    return Accelerators(found[0][0], "cuda", count, int(found[0][1]) / 1024) if count else None
+
+
+def _visible(count: int, variable: str) -> int:
+    names = os.environ.get(variable, ",".join(map(str, range(count)))).split(",")
+    return min(count, sum(name not in ("", "-1") for name in names))

@@ -17,9 +17,10 @@ PROGRAMS = Path(sys.executable).parent
 JOIN = """
 import signal, sys
 from ray._private import node, parameter
-head, address, cpus = sys.argv[1:]
+head, address, option = sys.argv[1:]
+name, count = option.removeprefix("--").replace("-", "_").split("=")
 settings = parameter.RayParams(
-    gcs_address=head, node_ip_address=address, num_cpus=int(cpus.removeprefix("--num-cpus=")),
+    gcs_address=head, node_ip_address=address, **{name: int(count)},
     object_store_memory=200_000_000, min_worker_port=0, max_worker_port=0,
     dashboard_agent_listen_port=0,
 )

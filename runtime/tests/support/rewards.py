@@ -3,11 +3,8 @@
 import asyncio
 import os
 import subprocess
-import zlib
 
-
-def varied(response, row):
-    return zlib.crc32(response.encode()) / 2**32
+from galley.rewards import hashed
 
 
 def constant(response, row):
@@ -15,7 +12,7 @@ def constant(response, row):
 
 
 def varied_for_even_rows(response, row):
-    return 0.35 if int(row["prompt"]) % 2 else varied(response, row)
+    return 0.35 if int(row["prompt"]) % 2 else hashed(response, row)
 
 
 def not_a_number(response, row):

@@ -3,14 +3,13 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 from safetensors.torch import load_file
 
 import galley
 
 SMALL = [
-    f"reward.function={Path(__file__).with_name('rewards.py')}:varied",
+    "reward.function=hashed",
     "rollout.prompts_per_step=4",
     "rollout.samples_per_prompt=4",
     "rollout.max_new_tokens=5",

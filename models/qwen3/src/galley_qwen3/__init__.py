@@ -14,5 +14,5 @@ FAMILY = ModelFamily(
     stop_tokens=("<|im_end|>", "<|endoftext|>"),
     trimming=Trimming(widths={"hidden_size": 32, "intermediate_size": 16, "head_dim": 8}),
     recipes=Path(__file__).parent / "recipes",
-    default_recipes=("tiny",),
+    default_recipes=("grpo-qwen3-0.6b-1n1d-fsdp", "tiny"),
 )

@@ -22,5 +22,9 @@ FAMILY = ModelFamily(
     quirks=(*ascend.QUIRKS, *cuda.QUIRKS),
     trimming=TRIMMING,
     recipes=Path(__file__).parent / "recipes",
-    default_recipes=("tiny",),
+    default_recipes=(
+        "grpo-qwen3.8-27b-2n8d-megatron-tp4pp2cp2",
+        "grpo-qwen3.5-9b-1n8d-megatron-tp4",
+        "tiny",
+    ),
 )

@@ -21,5 +21,5 @@ FAMILY = ModelFamily(
         ffn_width="moe_intermediate_size",
     ),
     recipes=Path(__file__).parent / "recipes",
-    default_recipes=("tiny",),
+    default_recipes=("grpo-qwen3-30b-a3b-2n8d-megatron-tp2ep8", "tiny"),
 )

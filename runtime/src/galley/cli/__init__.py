@@ -6,20 +6,35 @@ import sys
 
 import typer
 
-from galley.cli import doctor, evaluate, export, recipes, submit, train, trim, verify
+from galley.cli import (
+    doctor,
+    evaluate,
+    export,
+    nightly,
+    plan,
+    recipes,
+    report,
+    submit,
+    train,
+    trim,
+    verify,
+)
 from galley.errors import InputError, RunError
 
 BAD_INPUT = 2
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(train.train)
+app.command()(plan.plan)
 app.command()(verify.verify)
 app.command()(submit.submit)
 app.command("eval")(evaluate.evaluate)
 app.command()(export.export)
+app.command()(report.report)
 app.command()(trim.trim)
 app.command()(doctor.doctor)
 app.add_typer(recipes.app, name="recipes")
+app.add_typer(nightly.app, name="nightly")
 
 
 @app.callback()

@@ -9,6 +9,7 @@ from galley.errors import InputError
 from galley.family.discovery import family_named
 from galley.recipe import Recipe, load_recipe
 from galley.recipe.files import YAML_SUFFIXES
+from galley.run.at_hand import default_recipe
 
 RecipeArguments = Annotated[
     list[str] | None,
@@ -23,6 +24,15 @@ FamilyOption = Annotated[
     typer.Option(help="Look RECIPE up in this family, and take its default when none is named."),
 ]
 OutOption = Annotated[Path, typer.Option(help="A new or empty folder.", show_default=False)]
+SuitesOption = Annotated[Path | None, typer.Option(help="In place of ci/suites.yaml.")]
+
+
+def report_problems(problems: list[str], otherwise: str | None = None) -> None:
+    if problems:
+        typer.echo("\n".join(problems), err=True)
+        raise typer.Exit(1)
+    if otherwise:
+        typer.echo(otherwise)
 
 
 def require_empty(out: Path) -> None:
@@ -30,16 +40,20 @@ def require_empty(out: Path) -> None:
         raise InputError(f"{out} exists and is not empty. Choose another --out.")
 
 
-def recipe_from(arguments: list[str] | None, family: str | None) -> Recipe:
+def recipe_from(
+    arguments: list[str] | None, family: str | None, *, for_elsewhere: bool = False
+) -> Recipe:
+    """`for_elsewhere`: the hardware at hand has no say in the choice of a default."""
     overrides = list(arguments or [])
     named = overrides.pop(0) if overrides and "=" not in overrides[0] else None
     if family is None:
         if named is None:
             raise InputError("Name a recipe. 'galley recipes list' shows those that are installed.")
         return load_recipe(named, overrides)
-    defaults = family_named(family).default_recipes
+    installed = family_named(family)
     if named is None:
-        named = defaults[0]
-        typer.echo(f"Using {family}/{named}, the family's default recipe.", err=True)
+        wanted = installed.default_recipes[0], "the family's first default recipe."
+        named, reason = wanted if for_elsewhere else default_recipe(installed)
+        typer.echo(f"Using {family}/{named}, {reason}", err=True)
     is_bare_name = "/" not in named and not named.lower().endswith(YAML_SUFFIXES)
     return load_recipe(f"{family}/{named}" if is_bare_name else named, overrides)

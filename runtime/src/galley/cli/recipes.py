@@ -1,8 +1,17 @@
+import json
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
-from galley.recipe.files import shipped_recipes
+from galley.cli.arguments import RecipeArguments, SuitesOption, recipe_from, report_problems
+from galley.files import write_text
+from galley.nightly.consistency import recipe_problems
+from galley.recipe import minimize as minimizing
+from galley.recipe.files import find_recipe, shipped_recipes, summary_of
+from galley.recipe.layers import file_layers, leaves, origin_of, override_layer
 
-app = typer.Typer(no_args_is_help=True, help="Look at the installed recipes.")
+app = typer.Typer(no_args_is_help=True, help="Look at recipes, and keep them tidy.")
 
 
 @app.command("list")
@@ -11,6 +20,41 @@ def list_recipes() -> None:
     recipes = shipped_recipes()
     width = max(map(len, recipes), default=0)
     for name, path in recipes.items():
-        first_line = path.read_text(encoding="utf-8").partition("\n")[0]
-        summary = first_line.removeprefix("#").strip() if first_line.startswith("#") else ""
-        typer.echo(f"{name:{width}}  {summary}".rstrip())
+        typer.echo(f"{name:{width}}  {summary_of(path)}".rstrip())
+
+
+@app.command()
+def show(arguments: RecipeArguments = None) -> None:
+    """Every value of a recipe, with the file that set it."""
+    recipe = recipe_from(arguments, None)
+    name, *overrides = arguments or []
+    layers = [*file_layers(find_recipe(name)), override_layer(overrides)]
+    names = {str(path.resolve()): shipped for shipped, path in shipped_recipes().items()}
+    for key, value in leaves(recipe.model_dump(mode="json")):
+        origin = origin_of(key, layers) or "default"
+        typer.echo(
+            f"{f'{key}: {json.dumps(value, ensure_ascii=False)}':60} # {names.get(origin, origin)}"
+        )
+
+
+@app.command()
+def minimize(
+    recipes: Annotated[list[str], typer.Argument(help="YAML files, or installed recipes.")],
+    check: Annotated[bool, typer.Option("--check", help="Only report, and exit with 1.")] = False,
+) -> None:
+    """Drop the keys that repeat a recipe's parent. Comments stay."""
+    problems = []
+    for path in [find_recipe(recipe) for recipe in recipes]:
+        text, dropped = minimizing.minimize(path)
+        if dropped and check:
+            problems.append(f"{path} repeats its parent in {', '.join(dropped)}.")
+        elif dropped:
+            write_text(Path(path), text)
+            typer.echo(f"{path}: dropped {', '.join(dropped)}.")
+    report_problems(problems)
+
+
+@app.command()
+def check(suites: SuitesOption = None) -> None:
+    """Hold the installed recipes to their names, drivers, suites and guides."""
+    report_problems(recipe_problems(suites), f"{len(shipped_recipes())} recipes are in order.")

@@ -50,7 +50,9 @@ def submit(
         device_resource=device_resource,
         deadline_minutes=deadline_minutes,
     )
-    job = bundle(recipe_from(arguments, family), SHARED if kuberay else Path.cwd())
+    job = bundle(
+        recipe_from(arguments, family, for_elsewhere=True), SHARED if kuberay else Path.cwd()
+    )
     nodes = hardware_named(hardware or DEFAULT_HARDWARE)
     minutes = deadline_minutes or DEFAULT_DEADLINE_MINUTES
     if kuberay:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 
+from galley.plan.fit import Device
 from galley.platform import Platform
 
 
@@ -50,6 +51,10 @@ class Worker:
     """Whether torch.distributed joins this rank to its group."""
     rendezvous: Rendezvous | None = None
     residents: dict[str, Any] = field(default_factory=dict)
+
+    def describe_device(self) -> Device:
+        platform = self.platform
+        return Device(platform.device_name(), platform.total_memory_bytes(), platform.name == "cpu")
 
     def peak_memory(self) -> int:
         return self.platform.peak_memory_bytes()

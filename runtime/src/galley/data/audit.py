@@ -27,15 +27,21 @@ def audit(
         [p for p in trained + validated if not fits(p)],
         f"Rows longer than {limits}, which are left out",
     )
-    first_seen = {prompt.identity: prompt for prompt in reversed(trained)}
-    _warn(
-        [p for p in trained if first_seen[p.identity] is not p], "Rows that repeat an earlier one"
-    )
-    trained_prompts = {prompt.tokens for prompt in trained}
-    _warn([p for p in validated if p.tokens in trained_prompts], "Validation rows also in training")
+    _warn(repeated(trained), "Rows that repeat an earlier one")
+    _warn(seen_in_training(validated, trained), "Validation rows also in training")
     if validation and not validated:
         logger.warning("No validation: fewer than 10 rows are too few to hold one out.")
     return list(filter(fits, validated))
+
+
+def repeated(prompts: list[Prompt]) -> list[Prompt]:
+    first_seen = {prompt.identity: prompt for prompt in reversed(prompts)}
+    return [prompt for prompt in prompts if first_seen[prompt.identity] is not prompt]
+
+
+def seen_in_training(validated: list[Prompt], trained: list[Prompt]) -> list[Prompt]:
+    known = {prompt.tokens for prompt in trained}
+    return [prompt for prompt in validated if prompt.tokens in known]
 
 
 def _read(part: PromptSet) -> list[Prompt]:

@@ -19,10 +19,17 @@ TEMPLATE = (
 )
 
 
-def write_chatml_tokenizer(folder: Path) -> int:
-    """Returns the id of the token that ends a turn."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+def write_chatml_tokenizer(folder: Path, vocabulary: int = 0) -> int:
+    """Returns the id of the token that ends a turn. Spare ids decode to their numbers."""
+    symbols = [
+        *sorted(pre_tokenizers.ByteLevel.alphabet()),
+        END_OF_TEXT,
+        TURN_START,
+        TURN_END,
+        *WORDS,
+    ]
+    symbols += [f"[{spare}]" for spare in range(len(symbols), vocabulary)]
+    core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
     core.add_special_tokens([END_OF_TEXT, TURN_START, TURN_END])

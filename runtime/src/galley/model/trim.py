@@ -65,7 +65,8 @@ def trim_model(
         if source and text["vocab_size"] == source.text_config["vocab_size"]:
             copy_companions(source.folder, folder)
         else:
-            config = _with_token_ids(config, write_chatml_tokenizer(folder), text["vocab_size"])
+            end_of_turn = write_chatml_tokenizer(folder, text["vocab_size"])
+            config = _with_token_ids(config, end_of_turn, text["vocab_size"])
         write_json(folder / "config.json", config if source else with_dtype(config, torch.bfloat16))
 
 

@@ -1,7 +1,7 @@
 """What a model's config alone can refuse of a recipe, before its weights are fetched."""
 
 from galley.errors import InputError
-from galley.family import Config, expert_count
+from galley.family import Config, ModelFamily, expert_count
 from galley.family.discovery import family_serving
 from galley.family.shrink import shrink
 from galley.family.tensors import text_config
@@ -11,7 +11,8 @@ from galley.plan.placement import Placement
 from galley.recipe import Recipe
 
 
-def check_recipe(recipe: Recipe, full_config: Config) -> None:
+def check_recipe(recipe: Recipe, full_config: Config) -> tuple[ModelFamily, Config]:
+    """Returns the family, and the config of the text model that would train."""
     family, config = family_serving(full_config, recipe.model.path), text_config(full_config)
     try:
         if trim := recipe.model.trim:
@@ -23,6 +24,7 @@ def check_recipe(recipe: Recipe, full_config: Config) -> None:
         treatments(recipe.optimizer, family.tensors(config))
     except KeyError as key:
         raise InputError(f"The config.json of {recipe.model.path} lacks the key {key}.") from None
+    return family, config
 
 
 def _check_text_model(recipe: Recipe, config: Config) -> None:

@@ -20,7 +20,8 @@ def describe_layout(trainer: Trainer, devices: int) -> str:
 
 
 def check_layout(placement: Placement, trainer: Trainer, config: Config) -> None:
-    _check_placement(placement, trainer, config)
+    if problems := placement_problems(placement, trainer, config):
+        raise InputError("This placement cannot work:" + "".join(f"\n  {p}." for p in problems))
     devices = placement.trainer_devices
     if problems := list(layout_problems(trainer, devices, config)):
         lines = "".join(f"\n  {problem}." for problem in problems)
@@ -29,14 +30,13 @@ def check_layout(placement: Placement, trainer: Trainer, config: Config) -> None
         )
 
 
-def _check_placement(placement: Placement, trainer: Trainer, config: Config) -> None:
+def placement_problems(placement: Placement, trainer: Trainer, config: Config) -> list[str]:
     problems = list(placement.problems(trainer.tp))
     sampler = Trainer(backend="megatron", tp=placement.rollout.tp)
     problems += [f"rollout.tp: {problem}" for problem in _tensor_problems(sampler, config)]
     if expert_count(config) and (width := config["moe_intermediate_size"]) % sampler.tp:
         problems.append(f"rollout.tp {sampler.tp} does not divide moe_intermediate_size {width}")
-    if problems:
-        raise InputError("This placement cannot work:" + "".join(f"\n  {p}." for p in problems))
+    return problems
 
 
 def layout_problems(trainer: Trainer, devices: int, config: Config) -> Iterator[str]:

@@ -49,6 +49,12 @@ def recipe_name(path: Path) -> str:
     return next(names, path.stem)
 
 
+def summary_of(path: Path) -> str:
+    """The comment on a recipe's first line."""
+    first_line = path.read_text(encoding="utf-8").partition("\n")[0]
+    return first_line.removeprefix("#").strip() if first_line.startswith("#") else ""
+
+
 def parse_yaml(source: str | Path, origin: str) -> Any:
     try:
         return YAML(typ="safe", pure=True).load(source)

@@ -2,10 +2,10 @@
 
 import hashlib
 import json
-import re
 from typing import Any
 
 from galley.recipe.layers import leaves
+from galley.recipe.naming import SHAPE
 from galley.recipe.schema import ENGINE_KEYS, Recipe, Trainer
 
 # These decide how long, how fast and how visibly a run goes, not what it learns.
@@ -43,7 +43,7 @@ def _comparable(recipe: Recipe) -> dict[str, Any]:
 
 def default_run_dir(name: str, as_written: Recipe | None, recipe: Recipe) -> str:
     """Overrides that matter get a folder of their own, so each command resumes its own run."""
-    name = re.sub(r"(?<=-)\d+n\d+d\b", recipe.cluster.shape, name)
+    name = SHAPE.sub(recipe.cluster.shape, name)
     folder = f"runs/{name.replace('/', '-')}"
     if as_written is None:
         changes = recipe.model_dump(mode="json", include={"model", "data"}, exclude_defaults=True)

@@ -32,16 +32,19 @@ class Layer:
         return any(name.startswith(f"{key}.") or key.startswith(name) for name in names)
 
 
+def file_layer(tree: Any, path: Path) -> Layer:
+    if not isinstance(tree, dict):
+        raise InputError(f"{path} must hold sections such as 'model:' and 'data:'.")
+    return Layer(str(path), _anchor_paths(_without(tree, "extends"), path.parent))
+
+
 def file_layers(path: Path, children: Sequence[Path] = ()) -> list[Layer]:
     """The file's ancestors and then the file itself."""
     if path in children:
         chain = " -> ".join(file.name for file in (*children, path))
         raise InputError(f"Recipes extend each other in a circle: {chain}.")
     tree = parse_yaml(path, str(path))
-    if not isinstance(tree, dict):
-        raise InputError(f"{path} must hold sections such as 'model:' and 'data:'.")
-    parent = tree.pop("extends", None)
-    layer = Layer(str(path), _anchor_paths(tree, path.parent))
+    layer, parent = file_layer(tree, path), tree.get("extends")
     if parent is None:
         return [layer]
     if not isinstance(parent, str):
@@ -83,6 +86,13 @@ def merge(layers: Sequence[Layer]) -> Tree:
             merged = _without(merged, key)
         merged = _merge_trees(merged, layer.tree)
     return merged
+
+
+def origin_of(key: str, layers: Sequence[Layer]) -> str | None:
+    """Of the layer whose value for a leaf survives the merge."""
+    if key not in dict(leaves(merge(layers))):
+        return None
+    return next(layer.origin for layer in reversed(layers) if key in dict(leaves(layer.tree)))
 
 
 def _outdated_by(values: dict[str, Any], inherited: dict[str, Any]) -> Iterator[str]:

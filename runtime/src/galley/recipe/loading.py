@@ -22,18 +22,18 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = ()) -
         raise TypeError(f"overrides is a list of strings: write [{overrides!r}]")
     path = find_recipe(os.fspath(recipe))
     written = file_layers(path)
-    loaded = _validate([*written, override_layer(overrides)], str(path))
+    loaded = validate([*written, override_layer(overrides)], str(path))
     if loaded.run.dir is not None:
         return loaded
     try:
-        as_written = _validate(written, str(path))
+        as_written = validate(written, str(path))
     except InputError:  # the file is whole only with its overrides
         as_written = None
     run_dir = default_run_dir(recipe_name(path), as_written, loaded)
     return loaded.model_copy(update={"run": loaded.run.model_copy(update={"dir": run_dir})})
 
 
-def _validate(layers: Sequence[Layer], origin: str) -> Recipe:
+def validate(layers: Sequence[Layer], origin: str) -> Recipe:
     try:
         return Recipe.model_validate(merge(layers))
     except ValidationError as error:

@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from galley.family.shrink import Division
+from galley.hardware import AcceleratorPlatform
 from galley.recipe.algorithms import Algorithm, Grpo, Offline
 from galley.recipe.section import Section, Text
 
@@ -297,6 +298,8 @@ class Cluster(Section):
     """Hosts. Several need `ray`, and a shared filesystem for the run folder and the model."""
     devices_per_node: PositiveInt = 1
     """Devices on each host. What `tp`, `pp` and `cp` leave over is data parallelism."""
+    platforms: list[AcceleratorPlatform] = []
+    """What the recipe is sized and tested for. It is a default only there, and warns elsewhere."""
     wait_minutes: PositiveFloat = 2.0
     """How long to wait for a Ray cluster to have that many devices free."""
     timeout_minutes: PositiveFloat = 120.0

@@ -1,6 +1,7 @@
 """Rewards that compare text."""
 
 import re
+import zlib
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
@@ -60,3 +61,8 @@ def multiple_choice(response: str, row: Mapping[str, Any]) -> float:
 def format_match(response: str, row: Mapping[str, Any], pattern: str = r"\\boxed\{.+\}") -> float:
     """1 if the response holds the regular expression, in which `.` also matches a line break."""
     return float(re.search(pattern, response, re.DOTALL) is not None)
+
+
+def hashed(response: str, row: Mapping[str, Any]) -> float:
+    """Noise between 0 and 1. Random weights earn nothing on a real task, and get no gradient."""
+    return zlib.crc32(response.encode()) / 2**32

@@ -9,8 +9,8 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from galley.journal import read_journal
 from galley.run.folder import RunFolder
-from galley.run.journal import read_journal
 
 SAMPLE_CHARACTERS = 300
 

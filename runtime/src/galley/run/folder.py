@@ -37,6 +37,7 @@ class RunFolder:
         self.recipe_file = path / "recipe.yaml"
         self.metrics_file = path / "metrics.jsonl"
         self.samples_file = path / "samples.jsonl"
+        self.report_file = path / "report.html"
         self.reference_file = path / "reference_log_probs.json"
         self.checkpoints = path / "checkpoints"
         self.base_model = path / "base"

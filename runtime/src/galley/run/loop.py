@@ -9,17 +9,20 @@ from galley.algorithms.base import POLICY, Algorithm, Job, Metrics, Report
 from galley.algorithms.choice import start_algorithm
 from galley.cluster.worker import Worker
 from galley.errors import InputError
-from galley.files import building
+from galley.files import building, write_text
+from galley.journal import append_to_journal, rewind_journal
+from galley.plan.fit import Fit
 from galley.plan.layout import describe_layout
 from galley.platform import Platform
 from galley.recipe import Recipe
 from galley.recipe.algorithms import Ppo
+from galley.report.history import read_histories
+from galley.report.page import render_page
 from galley.run.checkpoints import Progress, load_checkpoint, save_checkpoint, saved_checkpoints
 from galley.run.display import Display
 from galley.run.export import export_dtype
 from galley.run.folder import RunFolder
 from galley.run.job import open_job
-from galley.run.journal import append_to_journal, rewind_journal
 from galley.run.trackers import open_trackers
 from galley.trainer.adaptation import Adaptation
 from galley.trainer.schedule import learning_rate
@@ -40,6 +43,7 @@ def run_training(
             f"({describe_layout(recipe.trainer, job.workers.size)}), in {folder.path}"
         )
         _announce(job.adaptation, display)
+        _warn_of_misfit(job)
         if isinstance(recipe.algorithm, Ppo) and (
             recipe.algorithm.critic_warmup_steps >= recipe.run.steps > 0
         ):
@@ -74,6 +78,8 @@ def run_training(
         policy = job.trained[POLICY]
         with building(folder.model) as partial:
             policy.export(partial, export_dtype(policy.dtype, steps))
+        if folder.metrics_file.exists():
+            write_text(folder.report_file, render_page(read_histories([folder.path])))
         folder.mark_exported(steps)
 
 
@@ -84,6 +90,20 @@ def _announce(adaptation: Adaptation, display: Display) -> None:
         display.say(f"Quirk {quirk.name}: {quirk.reason}")
     for operation, reason in adaptation.slow.items():
         logger.warning("The %s runs on a slow, portable kernel: %s.", operation, reason)
+
+
+def _warn_of_misfit(job: Job) -> None:
+    """Only warnings: the memory is an estimate, and the user may know better."""
+    platform, claimed = job.workers.platform, job.recipe.cluster.platforms
+    if claimed and platform.name not in claimed:
+        logger.warning(
+            "The recipe is made for %s, and this is %s.", " and ".join(claimed), platform.name
+        )
+    device = job.workers.call("measuring memory", Worker.describe_device)[0]
+    fit = Fit(job.recipe, job.source.family, job.source.text_config, device.shared_by(job.recipe))
+    if fit.problems:
+        advice = "".join(f" This would fit: {keys}" for keys in fit.alternatives()[:1])
+        logger.warning("Memory may run out: %s.%s", "; ".join(fit.problems), advice)
 
 
 def _resume(job: Job, folder: RunFolder, display: Display) -> int:

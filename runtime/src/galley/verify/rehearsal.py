@@ -6,6 +6,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from galley.errors import RunError
+from galley.journal import read_journal
 from galley.model.source import SourceModel
 from galley.plan.layout import describe_layout
 from galley.plan.placement import Placement
@@ -15,7 +16,6 @@ from galley.recipe.algorithms import DynamicSampling, Offline, Ppo
 from galley.rewards.pool import RewardPool
 from galley.run.display import Display
 from galley.run.folder import RunFolder
-from galley.run.journal import read_journal
 from galley.run.loop import run_training
 from galley.verify.reference import plain_model
 from galley.verify.stand_in import stand_in, without_ray, without_vllm
@@ -24,7 +24,8 @@ STEPS_BEFORE_RESUMING, STEPS = 2, 3
 NEW_TOKENS, MOST_SAMPLES = 6, 4
 
 
-def rehearse(recipe: Recipe) -> None:
+def rehearse(recipe: Recipe) -> list[dict[str, float]]:
+    """Returns the metrics of its steps."""
     small = _with_what_is_installed(stand_in(recipe))
     RewardPool(recipe.reward).close()  # it is not called, but it must load
     with TemporaryDirectory(prefix="galley-rehearsal-") as scratch, Display() as display:
@@ -36,6 +37,7 @@ def rehearse(recipe: Recipe) -> None:
         _judge(metrics)
         plain_model(folder.model)
         display.say(_account(recipe, shortened, SourceModel(folder.base_model), metrics))
+    return metrics
 
 
 def _with_what_is_installed(recipe: Recipe) -> Recipe:
@@ -74,9 +76,7 @@ def _shortened(recipe: Recipe, folder: Path, steps: int) -> Recipe:
         )
     changes |= {
         "algorithm": algorithm.model_copy(update=eased),
-        "reward": schema.Reward(
-            function=f"{Path(__file__).resolve().with_name('reward.py')}:hashed"
-        ),
+        "reward": schema.Reward(function="hashed"),
         "rollout": recipe.rollout.model_copy(update=rollout),
     }
     return recipe.model_copy(update=changes)
@@ -127,7 +127,8 @@ def _account(
         sampler = vllm if replicas else "the built-in sampler"
         real.append(f"{sampler} on synced weights: log-probabilities within {error:.1e}")
         batch = f"{rollout.prompts_per_step} prompts x {rollout.samples_per_prompt} samples"
-        substituted.append(f"a hashed reward for {recipe.reward.function}")
+        if recipe.reward != small.reward:
+            substituted.append(f"a hashed reward for {recipe.reward.function}")
         substituted.append(f"{batch} of {NEW_TOKENS} tokens a step")
     before = recipe.algorithm.model_dump()
     eased = {key: value for key, value in algorithm.model_dump().items() if value != before[key]}

@@ -12,7 +12,8 @@ def stand_in(recipe: Recipe) -> Recipe:
     """The layout is checked against the real model first, which the small one could flatter."""
     config = model_config(recipe.model.path)
     check_recipe(recipe, config)
-    return miniature(recipe, config)
+    small = miniature(recipe, config)
+    return small.model_copy(update={"cluster": small.cluster.model_copy(update={"platforms": []})})
 
 
 def without_vllm(small: Recipe) -> Recipe:

@@ -1,6 +1,7 @@
 """MindSpeed adapts Megatron to the NPU by patching it as it is imported."""
 
 import importlib
+import logging
 import sys
 from functools import cache
 from importlib.util import find_spec
@@ -22,6 +23,7 @@ def prepare_mindspeed(layout: Trainer) -> None:
         raise RuntimeError("Megatron was imported before MindSpeed, which can no longer adapt it.")
     # It parses the command line, and what it finds there ends up in Megatron's config.
     arguments, sys.argv = sys.argv, sys.argv[:1]
+    level = logging.root.level  # it would have every rank log all that Megatron does
     try:
         importlib.import_module(ADAPTOR).repatch(
             {
@@ -34,3 +36,4 @@ def prepare_mindspeed(layout: Trainer) -> None:
         )
     finally:
         sys.argv = arguments
+        logging.root.setLevel(level)

@@ -8,6 +8,7 @@ from typing import Any
 from galley.cluster.group import Remote, WorkerGroup
 from galley.cluster.worker import Task
 from galley.family import Quirk
+from galley.plan.memory import SYNC_BUCKET_BYTES
 from galley.plan.placement import Slot
 from galley.recipe import Recipe
 from galley.rollout.sampler import Request, Sampler, Sampling, Trajectory, orders_for
@@ -15,7 +16,6 @@ from galley.rollout.vllm.replica import Parcel, Replica
 from galley.rollout.vllm.sender import Sender
 from galley.trainer.driver import Trainer
 
-BUCKET_BYTES = 2**29
 # vLLM lays a vision tower out even to skip it, and would have its heads divide by TP.
 TEXT_ONLY = {"language_model_only": True, "mm_encoder_tp_mode": "data"}
 
@@ -52,7 +52,7 @@ class VllmSampler(Sampler):
         if version == self._version:
             return
         self._replicas.call(Replica.begin_sync)
-        self._senders.call(Sender.begin, BUCKET_BYTES)
+        self._senders.call(Sender.begin, SYNC_BUCKET_BYTES)
         while manifest := (filled := self._senders.call(Sender.fill, self.takes_turns))[0][0]:
             handles = [handle for _, handle in filled if handle]  # rank n is on device n
             parcels = [

@@ -1,4 +1,4 @@
-"""Prints the key reference of the docs from the schema."""
+"""The key reference of the docs, from the schema."""
 
 import json
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from pydantic.fields import FieldInfo
 from galley.recipe.algorithms import ALGORITHMS
 from galley.recipe.keys import walk_keys
 
-HEADER = "# Recipe keys\n\n<!-- Generated from the schema by `hatch run keys`. -->\n"
+HEADER = "# Recipe keys\n\n<!-- Generated from the schema by `hatch run generate`. -->\n"
 
 
 def key_reference() -> str:
@@ -43,7 +43,3 @@ def _one_of(choices: Iterable[str]) -> str:
 
 def _as_yaml(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=lambda section: {})
-
-
-if __name__ == "__main__":
-    print(key_reference(), end="")

@@ -1,0 +1,44 @@
+# A runner has its platform's stack, a workspace that all nodes share, and RAY_ADDRESS.
+name: Nightly
+on:
+  schedule:
+    - cron: "17 18 * * *"
+  workflow_dispatch:
+    inputs:
+      suite:
+        type: choice
+        options: [nightly, release]
+        default: nightly
+permissions:
+  contents: read
+jobs:
+  drivers:
+    if: vars.HAS_DEVICE_RUNNERS == 'true'
+    strategy:
+      fail-fast: false
+      matrix:
+        family: [qwen3, qwen3_moe, qwen3_8]
+        platform: [cuda, ascend]
+    runs-on: [self-hosted, "${{ matrix.platform }}"]
+    timeout-minutes: 1560
+    env:
+      CHOICE: --suite=${{ inputs.suite || 'nightly' }} --family=${{ matrix.family }} --platform=${{ matrix.platform }}
+      HF_TOKEN: ${{ secrets.HF_TOKEN }}
+    steps:
+      - uses: actions/checkout@v5
+      - run: ci/nightly
+      - if: always()
+        uses: actions/upload-artifact@v4
+        with:
+          name: ${{ matrix.family }}-${{ matrix.platform }}
+          path: |
+            runs/nightly/*.*
+            runs/nightly/*/*/metrics.jsonl
+            runs/nightly/*/*/report.html
+  laptop:
+    if: inputs.suite != 'release'
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v5
+      - run: pipx install hatch==1.18.2
+      - run: hatch run galley nightly run --platform=cpu

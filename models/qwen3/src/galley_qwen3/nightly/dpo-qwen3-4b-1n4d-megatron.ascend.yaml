@@ -1,0 +1,2 @@
+extends: dpo-qwen3-4b-1n4d-megatron.cuda
+platform: ascend

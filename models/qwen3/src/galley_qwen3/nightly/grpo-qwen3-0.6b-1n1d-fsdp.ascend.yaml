@@ -1,0 +1,2 @@
+extends: grpo-qwen3-0.6b-1n1d-fsdp.cuda
+platform: ascend

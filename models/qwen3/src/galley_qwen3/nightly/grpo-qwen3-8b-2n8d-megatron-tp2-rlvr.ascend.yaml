@@ -1,0 +1,2 @@
+extends: grpo-qwen3-8b-2n8d-megatron-tp2-rlvr.cuda
+platform: ascend

@@ -1,0 +1,2 @@
+extends: ppo-qwen3-0.6b-2n8d-fsdp.cuda
+platform: ascend

@@ -1,0 +1,2 @@
+extends: grpo-qwen3.8-27b-2n8d-fsdp.cuda
+platform: ascend

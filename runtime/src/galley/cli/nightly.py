@@ -1,0 +1,106 @@
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from galley.cli.arguments import SuitesOption, report_problems
+from galley.errors import InputError
+from galley.family.discovery import family_named
+from galley.nightly import results, running
+from galley.nightly.consistency import suite_problems
+from galley.nightly.driver import Driver, driver_named, installed_drivers
+from galley.nightly.suites import device_hours, read_suites, suite_named
+
+app = typer.Typer(no_args_is_help=True, help="Run recipes on their hardware, and judge them.")
+
+Suite = Annotated[str | None, typer.Option(help="Only this suite's drivers.")]
+Family = Annotated[str | None, typer.Option(help="Only this family's.")]
+PlatformName = Annotated[str | None, typer.Option(help="Only those for this platform.")]
+
+
+@app.command("list")
+def list_drivers(
+    suite: Suite = None,
+    family: Family = None,
+    platform: PlatformName = None,
+    suites: SuitesOption = None,
+) -> None:
+    """Each driver, with its cost."""
+    for driver in _chosen([], suite, family, platform, suites):
+        content = driver.content
+        cost = f"{content.minutes:g} minutes, {driver.device_hours:.3g} device-hours"
+        typer.echo(f"{driver.name:72}  {content.steps} steps, {cost}")
+
+
+@app.command()
+def run(
+    drivers: Annotated[
+        list[str] | None, typer.Argument(help="As 'nightly list' names them.")
+    ] = None,
+    suite: Suite = None,
+    family: Family = None,
+    platform: PlatformName = None,
+    suites: SuitesOption = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only load and plan each.")] = False,
+    rehearse: Annotated[bool, typer.Option("--rehearse", help="Rehearse each on the CPU.")] = False,
+    out: Annotated[Path, typer.Option(help="For the runs, junit.xml and summary.md.")] = Path(
+        "runs/nightly"
+    ),
+    record: Annotated[Path | None, typer.Option(help="A JSON file of results to update.")] = None,
+) -> None:
+    """Run drivers. Without names or a suite, a real run takes the suite 'nightly'."""
+    if dry_run and (rehearse or record):
+        raise InputError("--dry-run runs nothing, so it goes with neither --rehearse nor --record.")
+    is_real = not (dry_run or rehearse)
+    suite = suite or ("nightly" if is_real and not drivers else None)
+    if not (chosen := _chosen(drivers or [], suite, family, platform, suites)):
+        raise InputError("No driver matches. 'galley nightly list' shows them all.")
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"--out {out} cannot be written: {error.strerror}.") from None
+    if rehearse:  # on a CPU, a recipe's drivers would all do the same
+        chosen = list({driver.recipe_name: driver for driver in chosen}.values())
+    way = (
+        running.dry_run
+        if dry_run
+        else running.rehearse
+        if rehearse
+        else partial(running.run_for_real, out)
+    )
+    found = [running.timed(driver, way) for driver in chosen]
+    mode = "a dry run" if dry_run else "a rehearsal on the CPU" if rehearse else "on their platform"
+    results.write_junit(found, out / "junit.xml")
+    (out / "summary.md").write_text(text := results.summary(found, mode), encoding="utf-8")
+    if record:
+        results.record(found, record, rehearsed=rehearse)
+    typer.echo(text, nl=False)
+    if not all(result.passed for result in found):
+        raise typer.Exit(1)
+
+
+@app.command()
+def check(suites: SuitesOption = None) -> None:
+    """Add up each suite's device-hours against its cap."""
+    known, drivers = read_suites(suites), installed_drivers()
+    for name, suite in known.items():
+        typer.echo(
+            f"{name}: {device_hours(suite, drivers):g} of {suite.cap_device_hours:g} device-hours"
+        )
+    report_problems(suite_problems(known, drivers))
+
+
+def _chosen(
+    names: list[str], suite: str | None, family: str | None, platform: str | None, file: Path | None
+) -> list[Driver]:
+    drivers = installed_drivers()
+    members = suite_named(suite, read_suites(file)).drivers if suite else list(drivers)
+    chosen = [
+        driver
+        for driver in [driver_named(name, drivers) for name in names or drivers]
+        if driver.name in members
+        and (family is None or driver.family == family_named(family).name)
+        and platform in (None, driver.content.platform)
+    ]
+    return chosen

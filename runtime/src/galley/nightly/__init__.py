@@ -1,0 +1,1 @@
+"""Nightly drivers: run a recipe on its hardware, and judge its metrics."""

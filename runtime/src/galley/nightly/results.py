@@ -1,0 +1,64 @@
+"""What became of drivers: JUnit XML, a summary, and the record that the docs quote."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from datetime import date
+from pathlib import Path
+from xml.etree import ElementTree
+
+from galley.files import read_json, write_json, write_text
+from galley.nightly.running import Result
+from galley.recipe import Recipe, load_recipe
+
+REHEARSAL = "rehearsal"
+NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
+
+
+def write_junit(results: Sequence[Result], path: Path) -> None:
+    root = ElementTree.Element("testsuites")
+    for result in results:
+        name, failures = result.driver.name, sum(not v.passed for v in result.verdicts)
+        counts = {"tests": str(len(result.verdicts)), "failures": str(failures)}
+        suite = ElementTree.SubElement(
+            root, "testsuite", counts, name=name, time=f"{result.seconds:.1f}"
+        )
+        for verdict in result.verdicts:
+            case = ElementTree.SubElement(suite, "testcase", classname=name, name=verdict.subject)
+            if not verdict.passed:
+                ElementTree.SubElement(case, "failure", message=NOT_IN_XML.sub("", verdict.details))
+    write_text(path, ElementTree.tostring(root, "unicode", xml_declaration=True) + "\n")
+
+
+def summary(results: Sequence[Result], mode: str) -> str:
+    """In Markdown."""
+    lines = [f"{sum(r.passed for r in results)} of {len(results)} drivers passed {mode}.", ""]
+    for result in results:
+        lines.append(
+            f"- {'passed' if result.passed else 'FAILED'}: `{result.driver.name}` "
+            f"({result.seconds:.0f} s)"
+        )
+        for verdict in (verdict for verdict in result.verdicts if not verdict.passed):
+            details = " ".join(verdict.details.split())
+            lines.append(f"  - `{verdict.subject}`{f': {details}' if details else ''}")
+    return "\n".join(lines) + "\n"
+
+
+def fingerprint(recipe: Recipe) -> str:
+    """Without defaults, so that a new key in the schema outdates no record."""
+    content = recipe.model_dump(mode="json", exclude_defaults=True)
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def record(results: Sequence[Result], path: Path, *, rehearsed: bool) -> None:
+    """The latest result of each recipe, as a rehearsal and on each platform."""
+    known = read_json(path) if path.exists() else {}
+    for result in results:
+        name = result.driver.recipe_name
+        known.setdefault(name, {})[REHEARSAL if rehearsed else result.driver.content.platform] = {
+            "passed": result.passed,
+            "date": date.today().isoformat(),
+            "recipe": fingerprint(load_recipe(name)),
+        }
+    write_json(path, dict(sorted(known.items())))

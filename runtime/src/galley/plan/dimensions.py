@@ -1,0 +1,78 @@
+"""The sizes of a model that its memory follows from."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Self
+
+from galley.family import Config, ModelFamily, expert_count
+from galley.family.tensors import HEAD, head_dim
+
+# Values that a layer keeps for its backward pass, for each output of its projections. They are
+# fitted to the portable kernels, which keep more than fused ones.
+KEPT_IN_ATTENTION, KEPT_IN_RECURRENCE, KEPT_IN_FFN = 3.5, 11.0, 2.0
+KEPT_HIDDEN_STATES = 6
+KEPT_A_RECURRENT_HEAD = 400  # the delta rule's matrices of chunk by chunk
+LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
+
+
+@dataclass(frozen=True)
+class Dimensions:
+    """Those of a layer are means over all layers."""
+
+    layers: int
+    hidden: int
+    vocabulary: int
+    tied: bool
+    parameters: int
+    layer_dense: float
+    layer_experts: float
+    layer_activations: float
+    """Values a token."""
+    attention_layers: int
+    key_heads: int
+    head_width: int
+
+    @classmethod
+    def of(cls, family: ModelFamily, config: Config) -> Self:
+        shapes = {name: spec.shape for name, spec in family.tensors(config).items()}
+        layers, hidden = config["num_hidden_layers"], config["hidden_size"]
+        dense = experts = 0
+        activations, attending = float(KEPT_HIDDEN_STATES * hidden * layers), set()
+        for name, shape in shapes.items():
+            if not (match := LAYER.fullmatch(name)):
+                continue
+            if expert_count(config) and "experts" in name:
+                experts += math.prod(shape)
+                activations += KEPT_IN_FFN * config["num_experts_per_tok"] * shape[1]
+                continue
+            dense += math.prod(shape)
+            activations += KEPT_A_RECURRENT_HEAD * shape[0] * name.endswith("A_log")
+            if len(shape) != 2 or re.search(r"(o|out|down)_proj", name):
+                continue
+            if "self_attn" in name:
+                attending.add(match[1])
+                activations += KEPT_IN_ATTENTION * shape[0]
+            else:
+                activations += (KEPT_IN_FFN if "mlp" in name else KEPT_IN_RECURRENCE) * shape[0]
+        return cls(
+            layers,
+            hidden,
+            config["vocab_size"],
+            HEAD not in shapes,
+            sum(map(math.prod, shapes.values())),
+            dense / layers,
+            experts / layers,
+            activations / layers,
+            len(attending),
+            config["num_key_value_heads"],
+            head_dim(config),
+        )
+
+    @property
+    def embedding(self) -> int:
+        return self.vocabulary * self.hidden
+
+    def cache_values(self, tp: int) -> int:
+        """For one token, on one of a replica's devices."""
+        return 2 * self.attention_layers * max(self.key_heads // tp, 1) * self.head_width

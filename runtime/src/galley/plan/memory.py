@@ -1,0 +1,127 @@
+"""Bytes on the fullest device in each phase of a step: tensors only, and an estimate."""
+
+from dataclasses import dataclass
+
+from galley.plan.dimensions import Dimensions
+from galley.plan.placement import Placement
+from galley.recipe import Recipe
+from galley.recipe.algorithms import Offline, PolicyGradient, Ppo
+
+FLOAT32 = 4
+LOGIT_CHUNK_ELEMENTS, LOGIT_COPIES = 2**24, 2
+SYNC_BUCKET_BYTES = 2**29
+Parts = dict[str, float]
+
+
+@dataclass(frozen=True)
+class _Trainer:
+    weights: float
+    gradients: float
+    optimizer: float
+    frozen: float
+    """The weights of a model that does not train."""
+    gathered: float = 0.0
+    """What FSDP2 holds whole while it computes."""
+
+
+def memory_by_phase(
+    recipe: Recipe, model: Dimensions, width: int, device_bytes: float
+) -> dict[str, Parts]:
+    """`width` is the bytes of the dtype that the model computes in."""
+    settings, algorithm, rollout = recipe.trainer, recipe.algorithm, recipe.rollout
+    ranks = Placement.of(recipe).trainer_devices
+    held = (_megatron if settings.backend == "megatron" else _fsdp)(recipe, model, width, ranks)
+    samples = not isinstance(algorithm, Offline)
+    has_copy = rollout.engine == "vllm" or ranks > 1 or settings.backend == "megatron"
+    takes_turns = samples and (has_copy or settings.offload_params) and rollout.placement != "split"
+    others: Parts = {}
+    if isinstance(algorithm, PolicyGradient) and algorithm.kl_coef:
+        others["reference"] = held.frozen
+    if isinstance(algorithm, Ppo):
+        others["critic"] = (
+            held.weights + held.gradients + held.optimizer * (not settings.offload_optimizer)
+        )
+    resting = {"weights": held.weights, "gradients": held.gradients, "optimizer": held.optimizer}
+    # After sampling the optimizer stays on the host until the step's first update needs it.
+    returns_late = takes_turns and isinstance(algorithm, PolicyGradient) and algorithm.on_policy
+    passing = (
+        resting | {"weights": held.weights + held.gathered} | _passing(recipe, model, width, ranks)
+    )
+    if settings.offload_optimizer or returns_late:
+        del passing["optimizer"]
+    phases = {"backward": passing | others, "optimizer step": resting | others}
+    if not samples:
+        return phases
+
+    copy = width * model.parameters / rollout.tp
+    token_bytes = width * model.cache_values(rollout.tp)
+    if rollout.engine == "vllm":
+        longest = recipe.data.max_prompt_tokens + rollout.max_new_tokens
+        cache = max(rollout.memory_fraction * device_bytes - copy, longest * token_bytes)
+    else:
+        group = recipe.data.max_prompt_tokens + rollout.samples_per_prompt * rollout.max_new_tokens
+        tokens = -(-rollout.prompts_per_step // ranks) * group
+        cache = min(rollout.cache_gib * 2**30, tokens * token_bytes)
+    sampling = {"sampler weights": copy, "sampler cache": cache}
+    if takes_turns:
+        largest = max(SYNC_BUCKET_BYTES, width * model.embedding)
+        buckets = 3 * min(largest, width * model.parameters)  # gathered, packed, received
+        phases["weight sync"] = {"weights": held.weights, "sampler weights": copy + buckets}
+    elif rollout.placement != "split":
+        sampling = resting | others | {"sampler cache": cache}
+    return phases | {"sampling": sampling}
+
+
+def _megatron(recipe: Recipe, model: Dimensions, width: int, ranks: int) -> _Trainer:
+    t = recipe.trainer
+    layers, ends = _stage_layers(recipe, model), 1 if model.tied or t.pp > 1 else 2
+    dense = (layers * model.layer_dense + ends * model.embedding) / t.tp
+    experts = layers * model.layer_experts / (t.ep * t.etp)
+    # Each parameter's state is divided among the ranks that hold the same part of it.
+    owned = (dense * t.tp + experts * t.ep * t.etp) * t.pp / ranks
+    state = 2 * FLOAT32 + FLOAT32 * (width != FLOAT32)
+    local = dense + experts
+    return _Trainer(width * local, FLOAT32 * local, state * owned, width * local)
+
+
+def _fsdp(recipe: Recipe, model: Dimensions, width: int, ranks: int) -> _Trainer:
+    own = model.parameters / ranks
+    if ranks == 1 and not recipe.trainer.offload_params:
+        state = 2 * FLOAT32 + FLOAT32 * (width != FLOAT32)
+        return _Trainer(width * own, FLOAT32 * own, state * own, width * own)
+    layer, ends = model.layer_dense + model.layer_experts, (2 - model.tied) * model.embedding
+    # The embeddings and two layers, their gradients, and a float32 buffer to reduce them in.
+    gathered = width * (2 * ends + 3 * layer) + FLOAT32 * max(layer, ends)
+    own = 0 if recipe.trainer.offload_params else own
+    return _Trainer(FLOAT32 * own, FLOAT32 * own, 2 * FLOAT32 * own, width * own, gathered)
+
+
+def _stage_layers(recipe: Recipe, model: Dimensions) -> float:
+    t = recipe.trainer
+    ends = [count for count in (t.first_stage_layers, t.last_stage_layers) if count]
+    return max([*ends, (model.layers - sum(ends)) / max(t.pp - len(ends), 1)])
+
+
+def _passing(recipe: Recipe, model: Dimensions, width: int, ranks: int) -> Parts:
+    """What a micro-batch adds while it goes through the model."""
+    t, algorithm, prompt = recipe.trainer, recipe.algorithm, recipe.data.max_prompt_tokens
+    if isinstance(algorithm, Offline):
+        groups, size = algorithm.rows_per_step, 2 if algorithm.name == "dpo" else 1
+    else:
+        groups, size = recipe.rollout.prompts_per_step, recipe.rollout.samples_per_prompt
+    response = recipe.longest_response
+    unit = prompt + response * (2 if algorithm.name == "dpo" else 1)
+    share = (
+        groups * (prompt * (1 if t.packing else size) + size * response) * t.replica_size / ranks
+    )
+    tokens = max(min(t.tokens_per_microbatch, share), unit) / t.cp
+    in_flight = _stage_layers(recipe, model) * min(t.pp, max(share / (tokens * t.cp), 1))
+    layer = model.layer_activations / t.tp
+    boundary = model.hidden / (t.tp if t.sequence_parallel else 1)
+    kept = in_flight * boundary + layer if t.recompute else in_flight * layer
+    chunk = min(LOGIT_CHUNK_ELEMENTS, tokens * model.vocabulary / t.tp)
+    head_gradient = (FLOAT32 + width * (width != FLOAT32)) * model.embedding / t.tp
+    return {
+        "activations": width * tokens * kept,
+        "logits": LOGIT_COPIES * FLOAT32 * chunk + head_gradient,
+    }

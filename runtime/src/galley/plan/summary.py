@@ -1,0 +1,97 @@
+"""A plan as data, and as text."""
+
+from itertools import groupby
+from typing import Any
+
+from galley.plan.fit import Fit
+from galley.plan.layout import describe_layout
+from galley.plan.placement import Placement, Slot
+from galley.recipe import Recipe
+from galley.recipe.algorithms import Offline
+
+
+def summarise(fit: Fit) -> dict[str, Any]:
+    recipe, placement = fit.recipe, Placement.of(fit.recipe)
+    slots = sorted([*placement.ranks, *placement.replicas], key=lambda slot: slot.node)
+    return {
+        "model": recipe.model.describe(),
+        "parameters": fit.dimensions.parameters,
+        "layout": describe_layout(recipe.trainer, placement.trainer_devices),
+        "batch": _batch(recipe, placement.trainer_devices // recipe.trainer.replica_size),
+        "nodes": [_node(recipe, list(own)) for _, own in groupby(slots, lambda slot: slot.node)],
+        "device": fit.device.name,
+        "device_gib": fit.device.memory_bytes / 2**30,
+        "memory_gib": {
+            phase: {part: size / 2**30 for part, size in parts.items()}
+            for phase, parts in fit.phases.items()
+        },
+        "fits": not fit.problems,
+        "problems": fit.problems,
+        "alternatives": fit.alternatives() if fit.problems else [],
+    }
+
+
+def _batch(recipe: Recipe, data_ranks: int) -> dict[str, int]:
+    algorithm, rollout = recipe.algorithm, recipe.rollout
+    if isinstance(algorithm, Offline):
+        prompts, size, updates = algorithm.rows_per_step, 2 if algorithm.name == "dpo" else 1, 1
+    else:
+        prompts, size = rollout.prompts_per_step, rollout.samples_per_prompt
+        updates = algorithm.epochs * algorithm.minibatches
+    return {
+        "prompts": prompts,
+        "samples_per_prompt": size,
+        "samples": prompts * size,
+        "updates": updates,
+        "data_ranks": data_ranks,
+        "longest_sample_tokens": recipe.data.max_prompt_tokens + recipe.longest_response,
+        "tokens_per_microbatch": recipe.trainer.tokens_per_microbatch,
+        "length_multiple": recipe.trainer.row_multiple,
+    }
+
+
+def _node(recipe: Recipe, slots: list[Slot]) -> dict[str, list[int]]:
+    ranks = [slot.number for slot in slots if slot.role == "rank"]
+    stage_size = Placement.of(recipe).trainer_devices // recipe.trainer.pp  # stages vary slowest
+    return {
+        "ranks": ranks,
+        "stages": sorted({rank // stage_size for rank in ranks}) if recipe.trainer.pp > 1 else [],
+        "replicas": [slot.number for slot in slots if slot.role == "replica"],
+    }
+
+
+def as_text(plan: dict[str, Any]) -> str:
+    batch = plan["batch"]
+    lines = [
+        f"Model   {plan['model']}: {plan['parameters']:,} parameters",
+        f"Layout  {plan['layout']}; every layout rule holds",
+        "Batch   {prompts} prompts x {samples_per_prompt} = {samples} samples a step, in {updates} "
+        "update(s) over {data_ranks} data rank(s)".format(**batch),
+        "        samples of up to {longest_sample_tokens} tokens, micro-batches of "
+        "{tokens_per_microbatch}, padded to a multiple of {length_multiple}".format(**batch),
+    ]
+    labels = {"ranks": "ranks", "stages": "pipeline stages", "replicas": "vLLM replicas"}
+    for number, node in enumerate(plan["nodes"]):
+        held = (f"{labels[kind]} {_span(numbers)}" for kind, numbers in node.items() if numbers)
+        lines.append(f"Node {number:<3}{', '.join(held)}")
+    phases = plan["memory_gib"]
+    parts = dict.fromkeys(part for sizes in phases.values() for part in sizes)
+    table = {part: [sizes.get(part) for sizes in phases.values()] for part in parts}
+    table["total"] = [sum(sizes.values()) for sizes in phases.values()]
+    lines += ["", f"{'GiB a device':16}" + "".join(f"{phase:>16}" for phase in phases)]
+    for part, sizes in table.items():
+        cells = (f"{'-' if size is None else format(size, '.2f'):>16}" for size in sizes)
+        lines.append(f"{part:16}{''.join(cells)}")
+    device = f"{plan['device']} ({plan['device_gib']:.0f} GiB)"
+    if plan["fits"]:
+        return "\n".join([*lines, "", f"By this estimate it fits {device}."])
+    lines += ["", f"It does not fit {device}:", *(f"  {problem}." for problem in plan["problems"])]
+    if not plan["alternatives"]:
+        return "\n".join(
+            [*lines, "No layout of this backend fits. Add devices, or shorten samples."]
+        )
+    return "\n".join([*lines, "These would:", *(f"  {keys}" for keys in plan["alternatives"])])
+
+
+def _span(numbers: list[int]) -> str:
+    return f"{numbers[0]}-{numbers[-1]}" if len(numbers) > 1 else str(numbers[0])
