@@ -1,4 +1,4 @@
-# A runner has its platform's stack, a workspace that all nodes share, and RAY_ADDRESS.
+# A runner is in its platform's image, with RAY_ADDRESS and a workspace that all nodes share.
 name: Nightly
 on:
   schedule:
@@ -9,6 +9,7 @@ on:
         type: choice
         options: [nightly, release]
         default: nightly
+concurrency: nightly
 permissions:
   contents: read
 jobs:
@@ -16,6 +17,7 @@ jobs:
     if: vars.HAS_DEVICE_RUNNERS == 'true'
     strategy:
       fail-fast: false
+      max-parallel: 1 # a family's drivers need the whole cluster
       matrix:
         family: [qwen3, qwen3_moe, qwen3_8]
         platform: [cuda, ascend]

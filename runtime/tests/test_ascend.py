@@ -173,7 +173,10 @@ def test_workers_and_replicas_get_their_variables(monkeypatch):
     monkeypatch.setenv("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True,max_split_size_mb:64")
     replica = PLATFORMS["ascend"].replica_environment(range(2, 4))
     assert replica["ASCEND_RT_VISIBLE_DEVICES"] == "6,7"
-    assert replica["PYTORCH_NPU_ALLOC_CONF"] == "max_split_size_mb:64"
+    assert replica["PYTORCH_NPU_ALLOC_CONF"] == "max_split_size_mb:64,expandable_segments:False"
+    monkeypatch.delenv("PYTORCH_NPU_ALLOC_CONF")
+    unset = PLATFORMS["ascend"].replica_environment(range(1))
+    assert unset["PYTORCH_NPU_ALLOC_CONF"] == "expandable_segments:False"
     assert replica["VLLM_ASCEND_ENABLE_NZ"] == "0"
     worker = PLATFORMS["ascend"].worker_environment(Network("192.0.2.7", "eth1"))
     assert (worker["HCCL_IF_IP"], worker["HCCL_NPU_SOCKET_PORT_RANGE"]) == ("192.0.2.7", "auto")

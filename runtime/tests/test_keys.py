@@ -127,6 +127,7 @@ ELSEWHERE = (
     "validation.",
     "run.dir",
     "run.steps",
+    "run.max_",
     "checkpoint.",
     "logging.",
 )

@@ -45,7 +45,7 @@ def test_ranks_get_nearly_equal_tokens_in_equally_many_microbatches():
 @pytest.mark.parametrize("truncated", [False, True])
 @pytest.mark.parametrize("scale", [1, 30])
 def test_chunked_log_probs_equal_plain_ones_in_value_and_gradient(scale, truncated, monkeypatch):
-    monkeypatch.setattr(log_probs, "LOGIT_CHUNK_ELEMENTS", 101 * 7)
+    monkeypatch.setattr(log_probs, "HOST_LOGIT_CHUNK", 101 * 7)
     torch.manual_seed(0)
     hidden, weight = (torch.randn(23, 8) * scale).requires_grad_(), torch.randn(101, 8)
     weight.requires_grad_()

@@ -3,13 +3,9 @@
 import json
 import subprocess
 import sys
-import weakref
 
 import numpy as np
 import pytest
-import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import galley
 from galley.algorithms.base import POLICY
@@ -21,6 +17,7 @@ from galley.platform import PLATFORMS
 from galley.run.at_hand import default_recipe, device_named, fit_of
 from galley.run.job import open_job
 from galley.run.survey import survey_data
+from support.memory import TensorPeak
 from support.runs import train, write_jsonl
 
 FLAGSHIP = "grpo-qwen3.8-27b-2n8d-megatron-tp4pp2cp2"
@@ -76,30 +73,6 @@ def test_train_only_warns_of_memory_and_platform(tmp_path, monkeypatch, capsys):
     output = capsys.readouterr().out
     assert "Memory may run out: backward needs" in output
     assert "made for ascend, and this is cpu" in output
-
-
-class TensorPeak(TorchDispatchMode):
-    """The most bytes that the storages of all tensors made under it held at once."""
-
-    def __init__(self):
-        super().__init__()
-        self.live, self.now, self.peak = set(), 0, 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
-                storage = tensor.untyped_storage()
-                if (key := storage._cdata) not in self.live:
-                    self.live.add(key)
-                    self.now += storage.nbytes()
-                    weakref.finalize(storage, self.release, key, storage.nbytes())
-        self.peak = max(self.peak, self.now)
-        return result
-
-    def release(self, key, size):
-        self.live.discard(key)
-        self.now -= size
 
 
 @pytest.mark.parametrize(
@@ -175,3 +148,10 @@ def test_the_default_is_the_first_that_the_host_holds(listing, expected, tmp_pat
     name, reason = default_recipe(family_named("qwen3_8"))
     assert name == expected
     assert f"{FLAGSHIP} needs 2 x 8 devices" in reason
+
+
+def test_colocated_vllm_cannot_have_the_whole_device():
+    (problem,) = fit_of(
+        galley.load_recipe(FLAGSHIP, ["rollout.memory_fraction=0.99"]), H100
+    ).problems
+    assert "above the 0.9" in problem

@@ -158,10 +158,3 @@ def test_a_finished_run_without_checkpoints_is_not_overwritten(tmp_path):
     train(tmp_path, "checkpoint.every=null")
     with pytest.raises(InputError, match="--fresh"):
         train(tmp_path, "checkpoint.every=null", "run.steps=4")
-
-
-def test_a_damaged_checkpoint_is_named(tmp_path):
-    train(tmp_path)
-    (tmp_path / "checkpoints/step-000003/policy/rank-00000.safetensors").write_bytes(b"cut")
-    with pytest.raises(InputError, match="step-000003 does not load"):
-        train(tmp_path, "run.steps=4")

@@ -100,7 +100,7 @@ def test_the_sbatch_script_is_clean_and_expands_nothing(recipe_file, tmp_path):
     programs.mkdir()
     for name, body in {
         "scontrol": "echo first; echo second",
-        "getent": "true",
+        "getent": "false",
         "hostname": "echo 127.0.0.1",
         "sleep": "true",
         "srun": 'echo "$*" >> steps',
@@ -115,7 +115,7 @@ def test_the_sbatch_script_is_clean_and_expands_nothing(recipe_file, tmp_path):
         variables = os.environ | slurm | {"PATH": f"{programs}:{os.environ['PATH']}"}
         assert subprocess.run(["bash", script], cwd=tmp_path, env=variables).returncode == 3
     assert not list(tmp_path.rglob("hit"))
-    assert_unpacked(tmp_path / "unpacked", recipe_file)
+    assert assert_unpacked(tmp_path / "unpacked", recipe_file).run.max_minutes == 24 * 60 - 20
     first, second = sorted((tmp_path / "steps").read_text().splitlines())
     assert "--nodelist=first" in first
     assert "--head" in first
@@ -189,3 +189,10 @@ def test_buckets_keep_their_bound_and_show_damage():
     buffer[5] ^= 1
     with pytest.raises(RuntimeError, match="from d to e were damaged"):
         manifest.unpack(buffer)
+
+
+def test_the_hardware_follows_the_recipe_and_a_misfit_is_announced():
+    recipe = "grpo-qwen3.8-27b-2n8d-megatron-tp4pp2cp2"
+    result = cli("submit", recipe, "--slurm", "cluster.platforms=[ascend]", "rollout.tp=1")
+    assert "--gres=npu:8" in result.stdout
+    assert "Warning: on ascend-a2, sampling needs" in result.stderr

@@ -1,7 +1,7 @@
 """Galley post-trains language models with reinforcement learning."""
 
 from galley.api import train
-from galley.errors import InputError
+from galley.errors import InputError, RunError
 from galley.recipe import Recipe, load_recipe
 
-__all__ = ["InputError", "Recipe", "load_recipe", "train"]
+__all__ = ["InputError", "Recipe", "RunError", "load_recipe", "train"]

@@ -22,8 +22,10 @@ def train(recipe: Recipe, *, fresh: bool = False) -> TrainResult:
     from galley.journal import read_journal
     from galley.run.display import Display
     from galley.run.folder import RunFolder
+    from galley.run.stopping import Stopping
     from galley.run.trackers import check_trackers
 
+    stopping = Stopping(recipe.run.max_minutes)
     check_trackers(recipe)
     with Display() as display, RunFolder.claim(recipe, fresh=fresh) as folder:
         done = folder.record.exported_step
@@ -32,6 +34,6 @@ def train(recipe: Recipe, *, fresh: bool = False) -> TrainResult:
         else:
             from galley.run.loop import run_training
 
-            run_training(recipe, folder, display)
+            run_training(recipe, folder, display, stopping)
         display.show_summary(folder)
     return TrainResult(folder.path, folder.model, read_journal(folder.metrics_file))

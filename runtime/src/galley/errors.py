@@ -13,6 +13,10 @@ class RunError(Exception):
     """A run failed for a reason that its message explains better than a traceback would."""
 
 
+class WorkerLost(RunError):
+    """A process or a node died or fell silent, which a restart may cure."""
+
+
 def suggest(wrong: str, valid: Iterable[str]) -> str:
     """A sentence that names the nearest valid name, or all of them when none is near."""
     names = sorted(valid)

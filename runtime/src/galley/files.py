@@ -1,5 +1,6 @@
 """Writes that either happen whole or leave what was there."""
 
+import errno
 import json
 import os
 import shutil
@@ -14,6 +15,7 @@ from galley.errors import InputError
 def write_text(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.partial")
     partial.write_text(text, encoding="utf-8")
+    flush(partial)
     partial.replace(path)
 
 
@@ -37,10 +39,13 @@ def building(folder: Path) -> Iterator[Path]:
     try:
         partial.mkdir(parents=True)
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
         raise InputError(f"{folder} cannot be written: {error.strerror}.") from None
     try:
         yield partial
-        _flush(partial)
+        for path in (*partial.rglob("*"), partial):
+            flush(path)
     except BaseException:
         shutil.rmtree(partial, ignore_errors=True)
         raise
@@ -48,10 +53,17 @@ def building(folder: Path) -> Iterator[Path]:
         shutil.rmtree(replaced, ignore_errors=True)
         folder.rename(replaced)
     partial.rename(folder)
+    flush(folder.parent)
     shutil.rmtree(replaced, ignore_errors=True)
 
 
-def _flush(folder: Path) -> None:
-    for file in filter(Path.is_file, folder.rglob("*")):
-        with file.open("rb") as handle:
-            os.fsync(handle.fileno())
+def flush(path: Path) -> None:
+    """Of a file or a folder: returns once a power cut would no longer lose it."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some filesystems have no such call
+            raise
+    finally:
+        os.close(descriptor)

@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -49,7 +50,6 @@ def _ascend(devices_per_node: int) -> Hardware:
     )
 
 
-DEFAULT_HARDWARE = "h100"
 HARDWARE = {
     "h100": _nvidia(79),
     "h200": _nvidia(139),
@@ -63,6 +63,12 @@ def hardware_named(name: str) -> Hardware:
     if name.lower() not in HARDWARE:
         raise InputError(f"There is no hardware '{name}'. {suggest(name.lower(), HARDWARE)}")
     return HARDWARE[name.lower()]
+
+
+def usual_hardware(platforms: Sequence[str], devices_per_node: int) -> str:
+    """The first kind of the first platform that has that many devices, or else any of it."""
+    kinds = [name for name, kind in HARDWARE.items() if kind.platform == [*platforms, "cuda"][0]]
+    return next((k for k in kinds if HARDWARE[k].devices_per_node >= devices_per_node), kinds[-1])
 
 
 @dataclass(frozen=True)

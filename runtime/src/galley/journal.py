@@ -1,21 +1,30 @@
-"""A JSONL file whose lines each belong to a step."""
+"""A JSONL file whose lines each belong to a step. JSON has no NaN, so null stands for it."""
 
 import json
+import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
+
+from galley.errors import InputError
 
 
 def read_journal(path: Path) -> list[dict[str, Any]]:
     if not path.exists():
         return []
     with path.open("rb") as file:
-        return [json.loads(line) for line in file if line.endswith(b"\n")]
+        lines = [line for line in file if line.endswith(b"\n")]
+    return [_parse(line, f"{path}, line {number}") for number, line in enumerate(lines, 1)]
 
 
 def append_to_journal(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
     with path.open("a", encoding="utf-8") as file:
-        file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+        for record in records:
+            finite = {
+                k: None if isinstance(v, float) and not math.isfinite(v) else v
+                for k, v in record.items()
+            }
+            file.write(json.dumps(finite, ensure_ascii=False) + "\n")
 
 
 def rewind_journal(path: Path, first_step: int) -> None:
@@ -24,8 +33,21 @@ def rewind_journal(path: Path, first_step: int) -> None:
         return
     with path.open("rb+") as file:
         kept = 0
-        for line in file:
-            if not line.endswith(b"\n") or json.loads(line)["step"] >= first_step:
+        for number, line in enumerate(file, 1):
+            if (
+                not line.endswith(b"\n")
+                or _parse(line, f"{path}, line {number}")["step"] >= first_step
+            ):
                 break
             kept += len(line)
         file.truncate(kept)
+
+
+def _parse(line: bytes, where: str) -> dict[str, Any]:
+    try:
+        record = json.loads(line)
+        return {"step": record["step"]} | {
+            k: math.nan if v is None else v for k, v in record.items()
+        }
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{where} is damaged. Mend that line, or delete it.") from None

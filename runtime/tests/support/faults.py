@@ -9,6 +9,8 @@ import time
 import torch
 import torch.distributed as dist
 
+from galley.trainer.loss import Loss
+
 
 def tensor_bytes(worker):
     gc.collect()
@@ -90,3 +92,17 @@ def vllm_norm(worker):
 def vllm_settings(worker):
     config = worker.residents["sampler"]._llm.llm_engine.vllm_config
     return config.cache_config.gpu_memory_utilization, config.scheduler_config.max_num_seqs
+
+
+def allocate_too_much(worker):
+    torch.empty(2**60, dtype=torch.uint8)
+
+
+class InfiniteGradient(Loss):
+    def __call__(self, scores):
+        return {"loss": (scores.outputs - scores.outputs.detach()).sqrt().sum()}
+
+
+class InfiniteLoss(Loss):
+    def __call__(self, scores):
+        return {"loss": scores.outputs.sum() + torch.inf}

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.transformer import MegatronModule
-from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
 from galley.family import Config
@@ -70,16 +69,6 @@ class GatedDeltaNet(MegatronModule):  # type: ignore[misc]
         mixer = packed_seq_params.mixer
         mixed = mix_heads(self, conv, norm, torch.cat(qkv, 1), gate, beta, step, mixer, self._layer)
         return self.out_proj(mixed[:, None])[0], None
-
-    def sharded_state_dict(
-        self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None
-    ) -> Any:
-        divided = {name: getattr(self, name) for name in ("conv", "A_log", "dt_bias")}
-        return super().sharded_state_dict(prefix, sharded_offsets, metadata) | (
-            make_sharded_tensors_for_checkpoint(
-                divided, prefix, dict.fromkeys(divided, 0), sharded_offsets
-            )
-        )
 
 
 def _ungroup(columns: Tensor, widths: list[int]) -> list[Tensor]:

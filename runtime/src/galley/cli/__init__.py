@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import traceback
 
 import typer
 
@@ -19,7 +20,9 @@ from galley.cli import (
     trim,
     verify,
 )
+from galley.credentials import redacted
 from galley.errors import InputError, RunError
+from galley.exhaustion import exhaustion
 
 BAD_INPUT = 2
 
@@ -54,5 +57,8 @@ def main() -> None:
     try:
         app(prog_name="galley")
     except (InputError, RunError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(redacted(f"Error: {error}"), file=sys.stderr)
         sys.exit(BAD_INPUT if isinstance(error, InputError) else 1)
+    except Exception as error:
+        plain = exhaustion("the command", "the driver", f"{type(error).__name__}: {error}")
+        sys.exit(f"Error: {plain}" if plain else redacted(traceback.format_exc()))

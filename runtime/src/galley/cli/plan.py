@@ -5,7 +5,7 @@ import typer
 
 from galley.cli.arguments import FamilyOption, RecipeArguments, recipe_from
 from galley.errors import InputError
-from galley.hardware import HARDWARE, hardware_named
+from galley.hardware import HARDWARE, hardware_named, usual_hardware
 from galley.plan.summary import as_text, summarise
 from galley.run.at_hand import device_named, fit_of, this_host
 
@@ -26,7 +26,7 @@ def plan(
     recipe, host = recipe_from(arguments, family), this_host()
     claimed = recipe.cluster.platforms
     if not hardware and claimed and host.platform not in claimed:
-        hardware = next(name for name, kind in HARDWARE.items() if kind.platform == claimed[0])
+        hardware = usual_hardware(claimed, recipe.cluster.devices_per_node)
     if hardware and recipe.cluster.devices_per_node > (
         most := hardware_named(hardware).devices_per_node
     ):

@@ -5,7 +5,9 @@ import typer
 
 from galley.cli.arguments import FamilyOption, RecipeArguments, recipe_from
 from galley.errors import InputError, require_extra
-from galley.hardware import DEFAULT_HARDWARE, HARDWARE, hardware_named
+from galley.family.discovery import published_config
+from galley.hardware import HARDWARE, hardware_named, usual_hardware
+from galley.run.at_hand import device_named, fit_of
 from galley.submit.bundle import RECIPE_FILE, bundle
 from galley.submit.kuberay import SHARED, Site, ray_job
 from galley.submit.slurm import sbatch_script
@@ -50,11 +52,14 @@ def submit(
         device_resource=device_resource,
         deadline_minutes=deadline_minutes,
     )
-    job = bundle(
-        recipe_from(arguments, family, for_elsewhere=True), SHARED if kuberay else Path.cwd()
-    )
-    nodes = hardware_named(hardware or DEFAULT_HARDWARE)
     minutes = deadline_minutes or DEFAULT_DEADLINE_MINUTES
+    recipe = recipe_from(arguments, family, for_elsewhere=True)
+    hardware = hardware or usual_hardware(recipe.cluster.platforms, recipe.cluster.devices_per_node)
+    nodes = hardware_named(hardware)
+    if scheduled and published_config(recipe.model.path):
+        for problem in fit_of(recipe, device_named(hardware.lower())).problems:
+            typer.echo(f"Warning: on {hardware}, {problem}. See 'galley plan'.", err=True)
+    job = bundle(recipe, SHARED if kuberay else Path.cwd(), minutes if scheduled else None)
     if kuberay:
         image = image or f"galley:{nodes.platform}"
         site = Site(

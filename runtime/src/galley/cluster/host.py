@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -30,6 +31,7 @@ class Host:
         self._lines: dict[Slot, Connection] = {}
         self._processes: dict[Slot, Any] = {}
         self._dead: set[Slot] = set()
+        resource_tracker.ensure_running()  # starting it unblocks signals
         for slot in (slot for slot in launch.slots if slot.node == node):
             method = launch.platform.start_method if slot.role == "rank" else "spawn"
             context: Any = multiprocessing.get_context(method)
@@ -39,7 +41,7 @@ class Host:
             process = context.Process(
                 target=serve, args=(theirs, launch, slot, rendezvous, variables)
             )
-            with environment(variables), _main_hidden():
+            with environment(variables), _main_hidden(), _sigterm_blocked():
                 process.start()
             self._processes[slot] = process
             theirs.close()
@@ -82,6 +84,8 @@ class Host:
         if (code := process.exitcode) is not None:
             self._dead.add(slot)
             cause = f"signal {signal.Signals(-code).name}" if code < 0 else f"exit status {code}"
+            if code == -signal.SIGKILL:
+                cause += ", as when the host runs out of memory"
             yield Event(slot, Kind.DIED, f"with {cause}".encode())
 
 
@@ -102,3 +106,13 @@ def _main_hidden() -> Iterator[None]:
         yield
     finally:
         sys.modules["__main__"] = main
+
+
+@contextmanager
+def _sigterm_blocked() -> Iterator[None]:
+    """Processes inherit this. Schedulers signal them all, and they are still needed to save."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -11,7 +11,8 @@ from galley.cluster.group import Fleet
 from galley.cluster.host import Event
 from galley.cluster.serve import Kind, Launch
 from galley.cluster.worker import Task
-from galley.errors import InputError, RunError
+from galley.errors import InputError, RunError, WorkerLost
+from galley.exhaustion import exhaustion
 from galley.plan.placement import Slot
 
 # When a rank dies, its peers' collectives fail too; this long is allowed for finding the
@@ -43,7 +44,7 @@ class HostedFleet(Fleet):
             self._send({slot: pickle.dumps(task) for slot, task in tasks.items()})
             while self._busy:
                 if not (events := self._wait(self.timeout_seconds)):
-                    raise RunError(
+                    raise WorkerLost(
                         f"No answer during {phase}, within cluster.timeout_minutes, "
                         f"from {_names(self._busy)}."
                     )
@@ -75,9 +76,12 @@ class HostedFleet(Fleet):
         if Kind.DIED in first:
             cause = first[Kind.DIED].content
             dead = [event.slot for event in events if event[1:] == (Kind.DIED, cause)]
-            return RunError(f"{_capital(_names(dead))} died during {phase}, {cause.decode()}.")
+            return WorkerLost(f"{_capital(_names(dead))} died during {phase}, {cause.decode()}.")
         if Kind.REFUSED in first:
             return InputError(first[Kind.REFUSED].content.decode())
+        for event in (event for event in events if event.kind == Kind.FAILED):
+            if plain := exhaustion(phase, str(event.slot), event.content.decode()):
+                return plain
         slot, _, details = first[Kind.FAILED]
         silent = self._busy - {event.slot for event in events if event.kind != Kind.ITEM}
         late = f" No answer had come from {_names(silent)}." if silent else ""

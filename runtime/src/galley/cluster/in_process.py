@@ -6,6 +6,7 @@ from typing import Any
 
 from galley.cluster.group import Fleet
 from galley.cluster.worker import Task, Worker
+from galley.exhaustion import exhaustion
 from galley.plan.placement import Slot
 from galley.platform import Platform
 
@@ -19,7 +20,13 @@ class InProcessFleet(Fleet):
         self._worker = Worker(0, platform, platform.claim_device(0, 1), distributed=False)
 
     def run(self, phase: str, tasks: Mapping[Slot, Task]) -> Iterator[tuple[Slot, Any]]:
-        return ((slot, item) for slot, task in tasks.items() for item in task(self._worker))
+        ((slot, task),) = tasks.items()
+        try:
+            yield from ((slot, item) for item in task(self._worker))
+        except Exception as error:
+            if plain := exhaustion(phase, str(slot), f"{type(error).__name__}: {error}"):
+                raise plain from error
+            raise
 
     def close(self) -> None:
         self._worker.residents.clear()

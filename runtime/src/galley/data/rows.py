@@ -90,6 +90,8 @@ class JsonLines(TextRows):
         where = f"{self._path}, line {line}"
         try:
             return _as_row(json.loads(self._decode(file.readline(), line)), where)
+        except RecursionError:
+            raise InputError(f"{where} is nested too deeply.") from None
         except json.JSONDecodeError as error:
             raise InputError(
                 f"{where} is not JSON: {error.msg} at column {error.pos + 1}. "
@@ -107,6 +109,8 @@ def json_rows(path: Path) -> Rows:
         content = json.loads(_decode(path.read_bytes(), str(path)))
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno} is not JSON: {error.msg}.") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply.") from None
     options = content.values() if isinstance(content, dict) else [content]
     lists = [option for option in options if isinstance(option, list)]
     if len(lists) != 1:

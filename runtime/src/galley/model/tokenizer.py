@@ -11,6 +11,7 @@ from galley.files import read_json
 from galley.model.source import SourceModel
 
 Messages = Sequence[Mapping[str, Any]]
+LONGEST_TEXT = 2**22  # a million tokens or so
 
 
 class ChatTokenizer:
@@ -49,6 +50,8 @@ class ChatTokenizer:
         return text
 
     def encode(self, text: str) -> tuple[int, ...]:
+        if len(text) > LONGEST_TEXT:
+            raise InputError(f"it has {len(text):,} characters, and the limit is {LONGEST_TEXT:,}.")
         return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def decode(self, tokens: Sequence[int]) -> str:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from galley.packing.collectives import Group, stacked, summed
-from galley.plan.memory import LOGIT_CHUNK_ELEMENTS
+from galley.plan.memory import DEVICE_LOGIT_CHUNK, HOST_LOGIT_CHUNK
 
 # Stands for minus infinity, whose product with a probability of zero would be NaN.
 EXCLUDED = -1e30
@@ -65,7 +65,7 @@ class _Head:
 
     def chunks(self, hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """Rows, with their log-probabilities over this rank's part of the vocabulary."""
-        size = max(1, LOGIT_CHUNK_ELEMENTS // len(weight))
+        size = max(1, (HOST_LOGIT_CHUNK if weight.is_cpu else DEVICE_LOGIT_CHUNK) // len(weight))
         for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
             logits = scaled_logits(hidden[rows] @ weight.T, self.temperature)
             if self.support is not None:

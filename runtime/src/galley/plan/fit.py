@@ -99,10 +99,17 @@ class Fit:
     def _phases(self, recipe: Recipe) -> dict[str, Parts]:
         dtype = recipe.trainer.dtype
         width = 4 if dtype == "float32" or (dtype == "auto" and self.device.is_host) else 2
-        return memory_by_phase(recipe, self.dimensions, width, self.device.memory_bytes)
+        return memory_by_phase(
+            recipe, self.dimensions, width, self.device.memory_bytes, self.device.is_host
+        )
 
     def _problems(self, recipe: Recipe) -> list[str]:
-        problems = []
+        problems, rollout = [], recipe.rollout
+        if rollout.placement == "colocated" and rollout.memory_fraction > USABLE_SHARE:
+            problems.append(
+                f"rollout.memory_fraction is above the {USABLE_SHARE} that a trainer's "
+                "process leaves free"
+            )
         for phase, parts in self._phases(recipe).items():
             is_vllm = phase == "sampling" and recipe.rollout.engine == "vllm"
             share = recipe.rollout.memory_fraction if is_vllm else USABLE_SHARE

@@ -8,7 +8,8 @@ from galley.recipe import Recipe
 from galley.recipe.algorithms import Offline, PolicyGradient, Ppo
 
 FLOAT32 = 4
-LOGIT_CHUNK_ELEMENTS, LOGIT_COPIES = 2**24, 2
+# Each chunk of logits adds to the whole head's gradient, so a device needs hundreds of rows in one.
+HOST_LOGIT_CHUNK, DEVICE_LOGIT_CHUNK, LOGIT_COPIES = 2**24, 2**27, 2
 SYNC_BUCKET_BYTES = 2**29
 Parts = dict[str, float]
 
@@ -25,7 +26,7 @@ class _Trainer:
 
 
 def memory_by_phase(
-    recipe: Recipe, model: Dimensions, width: int, device_bytes: float
+    recipe: Recipe, model: Dimensions, width: int, device_bytes: float, is_host: bool
 ) -> dict[str, Parts]:
     """`width` is the bytes of the dtype that the model computes in."""
     settings, algorithm, rollout = recipe.trainer, recipe.algorithm, recipe.rollout
@@ -45,7 +46,9 @@ def memory_by_phase(
     # After sampling the optimizer stays on the host until the step's first update needs it.
     returns_late = takes_turns and isinstance(algorithm, PolicyGradient) and algorithm.on_policy
     passing = (
-        resting | {"weights": held.weights + held.gathered} | _passing(recipe, model, width, ranks)
+        resting
+        | {"weights": held.weights + held.gathered}
+        | _passing(recipe, model, width, ranks, is_host)
     )
     if settings.offload_optimizer or returns_late:
         del passing["optimizer"]
@@ -102,7 +105,7 @@ def _stage_layers(recipe: Recipe, model: Dimensions) -> float:
     return max([*ends, (model.layers - sum(ends)) / max(t.pp - len(ends), 1)])
 
 
-def _passing(recipe: Recipe, model: Dimensions, width: int, ranks: int) -> Parts:
+def _passing(recipe: Recipe, model: Dimensions, width: int, ranks: int, is_host: bool) -> Parts:
     """What a micro-batch adds while it goes through the model."""
     t, algorithm, prompt = recipe.trainer, recipe.algorithm, recipe.data.max_prompt_tokens
     if isinstance(algorithm, Offline):
@@ -119,7 +122,9 @@ def _passing(recipe: Recipe, model: Dimensions, width: int, ranks: int) -> Parts
     layer = model.layer_activations / t.tp
     boundary = model.hidden / (t.tp if t.sequence_parallel else 1)
     kept = in_flight * boundary + layer if t.recompute else in_flight * layer
-    chunk = min(LOGIT_CHUNK_ELEMENTS, tokens * model.vocabulary / t.tp)
+    chunk = min(
+        HOST_LOGIT_CHUNK if is_host else DEVICE_LOGIT_CHUNK, tokens * model.vocabulary / t.tp
+    )
     head_gradient = (FLOAT32 + width * (width != FLOAT32)) * model.embedding / t.tp
     return {
         "activations": width * tokens * kept,

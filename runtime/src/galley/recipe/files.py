@@ -4,7 +4,7 @@ import io
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
+from ruamel.yaml import YAML, events
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.representer import RoundTripRepresenter
 
@@ -12,6 +12,7 @@ from galley.errors import InputError, suggest
 from galley.family.discovery import installed_families
 
 YAML_SUFFIXES = (".yaml", ".yml")
+MOST_BYTES, MOST_LEVELS = 2**18, 32
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -57,9 +58,42 @@ def summary_of(path: Path) -> str:
 
 def parse_yaml(source: str | Path, origin: str) -> Any:
     try:
-        return YAML(typ="safe", pure=True).load(source)
-    except (YAMLError, ValueError, OSError) as error:
+        if (source.stat().st_size if isinstance(source, Path) else len(source)) > MOST_BYTES:
+            raise InputError(f"{origin} is larger than {MOST_BYTES // 1024} KiB.")
+        content = source.read_bytes() if isinstance(source, Path) else source
+        _check_expansion(content, origin)
+        return YAML(typ="safe", pure=True).load(content)
+    except (YAMLError, ValueError, TypeError, OSError) as error:
         raise InputError(f"{origin} cannot be read as YAML: {error}") from None
+
+
+def _check_expansion(content: str | bytes, origin: str) -> None:
+    """Measures what the aliases would make of it, without making it."""
+    anchored: dict[str | None, tuple[int, int]] = {}
+    unclosed: list[tuple[str | None, int, int]] = []  # anchor, values before it, levels within
+    values = 0
+    for event in YAML(typ="safe", pure=True).parse(content):
+        levels = 0
+        if isinstance(event, events.AliasEvent):
+            if any(anchor == event.anchor for anchor, _, _ in unclosed):
+                raise InputError(f"{origin}: the alias *{event.anchor} holds itself.")
+            size, levels = anchored.get(event.anchor, (1, 0))
+            values += size
+        elif isinstance(event, events.ScalarEvent):
+            anchored[event.anchor] = 1 + len(event.value), 0
+            values += 1 + len(event.value)
+        elif isinstance(event, events.CollectionStartEvent):
+            unclosed.append((event.anchor, values, 0))
+            values += 1
+        elif isinstance(event, events.CollectionEndEvent):
+            anchor, before, within = unclosed.pop()
+            anchored[anchor] = values - before, (levels := within + 1)
+        if unclosed:
+            unclosed[-1] = (*unclosed[-1][:2], max(unclosed[-1][2], levels))
+        if len(unclosed) + levels > MOST_LEVELS:
+            raise InputError(f"{origin} is nested more than {MOST_LEVELS} deep.")
+        if values > MOST_BYTES:
+            raise InputError(f"{origin} is larger than {MOST_BYTES // 1024} KiB with its aliases.")
 
 
 class _Readable(RoundTripRepresenter):

@@ -12,6 +12,8 @@ from galley.recipe.schema import ENGINE_KEYS, Recipe, Trainer
 FREE_KEYS = (
     "run.dir",
     "run.steps",
+    "run.max_minutes",
+    "run.max_restarts",
     "checkpoint.",
     "logging.",
     "validation.every",

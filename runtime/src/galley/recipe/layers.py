@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from galley.errors import InputError
-from galley.recipe.files import find_recipe, parse_yaml
+from galley.recipe.files import MOST_LEVELS, find_recipe, parse_yaml
 from galley.recipe.schema import ENGINE_KEYS
 
 Tree = dict[str, Any]
 
+MOST_ANCESTORS = 32
 COMMAND_LINE = "the command line"
 PATH_KEYS = {
     "model.path",
@@ -43,6 +44,8 @@ def file_layers(path: Path, children: Sequence[Path] = ()) -> list[Layer]:
     if path in children:
         chain = " -> ".join(file.name for file in (*children, path))
         raise InputError(f"Recipes extend each other in a circle: {chain}.")
+    if len(children) > MOST_ANCESTORS:
+        raise InputError(f"{children[0]} has more than {MOST_ANCESTORS} ancestors.")
     tree = parse_yaml(path, str(path))
     layer, parent = file_layer(tree, path), tree.get("extends")
     if parent is None:
@@ -65,6 +68,8 @@ def override_layer(overrides: Sequence[str]) -> Layer:
             raise InputError(
                 f"'{override}' is not an override. Write key=value, as in run.steps=20."
             )
+        if key.count(".") >= MOST_LEVELS:
+            raise InputError(f"The key {key:.40}... is nested more than {MOST_LEVELS} deep.")
         value = _parse_value(text, key)
         for part in reversed(key.split(".")):
             value = {part: value}
@@ -113,6 +118,8 @@ def _outdated_by(values: dict[str, Any], inherited: dict[str, Any]) -> Iterator[
     for switch, off, dependent in (
         ("data.validation", None, "validation"),
         ("checkpoint.every", None, "checkpoint.keep"),
+        ("checkpoint.every", None, "checkpoint.keep_best"),
+        ("data.validation", None, "checkpoint.keep_best"),
         ("rollout.placement", "colocated", "rollout.devices"),
         ("cluster.launcher", "local", "cluster.wait_minutes"),
     ):

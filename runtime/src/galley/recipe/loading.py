@@ -1,10 +1,12 @@
 """From a name or file, with overrides, to a validated Recipe."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from pydantic import ValidationError
 
+from galley.credentials import looks_secret
 from galley.errors import InputError
 from galley.recipe.files import find_recipe, recipe_name
 from galley.recipe.identity import default_run_dir
@@ -34,7 +36,25 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = ()) -
 
 
 def validate(layers: Sequence[Layer], origin: str) -> Recipe:
+    for layer in layers:
+        for key in _keys_of_secrets(layer.tree):
+            raise InputError(
+                f"{layer.origin}: {key} looks like a token or a key, and a recipe is "
+                "stored with its "
+                "run. Put it in an environment variable, which a reward can read."
+            )
     try:
         return Recipe.model_validate(merge(layers))
     except ValidationError as error:
         raise InputError(explain(error, layers, origin)) from None
+
+
+def _keys_of_secrets(value: Any, key: str = "") -> Iterator[str]:
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _keys_of_secrets(item, f"{key}.{name}".lstrip("."))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _keys_of_secrets(item, key)
+    elif isinstance(value, str) and looks_secret(key, value):
+        yield key

@@ -369,18 +369,24 @@ class Run(Section):
     """Steps to train. A larger number continues a finished run."""
     seed: NonNegativeInt = 0
     """Decides data order, sampling and random weights."""
+    max_minutes: PositiveFloat | None = None
+    """Save and exit in time to have ended by then. Each start of the command has this long."""
+    max_restarts: NonNegativeInt = 0
+    """How often a dead or silent worker leads to a restart from the last checkpoint."""
 
 
 class Checkpoint(Section):
     every: PositiveInt | None = 50
-    """Steps between checkpoints; the last step always has one. `null` saves none."""
+    """Steps between checkpoints; the last step always has one. `null` saves only if stopped."""
     keep: PositiveInt = 2
     """How many of the newest checkpoints stay."""
+    keep_best: bool = False
+    """Also save and keep the step with the highest `val/reward`, or the lowest `val/loss`."""
 
     @model_validator(mode="after")
     def _keeps_something(self) -> Self:
         if self.every is None:
-            self.refuse_changed("keep", because="when no checkpoint is saved")
+            self.refuse_changed("keep", "keep_best", because="when no checkpoint is saved")
         return self
 
 
@@ -413,6 +419,7 @@ class Recipe(Section):
     def _sections_agree(self) -> Self:
         if self.data.validation is None:
             self.validation.refuse_changed("every", "rows", because="with data.validation: null")
+            self.checkpoint.refuse_changed("keep_best", because="with data.validation: null")
         algorithm, rollout = self.algorithm, self.rollout
         unread = {"sft": ("answer", "chosen", "rejected"), "dpo": ("answer", "response")}
         for columns in (self.data.columns, *(source.columns for source in self.data.sources)):

@@ -47,7 +47,7 @@ def render_page(histories: Sequence[History]) -> str:
 def _chart(metric: str, histories: Sequence[History]) -> Chart:
     curves = [(history, _thinned(history.curve(metric))) for history in histories]
     steps, values = zip(*(point for _, curve in curves for point in curve), strict=True)
-    last, low, high = max(1, round(max(steps))), min(values), max(values)
+    last, low, high = max(1, int(max(steps))), float(min(values)), float(max(values))
     if high - low <= 1e-9 * abs(high):
         low, high = low - (abs(low) or 1), high + (abs(high) or 1)
 

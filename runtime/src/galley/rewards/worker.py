@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import math
 import os
+import signal
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -132,6 +133,7 @@ def _exit_with_driver(driver: int) -> None:
 
 def serve(descriptor: int) -> None:
     threading.Thread(target=_exit_with_driver, args=[os.getppid()], daemon=True).start()
+    signal.signal(signal.SIGTERM, lambda *_: None)  # the driver still finishes its step
     connection = Connection(descriptor)
     try:
         judge = Judge(connection.recv(), connection)

@@ -1,15 +1,26 @@
 """Saving and restoring all that a run needs to go on."""
 
+import hashlib
+import json
+import logging
 import shutil
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
+from functools import partial
 from pathlib import Path
+from typing import Any
+from uuid import uuid4
 
-from safetensors import SafetensorError
-
-from galley.errors import InputError, RunError
-from galley.files import building, read_json, write_json
+from galley.cluster.group import WorkerGroup
+from galley.cluster.worker import Worker
+from galley.errors import InputError
+from galley.files import building, write_json
+from galley.recipe import schema
+from galley.run.folder import FORMAT, refuse_newer
 from galley.trainer.driver import Trainer
+from galley.trainer.state_files import file_of
+
+logger = logging.getLogger(__name__)
 
 STATE_FILE = "state.json"
 
@@ -19,6 +30,13 @@ class Progress:
     step: int = 0
     data_position: int = 0
     dropped_rows: int = 0
+    score: float | None = None
+    """Of the validation at this step. Higher is better."""
+
+
+class Damaged(InputError):
+    def __init__(self, checkpoint: Path, reason: str) -> None:
+        super().__init__(f"The checkpoint {checkpoint} is damaged: {reason}.")
 
 
 def saved_checkpoints(folder: Path) -> dict[int, Path]:
@@ -27,25 +45,110 @@ def saved_checkpoints(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(path.name[5:]), path) for path in numbered))
 
 
+def best_checkpoint(folder: Path) -> Progress | None:
+    """The earliest of those with the highest score."""
+    scored = []
+    for checkpoint in saved_checkpoints(folder).values():
+        try:
+            scored.append(_read_state(checkpoint)[0])
+        except Damaged:
+            continue
+    return max((p for p in scored if p.score is not None), key=lambda p: p.score or 0, default=None)
+
+
 def save_checkpoint(
-    folder: Path, progress: Progress, trainers: Mapping[str, Trainer], keep: int
+    folder: Path,
+    progress: Progress,
+    workers: WorkerGroup,
+    trainers: Mapping[str, Trainer],
+    settings: schema.Checkpoint,
 ) -> None:
-    with building(folder / f"step-{progress.step:06d}") as partial:
+    with building(folder / f"step-{progress.step:06d}") as partial_folder:
         for role, trainer in trainers.items():
-            trainer.save(partial / role)
-        write_json(partial / STATE_FILE, asdict(progress))
-    for old in list(saved_checkpoints(folder).values())[:-keep]:
-        shutil.rmtree(old)
+            trainer.save(partial_folder / role)
+        # By name, since a network filesystem may not list other nodes' new files yet.
+        names = [f"{role}/{file_of(rank)}" for role in trainers for rank in range(workers.size)]
+        files = _digests(workers, partial_folder, names)
+        state = {"format": FORMAT, **asdict(progress), "files": files}
+        write_json(partial_folder / STATE_FILE, state | {"checksum": _checksum(state)})
+    best = best_checkpoint(folder) if settings.keep_best else None
+    for step, old in list(saved_checkpoints(folder).items())[: -settings.keep]:
+        if not best or step != best.step:
+            # Hidden first, so that a crash leaves no half of a checkpoint in sight.
+            shutil.rmtree(old.rename(old.with_name(f".{old.name}.old")))
 
 
-def load_checkpoint(checkpoint: Path, trainers: Mapping[str, Trainer]) -> Progress:
-    try:
-        for role, trainer in trainers.items():
-            trainer.load(checkpoint / role)
-        return Progress(**read_json(checkpoint / STATE_FILE))
-    except (OSError, SafetensorError, RunError) as error:
-        reason = str(error).strip().splitlines()[-1]
+def load_checkpoint(
+    checkpoint: Path, workers: WorkerGroup, trainers: Mapping[str, Trainer]
+) -> Progress:
+    """Changes nothing unless every file is as it was written."""
+    progress, files = _read_state(checkpoint)
+    wanted = [name for name in files if name.partition("/")[0] in trainers]
+    for name, digest in _digests(workers, checkpoint, wanted).items():
+        if digest != files[name]:
+            raise Damaged(checkpoint, f"{name} {'has changed' if digest else 'cannot be read'}")
+    for role, trainer in trainers.items():
+        trainer.load(checkpoint / role)
+    return progress
+
+
+def load_newest(
+    folder: Path, workers: WorkerGroup, trainers: Mapping[str, Trainer]
+) -> Progress | None:
+    """The newest whole one. Damaged ones after it are set aside."""
+    damaged: dict[Path, Damaged] = {}
+    for checkpoint in reversed(saved_checkpoints(folder).values()):
+        try:
+            progress = load_checkpoint(checkpoint, workers, trainers)
+        except Damaged as error:
+            damaged[checkpoint] = error
+            continue
+        for path, reason in damaged.items():
+            aside = path.rename(path.with_name(f"damaged-{path.name}-{uuid4().hex[:6]}"))
+            logger.warning("%s It is now %s, and the one before it is used.", reason, aside.name)
+        return progress
+    if damaged:
+        reasons = "\n".join(map(str, damaged.values()))
         raise InputError(
-            f"The checkpoint {checkpoint} does not load: {reason}\n"
-            "Move it away to go on from the one before it."
-        ) from error
+            f"{reasons}\nThere is no other. --fresh sets the run aside, and starts again."
+        )
+    return None
+
+
+def remove_unfinished(folder: Path) -> None:
+    for leftover in folder.glob(".step-*"):
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _read_state(checkpoint: Path) -> tuple[Progress, dict[str, str]]:
+    try:
+        state = json.loads((checkpoint / STATE_FILE).read_bytes())
+        if state.pop("checksum") != _checksum(state):  # the same in every format
+            raise ValueError("it has changed")
+        refuse_newer(state["format"], checkpoint)
+        return Progress(**{f.name: state[f.name] for f in fields(Progress)}), state["files"]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise Damaged(checkpoint, f"{STATE_FILE} cannot be used ({error})") from None
+
+
+def _checksum(state: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()
+
+
+def _digests(workers: WorkerGroup, folder: Path, names: Sequence[str]) -> dict[str, str | None]:
+    """The ranks share the reading. After a save, each gets the files that it wrote."""
+    task = partial(_digest_own_share, folder.resolve(), names, workers.size)
+    return {name: d for share in workers.call("checksums", task) for name, d in share.items()}
+
+
+def _digest_own_share(
+    folder: Path, names: Sequence[str], ranks: int, worker: Worker
+) -> dict[str, str | None]:
+    digests: dict[str, str | None] = {}
+    for name in names[worker.rank :: ranks]:
+        try:
+            with (folder / name).open("rb") as file:
+                digests[name] = hashlib.file_digest(file, "sha256").hexdigest()
+        except OSError:
+            digests[name] = None
+    return digests

@@ -9,6 +9,7 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from galley.credentials import redacted
 from galley.journal import read_journal
 from galley.run.folder import RunFolder
 
@@ -43,10 +44,10 @@ class Display(logging.Handler):
             self._bar.stop()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._console.print(f"Warning: {record.getMessage()}", style="yellow")
+        self._console.print(redacted(f"Warning: {record.getMessage()}"), style="yellow")
 
     def say(self, message: str) -> None:
-        self._console.print(message)
+        self._console.print(redacted(message))
 
     def show_step(self, step: int, steps: int, metrics: Mapping[str, float]) -> None:
         self._accuracy = metrics.get("val/accuracy", self._accuracy)

@@ -53,13 +53,13 @@ def export_run(run: Path, out: Path, step: int | None, dtype_name: str) -> int:
             export_model(model, ((n, model.read(n)) for n in model.tensors), partial, dtype)
             return step
         # One rank on the host reads a checkpoint of any layout, and needs no device.
-        settings = schema.Trainer(backend=recipe.trainer.backend, dtype="float32")
+        settings = schema.Trainer(dtype="float32")
         source = open_source(recipe, folder.base_model)
         one_rank = Placement(schema.Cluster(), schema.Rollout())
         with closing(start_workers(one_rank, settings, source, here=CpuPlatform())) as workers:
             spec = TrainerSpec(source, settings, None)
             policy = Trainer(workers, POLICY, spec)
-            load_checkpoint(places[step], {POLICY: policy})
+            load_checkpoint(places[step], workers, {POLICY: policy})
             computed_in = platform.compute_dtype(recipe.trainer.dtype)
             policy.export(partial, dtype or export_dtype(computed_in, step))
     return step

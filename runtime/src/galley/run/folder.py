@@ -22,6 +22,13 @@ logger = logging.getLogger(__name__)
 FORMAT = 1
 
 
+def refuse_newer(found: int, path: Path) -> None:
+    if found > FORMAT:
+        raise InputError(
+            f"{path} has format {found}, and this Galley reads up to {FORMAT}. Upgrade Galley."
+        )
+
+
 @dataclass(frozen=True)
 class RunRecord:
     """The content of run.json."""
@@ -37,6 +44,7 @@ class RunFolder:
         self.recipe_file = path / "recipe.yaml"
         self.metrics_file = path / "metrics.jsonl"
         self.samples_file = path / "samples.jsonl"
+        self.inputs_file = path / "inputs.json"
         self.report_file = path / "report.html"
         self.reference_file = path / "reference_log_probs.json"
         self.checkpoints = path / "checkpoints"
@@ -52,7 +60,8 @@ class RunFolder:
             raise InputError("The recipe has no run.dir.")
         folder = cls(Path(recipe.run.dir).expanduser())
         path = folder.path
-        if not folder.exists and path.exists() and (path.is_file() or any(path.iterdir())):
+        is_foreign = path.is_file() or any(p.name != ".run.json.partial" for p in path.glob("*"))
+        if is_foreign and not folder.exists:
             raise InputError(f"{path} exists and is not a Galley run. Choose another run.dir.")
         if fresh and folder.exists:
             aside = Path(f"{path.resolve()}.{datetime.now():%Y%m%d-%H%M%S-%f}")
@@ -80,6 +89,8 @@ class RunFolder:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise InputError(f"Another process is running in {self.path}.") from None
+            except OSError as error:  # as on Lustre without its flock option
+                logger.warning("%s cannot be locked against other runs: %s.", self.path, error)
             yield
 
     @property
@@ -95,11 +106,7 @@ class RunFolder:
     def record(self) -> RunRecord:
         try:
             content = read_json(self._record_file)
-            if content["format"] > FORMAT:
-                raise InputError(
-                    f"{self.path} has format {content['format']}, and this Galley reads up to "
-                    f"{FORMAT}. Upgrade Galley."
-                )
+            refuse_newer(content["format"], self.path)
             return RunRecord(**content)
         except (KeyError, TypeError) as error:
             raise InputError(f"{self._record_file} is damaged: {error!r}") from None

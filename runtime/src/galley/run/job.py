@@ -18,6 +18,9 @@ from galley.platform import Platform
 from galley.recipe import Recipe
 from galley.recipe.algorithms import Offline
 from galley.rewards.scorer import Scorer
+from galley.run.checkpoints import saved_checkpoints
+from galley.run.folder import RunFolder
+from galley.run.inputs import hold_inputs
 from galley.trainer.adaptation import adapt
 from galley.trainer.workers import start_workers
 
@@ -45,7 +48,7 @@ def open_job(
     trimmed_folder: Path,
     *,
     here: Platform | None = None,
-    run_folder: Path | None = None,
+    folder: RunFolder | None = None,
 ) -> Iterator[Job]:
     with ExitStack() as stack:
         scorer = stack.enter_context(closing(Scorer(recipe.reward)))
@@ -62,8 +65,15 @@ def open_job(
         tokenizer = ChatTokenizer(source, recipe.data.chat_template_kwargs)
         train, held_out = open_prompts(recipe, tokenizer)
         validation = audit(train, held_out, scorer.check)
+        if folder:
+            resumes = bool(saved_checkpoints(folder.checkpoints))
+            hold_inputs(folder.inputs_file, resumes, recipe, source, [*train, *held_out])
         workers = start_workers(
-            Placement.of(recipe), recipe.trainer, source, here=here, run_folder=run_folder
+            Placement.of(recipe),
+            recipe.trainer,
+            source,
+            here=here,
+            run_folder=folder.path if folder else None,
         )
         stack.callback(workers.close)
         stream = PromptStream(train, recipe.run.seed)

@@ -1,53 +1,58 @@
 """Drives an algorithm: resume, step, validate, record, save, export."""
 
 import logging
+import math
 import time
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from galley.algorithms.base import POLICY, Algorithm, Job, Metrics, Report
 from galley.algorithms.choice import start_algorithm
 from galley.cluster.worker import Worker
-from galley.errors import InputError
-from galley.files import building, write_text
+from galley.credentials import redacted
+from galley.errors import InputError, WorkerLost
+from galley.files import building, flush, write_text
 from galley.journal import append_to_journal, rewind_journal
-from galley.plan.fit import Fit
-from galley.plan.layout import describe_layout
 from galley.platform import Platform
 from galley.recipe import Recipe
-from galley.recipe.algorithms import Ppo
 from galley.report.history import read_histories
 from galley.report.page import render_page
-from galley.run.checkpoints import Progress, load_checkpoint, save_checkpoint, saved_checkpoints
+from galley.run import checkpoints
+from galley.run.announce import announce
 from galley.run.display import Display
 from galley.run.export import export_dtype
 from galley.run.folder import RunFolder
 from galley.run.job import open_job
+from galley.run.stopping import Stopping
 from galley.run.trackers import open_trackers
-from galley.trainer.adaptation import Adaptation
 from galley.trainer.schedule import learning_rate
 
 logger = logging.getLogger(__name__)
 
 
 def run_training(
-    recipe: Recipe, folder: RunFolder, display: Display, here: Platform | None = None
+    recipe: Recipe,
+    folder: RunFolder,
+    display: Display,
+    stopping: Stopping,
+    here: Platform | None = None,
+) -> None:
+    allowed = recipe.run.max_restarts
+    for attempt in range(allowed + 1):
+        try:
+            return _attempt(recipe, folder, display, stopping, here)
+        except WorkerLost as error:
+            if attempt == allowed or stopping.is_due:
+                raise
+            logger.warning("%s Restart %d of %d.", error, attempt + 1, allowed)
+
+
+def _attempt(
+    recipe: Recipe, folder: RunFolder, display: Display, stopping: Stopping, here: Platform | None
 ) -> None:
     with ExitStack() as stack:
-        job = stack.enter_context(
-            open_job(recipe, folder.base_model, here=here, run_folder=folder.path)
-        )
-        display.say(
-            f"Training {recipe.model.describe()} with "
-            f"{recipe.algorithm.name.upper()} on {job.workers.fleet.describe()} "
-            f"({describe_layout(recipe.trainer, job.workers.size)}), in {folder.path}"
-        )
-        _announce(job.adaptation, display)
-        _warn_of_misfit(job)
-        if isinstance(recipe.algorithm, Ppo) and (
-            recipe.algorithm.critic_warmup_steps >= recipe.run.steps > 0
-        ):
-            logger.warning("All of run.steps warm the critic up, so the policy will not change.")
+        job = stack.enter_context(open_job(recipe, folder.base_model, here=here, folder=folder))
+        announce(job, folder, display)
         job.reference_file = folder.reference_file
         algorithm = start_algorithm(job)
         step = _resume(job, folder, display)
@@ -56,72 +61,81 @@ def run_training(
         for journal in (folder.metrics_file, folder.samples_file):
             rewind_journal(journal, first_step)
         trackers = open_trackers(recipe, folder, first_step, stack)
+        stack.enter_context(stopping.deferring_signals())
 
         steps, warned = max(recipe.run.steps, step), False
         for step in range(first_step, steps + 1):
-            reports = {"train": _train(job, algorithm, step)} if step else {}
-            if job.validation and (step % recipe.validation.every == 0 or step == steps):
-                reports["val"] = _validate(algorithm, step)
+            with stopping.timing("step"):
+                reports = {"train": _train(job, algorithm, step)} if step else {}
+                if job.validation and (step % recipe.validation.every == 0 or step == steps):
+                    reports["val"] = _validate(algorithm, step)
             if metrics := _record(reports, step, recipe, folder):
                 for track in trackers:
                     track(step, metrics)
                 display.show_step(step, steps, metrics)
                 warned = warned or _warn_of_no_signal(metrics, recipe)
-            if (
-                step
-                and recipe.checkpoint.every
-                and (step % recipe.checkpoint.every == 0 or step == steps)
-            ):
-                progress = Progress(step, job.stream.position, job.stream.dropped)
-                save_checkpoint(folder.checkpoints, progress, job.trained, recipe.checkpoint.keep)
-
-        policy = job.trained[POLICY]
-        with building(folder.model) as partial:
-            policy.export(partial, export_dtype(policy.dtype, steps))
-        if folder.metrics_file.exists():
-            write_text(folder.report_file, render_page(read_histories([folder.path])))
-        folder.mark_exported(steps)
-
-
-def _announce(adaptation: Adaptation, display: Display) -> None:
-    kernels = "; ".join(f"{operation}: {name}" for operation, name in adaptation.kernels.items())
-    display.say(f"Kernels: {kernels}")
-    for quirk in adaptation.quirks:
-        display.say(f"Quirk {quirk.name}: {quirk.reason}")
-    for operation, reason in adaptation.slow.items():
-        logger.warning("The %s runs on a slow, portable kernel: %s.", operation, reason)
-
-
-def _warn_of_misfit(job: Job) -> None:
-    """Only warnings: the memory is an estimate, and the user may know better."""
-    platform, claimed = job.workers.platform, job.recipe.cluster.platforms
-    if claimed and platform.name not in claimed:
-        logger.warning(
-            "The recipe is made for %s, and this is %s.", " and ".join(claimed), platform.name
-        )
-    device = job.workers.call("measuring memory", Worker.describe_device)[0]
-    fit = Fit(job.recipe, job.source.family, job.source.text_config, device.shared_by(job.recipe))
-    if fit.problems:
-        advice = "".join(f" This would fit: {keys}" for keys in fit.alternatives()[:1])
-        logger.warning("Memory may run out: %s.%s", "; ".join(fit.problems), advice)
+            score, every = _score(metrics), recipe.checkpoint.every
+            is_regular = every is not None and (step % every == 0 or step == steps)
+            stops = stopping.is_due and step < steps
+            if saves := step and (stops or is_regular or _is_best(score, recipe, folder)):
+                with stopping.timing("save"):
+                    _save(job, folder, step, score)
+            if stops or (saves and stopping.is_due and step < steps):
+                raise stopping.ending(step)
+        _finish(job, folder, steps)
+        if recipe.checkpoint.keep_best and (
+            best := checkpoints.best_checkpoint(folder.checkpoints)
+        ):
+            display.say(
+                f"The best validation was at step {best.step}: 'galley export --step {best.step}'."
+            )
 
 
 def _resume(job: Job, folder: RunFolder, display: Display) -> int:
-    checkpoints = saved_checkpoints(folder.checkpoints)
-    if not checkpoints:
-        if folder.model.exists():
-            raise InputError(
-                f"{folder.path} has finished and kept no checkpoint, so it cannot go on. "
-                "Pass --fresh to set it aside and start again."
-            )
-        if folder.has_begun:
-            display.say("The run has no checkpoint, so it starts again from step 0.")
-        return 0
-    progress = load_checkpoint(checkpoints[max(checkpoints)], job.trained)
-    job.stream.skip(progress.data_position)
-    job.stream.dropped = progress.dropped_rows
-    display.say(f"Resuming after step {progress.step}.")
-    return progress.step
+    checkpoints.remove_unfinished(folder.checkpoints)
+    if progress := checkpoints.load_newest(folder.checkpoints, job.workers, job.trained):
+        job.stream.skip(progress.data_position)
+        job.stream.dropped = progress.dropped_rows
+        display.say(f"Resuming after step {progress.step}.")
+        return progress.step
+    if folder.record.exported_step is not None and folder.model.exists():
+        raise InputError(
+            f"{folder.path} has finished and kept no checkpoint, so it cannot go on. "
+            "Pass --fresh to set it aside and start again."
+        )
+    if folder.has_begun:
+        display.say("The run has no checkpoint, so it starts again from step 0.")
+    return 0
+
+
+def _score(metrics: Metrics) -> float | None:
+    score = metrics.get("val/reward", -metrics.get("val/loss", math.nan))
+    return score if math.isfinite(score) else None
+
+
+def _is_best(score: float | None, recipe: Recipe, folder: RunFolder) -> bool:
+    if score is None or not recipe.checkpoint.keep_best:
+        return False
+    best = checkpoints.best_checkpoint(folder.checkpoints)
+    return best is None or best.score is None or score > best.score
+
+
+def _save(job: Job, folder: RunFolder, step: int, score: float | None) -> None:
+    for journal in (folder.metrics_file, folder.samples_file):
+        flush(journal)  # or a power cut could leave steps that are saved and not recorded
+    progress = checkpoints.Progress(step, job.stream.position, job.stream.dropped, score)
+    checkpoints.save_checkpoint(
+        folder.checkpoints, progress, job.workers, job.trained, job.recipe.checkpoint
+    )
+
+
+def _finish(job: Job, folder: RunFolder, steps: int) -> None:
+    policy = job.trained[POLICY]
+    with building(folder.model) as partial:
+        policy.export(partial, export_dtype(policy.dtype, steps))
+    if folder.metrics_file.exists():
+        write_text(folder.report_file, render_page(read_histories([folder.path])))
+    folder.mark_exported(steps)
 
 
 def _train(job: Job, algorithm: Algorithm, step: int) -> Report:
@@ -153,6 +167,9 @@ def _record(reports: dict[str, Report], step: int, recipe: Recipe, folder: RunFo
     for split, report in reports.items():
         metrics |= report.metrics
         answers = report.answers[: recipe.logging.samples]
+        answers = [
+            replace(a, prompt=redacted(a.prompt), response=redacted(a.response)) for a in answers
+        ]
         records = ({"step": step, "split": split, **asdict(answer)} for answer in answers)
         append_to_journal(folder.samples_file, records)
     if metrics:

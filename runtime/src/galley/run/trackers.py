@@ -1,13 +1,19 @@
 """Copies of the metrics for TensorBoard and Weights & Biases."""
 
+import logging
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from galley.errors import InputError, require_extra
+from galley.errors import require_extra
+from galley.files import write_text
+from galley.journal import read_journal
 from galley.recipe import Recipe
 from galley.run.folder import RunFolder
 
+logger = logging.getLogger(__name__)
+
+WANDB_SECONDS = 60.0
 Tracker = Callable[[int, Mapping[str, float]], None]
 
 
@@ -42,18 +48,51 @@ def _tensorboard(folder: RunFolder, first_step: int, stack: ExitStack) -> Tracke
 
 
 def _wandb(recipe: Recipe, folder: RunFolder, stack: ExitStack) -> Tracker:
+    """Nothing that goes wrong here stops the training."""
+    try:
+        run = _start_wandb(recipe, folder)
+    except Exception as error:
+        logger.warning(
+            "Weights & Biases did not start (%s). The run goes on without it, and the next start "
+            "sends what it missed.",
+            str(error).strip().partition("\n")[0],
+        )
+        return lambda step, metrics: None
+    stack.callback(_quietly, run.finish)
+    # A step that runs again after a crash is not sent twice. Offline, no server remembers them.
+    marker = folder.path / "wandb" / "next-step"
+    next_step = (int(marker.read_text()) if marker.exists() else 0) if run.offline else run.step
+
+    def track(step: int, metrics: Mapping[str, float]) -> None:
+        if step >= next_step:
+            _quietly(lambda: run.log(dict(metrics), step=step, commit=True))
+            _quietly(lambda: write_text(marker, str(step + 1)))
+
+    for line in read_journal(folder.metrics_file):
+        track(line.pop("step"), line)
+    return track
+
+
+def _start_wandb(recipe: Recipe, folder: RunFolder) -> Any:
     import wandb
 
+    patience = dict.fromkeys(("init_timeout", "login_timeout", "finish_timeout"), WANDB_SECONDS)
+    known = {
+        name: seconds for name, seconds in patience.items() if name in wandb.Settings.model_fields
+    }
+    return wandb.init(
+        project=recipe.logging.wandb_project,
+        name=folder.path.resolve().name,
+        id=folder.record.id,
+        resume="allow",
+        dir=folder.path,
+        config=recipe.model_dump(mode="json"),
+        settings=wandb.Settings.model_validate(known),
+    )
+
+
+def _quietly(call: Callable[[], object]) -> None:
     try:
-        run: Any = wandb.init(
-            project=recipe.logging.wandb_project,
-            name=folder.path.resolve().name,
-            id=folder.record.id,
-            resume="allow",
-            dir=folder.path,
-            config=recipe.model_dump(mode="json"),
-        )
-    except wandb.Error as error:
-        raise InputError(f"Weights & Biases did not start: {error}") from None
-    stack.enter_context(run)
-    return lambda step, metrics: run.log(dict(metrics), step=step)
+        call()
+    except Exception as error:
+        logger.warning("Weights & Biases failed, and metrics.jsonl still has every step: %s", error)

@@ -15,6 +15,7 @@ from galley.recipe import Recipe
 from galley.recipe.files import dump_yaml
 
 RECIPE_FILE = "recipe.yaml"
+START_MINUTES = 20.0
 LONGEST_NAME = 47  # KubeRay's limit for a RayJob
 
 
@@ -43,7 +44,7 @@ class Bundle:
             )
 
 
-def bundle(recipe: Recipe, relative_to: Path) -> Bundle:
+def bundle(recipe: Recipe, relative_to: Path, deadline_minutes: int | None = None) -> Bundle:
     """A relative run.dir is put under `relative_to`, since a job's own folder does not last."""
     if config := published_config(recipe.model.path):
         check_recipe(recipe, config)
@@ -52,6 +53,9 @@ def bundle(recipe: Recipe, relative_to: Path) -> Bundle:
     tree["algorithm"] = {"name": recipe.algorithm.name} | tree.get("algorithm", {})
     tree["cluster"] = tree.get("cluster", {}) | {"launcher": "ray"}
     tree["run"]["dir"] = str(run_dir)
+    if deadline_minutes:  # the scheduler's clock also runs while the nodes start
+        limit = deadline_minutes - min(deadline_minutes / 4, START_MINUTES)
+        tree["run"]["max_minutes"] = min(limit, recipe.run.max_minutes or limit)
     files: dict[str, str] = {}
     reward = tree.get("reward", {})
     for number, term in enumerate((reward, *reward.get("extra", ()))):

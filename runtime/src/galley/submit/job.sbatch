@@ -31,7 +31,7 @@ write() {
 @files
 
 mapfile -t hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
-head=$(getent ahostsv4 "${hosts[0]}" | awk '$1 !~ /^127\./ { print $1; exit }')
+head=$(getent ahostsv4 "${hosts[0]}" | awk '$1 !~ /^127\./ { print $1; exit }' || true)
 head=${head:-$(hostname -I | awk '{ print $1 }')}
 port=$((6400 + SLURM_JOB_ID % 1000))
 devices=@devices

@@ -53,8 +53,11 @@ class Backend(ABC):
         """Scores each micro-batch, and adds the gradient of its loss if it has one."""
 
     @abstractmethod
-    def step(self, lr: float) -> float:
-        """Clips, updates and clears the gradient. Returns its norm before clipping."""
+    def step(self, lr: float | None) -> float:
+        """Clips, updates and clears the gradient. Returns its norm before clipping.
+
+        Without a rate, or with a norm that is not finite, it only clears.
+        """
 
     @abstractmethod
     def weights(self, *, masters: bool) -> Stream:
@@ -74,9 +77,11 @@ class Backend(ABC):
     @abstractmethod
     def load(self, folder: Path) -> None: ...
 
-    def offload(self, parts: Sequence[Part]) -> None:
+    def offload(self, parts: Sequence[Part], has_gradient: bool) -> None:
         for part in parts:
-            self._parking[part].release(self.tensors(part))
+            self._parking[part].release(
+                self.tensors(part), keep=has_gradient or part != "gradients"
+            )
         self.worker.platform.release_memory()
 
     def onload(self, parts: Sequence[Part]) -> None:

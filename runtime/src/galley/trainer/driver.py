@@ -1,5 +1,6 @@
 """The Trainer that algorithms call: samples in, one result a sample out, whatever the backend."""
 
+import logging
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -17,6 +18,10 @@ from galley.trainer.backend import PARTS, Backend, Part, TrainerSpec
 from galley.trainer.loss import Loss
 from galley.trainer.microbatch import Microbatch
 from galley.trainer.outcome import Outcome
+
+logger = logging.getLogger(__name__)
+
+MOST_SKIPPED_IN_A_ROW = 4
 
 
 def _make_backend(spec: TrainerSpec, worker: Worker) -> Backend:
@@ -36,6 +41,8 @@ class Trainer:
         self.dtype = workers.platform.compute_dtype(spec.settings.dtype)
         self._ranks = Remote(workers, role, partial(_make_backend, spec))
         self._data_ranks = self._ranks.call(Backend.data_rank)
+        self._has_gradient = False
+        self._loss_is_finite, self._skipped_in_a_row = True, 0
         self._offloaded: set[Part] = set()
         self._rest()
 
@@ -46,23 +53,38 @@ class Trainer:
     def accumulate(self, samples: Sequence[Sample], loss: Loss) -> Outcome:
         """Adds the gradient of `loss`, and returns the scores that the pass gave anyway."""
         self.onload("weights", "gradients")
-        return self._compute(samples, loss)
+        outcome = self._compute(samples, loss)
+        self._has_gradient = True
+        self._loss_is_finite &= math.isfinite(outcome.sums.get("loss", 0.0))
+        return outcome
 
     def step(self, lr: float) -> float:
-        """Updates the weights and returns the gradient's norm. No gradient counts as zero."""
+        """Updates the weights and returns the gradient's norm. No gradient counts as zero.
+
+        If the loss or the gradient is not finite, every rank skips the update, and this is NaN.
+        """
         self.onload(*PARTS)
-        norm = self._ranks.call(Backend.step, lr)[0]
+        norm = self._ranks.call(Backend.step, lr if self._loss_is_finite else None)[0]
+        self._has_gradient = False
         self._rest()
-        if not math.isfinite(norm):
+        was_applied, self._loss_is_finite = self._loss_is_finite and math.isfinite(norm), True
+        self._skipped_in_a_row = 0 if was_applied else self._skipped_in_a_row + 1
+        if was_applied:
+            return norm
+        if self._skipped_in_a_row > MOST_SKIPPED_IN_A_ROW:
             raise RunError(
-                f"The {self.role}'s gradient is not finite. A lower learning rate may help."
+                f"The {self.role}'s loss or gradient was not finite in {self._skipped_in_a_row} "
+                "updates in a row. None was applied. A lower learning rate may help."
             )
-        return norm
+        logger.warning(
+            "The %s's loss or gradient is not finite, so this update is skipped.", self.role
+        )
+        return math.nan
 
     def offload(self, *parts: Part) -> None:
         """Frees the devices of these parts until something needs them."""
         if leaving := [part for part in parts if part not in self._offloaded]:
-            self._ranks.call(Backend.offload, leaving)
+            self._ranks.call(Backend.offload, leaving, self._has_gradient)
             self._offloaded.update(leaving)
 
     def onload(self, *parts: Part) -> None:

@@ -17,6 +17,7 @@ from galley.rewards.pool import RewardPool
 from galley.run.display import Display
 from galley.run.folder import RunFolder
 from galley.run.loop import run_training
+from galley.run.stopping import Stopping
 from galley.verify.reference import plain_model
 from galley.verify.stand_in import stand_in, without_ray, without_vllm
 
@@ -32,7 +33,7 @@ def rehearse(recipe: Recipe) -> list[dict[str, float]]:
         for steps in (STEPS_BEFORE_RESUMING, STEPS):
             shortened = _shortened(small, Path(scratch, "run"), steps)
             with RunFolder.claim(shortened, fresh=False) as folder:
-                run_training(shortened, folder, display, CpuPlatform())
+                run_training(shortened, folder, display, Stopping(None), CpuPlatform())
         metrics = [step for step in read_journal(folder.metrics_file) if step["step"]]
         _judge(metrics)
         plain_model(folder.model)

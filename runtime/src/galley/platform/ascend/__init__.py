@@ -80,10 +80,15 @@ class AscendPlatform(Accelerator):
         return variables
 
     def replica_environment(self, devices: range) -> dict[str, str]:
-        allocator = os.environ.get("PYTORCH_NPU_ALLOC_CONF", "").split(",")
+        given = os.environ.get("PYTORCH_NPU_ALLOC_CONF", "").split(",")
+        # Spelt out, or vllm-ascend appends the opposite, behind a comma that may not parse.
+        allocator = [
+            *(o for o in given if o and "expandable" not in o),
+            "expandable_segments:False",
+        ]
         return super().replica_environment(devices) | {
             # vllm-ascend's sleep refuses expandable segments, and its updates the NZ format.
-            "PYTORCH_NPU_ALLOC_CONF": ",".join(o for o in allocator if "expandable" not in o),
+            "PYTORCH_NPU_ALLOC_CONF": ",".join(allocator),
             "VLLM_ASCEND_ENABLE_NZ": "0",
             "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",  # as vllm-ascend is used to
             "TASK_QUEUE_ENABLE": "1",  # 2 cannot be captured in a graph

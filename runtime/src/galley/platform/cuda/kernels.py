@@ -50,7 +50,9 @@ def flash_attention(
     else:
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     output = varlen.varlen_attn(
-        *(heads.contiguous() for heads in (query, key, value)),
+        query.contiguous(),
+        key.contiguous(),
+        value.contiguous(),
         own.bounds,
         seen.bounds,
         max(own.lengths),

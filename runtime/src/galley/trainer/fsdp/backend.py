@@ -12,12 +12,12 @@ from galley.model.causal import CausalModel
 from galley.packing.collectives import summed
 from galley.plan.parameter_groups import treatments
 from galley.trainer.backend import Backend, Part, Stream, TrainerSpec
-from galley.trainer.fsdp.checkpoint import load_shards, save_shards
 from galley.trainer.fsdp.optimizer import MasterOptimizer
 from galley.trainer.fsdp.precision import lower_precision, refresh_from_masters
-from galley.trainer.fsdp.sharding import context_group, gather_whole, local, own_rows, shard_model
+from galley.trainer.fsdp.sharding import context_group, gather_whole, local, shard_model
 from galley.trainer.microbatch import Microbatch, MicrobatchResult
 from galley.trainer.shard import Groups, Shard
+from galley.trainer.state_files import WEIGHT, SavedState, own_rows, save_state
 
 
 class FsdpBackend(Backend):
@@ -73,12 +73,12 @@ class FsdpBackend(Backend):
             self.model.reshard()  # without a backward pass the root stays gathered, and goes stale
         return results
 
-    def step(self, lr: float) -> float:
+    def step(self, lr: float | None) -> float:
         assert self._optimizer is not None
         gradients = self._local_gradients()
         norm = torch.nn.utils.get_total_norm(gradients.values()).to(self.worker.device)
         norm = summed(norm.square(), self._world).sqrt()
-        if norm.isfinite():
+        if lr is not None and norm.isfinite():
             self._optimizer.step(gradients, norm.item(), lr)
         for tensor in (*self._parameters.values(), *self._masters.values()):
             tensor.grad = None
@@ -106,12 +106,17 @@ class FsdpBackend(Backend):
 
     def save(self, folder: Path) -> None:
         assert self._optimizer is not None
-        save_shards(folder, self._state(), self.worker.rank, self._ranks, self._optimizer.updates)
+        save_state(folder, self._state(), self.worker.rank, self._ranks, self._optimizer.updates)
 
     def load(self, folder: Path) -> None:
-        updates = load_shards(folder, self._state(), self._rows, self.worker.rank, self._ranks)
+        saved = SavedState(folder, self.spec.source.tensors)
+        for key, shard in self._state().items():
+            kind, _, name = key.partition("/")
+            shard.copy_(
+                saved.read(kind, name, own_rows(self._rows[name], self.worker.rank, self._ranks))
+            )
         if self._optimizer:
-            self._optimizer.updates = updates
+            self._optimizer.updates = saved.updates
         self._refresh()
 
     def _gradient_holders(self) -> dict[str, Tensor]:
@@ -134,5 +139,5 @@ class FsdpBackend(Backend):
             refresh_from_masters(self.model, self._masters)
 
     def _state(self) -> dict[str, Tensor]:
-        weights = {f"weight/{name}": master for name, master in self._masters.items()}
+        weights = {f"{WEIGHT}/{name}": master for name, master in self._masters.items()}
         return weights | (self._optimizer.moments() if self._optimizer else {})

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from galley.plan.parameter_groups import Treatment
 from galley.recipe.schema import Optimizer
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
+from galley.trainer.state_files import MOMENTS
 
 
 class MasterOptimizer:

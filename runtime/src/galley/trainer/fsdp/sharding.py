@@ -51,11 +51,6 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def own_rows(rows: int, rank: int, ranks: int) -> slice:
-    size = math.ceil(rows / ranks)
-    return slice(min(rank * size, rows), min((rank + 1) * size, rows))
-
-
 def gather_whole(shard: Tensor, rows: int, group: Group) -> Tensor:
     if group is None:
         return shard

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
@@ -16,13 +17,13 @@ from galley.packing.collectives import Group
 from galley.plan.parameter_groups import treatments
 from galley.recipe.schema import Trainer
 from galley.trainer.backend import Backend, Part, Stream, TrainerSpec
-from galley.trainer.megatron import checkpoint
 from galley.trainer.megatron.layers import Row, use_platform
 from galley.trainer.megatron.model import build_stages, transformer_config
 from galley.trainer.megatron.optimizer import ShardedOptimizer
 from galley.trainer.megatron.weights import StageWeights
 from galley.trainer.microbatch import Microbatch, MicrobatchResult
 from galley.trainer.shard import Groups, Shard
+from galley.trainer.state_files import MOMENTS, WEIGHT, SavedState, own_rows, save_state
 
 
 def _join_groups(layout: Trainer) -> Groups:
@@ -69,10 +70,7 @@ class MegatronBackend(Backend):
                 treatments(spec.optimizer, source.tensors),
             )
         )
-        for parameter, shard in self._weights.read_shards():
-            parameter.detach().copy_(shard)
-            if self._optimizer:
-                self._optimizer.set_master(parameter, shard)
+        self._read_weights(source.read)
 
     def data_rank(self) -> int:
         return int(parallel_state.get_data_parallel_rank())
@@ -113,13 +111,13 @@ class MegatronBackend(Backend):
         loss = shard.loss(hidden[:, 0], self._stages[-1].head_weight, self.spec)
         return loss, torch.zeros((), dtype=torch.int, device=loss.device), None
 
-    def step(self, lr: float) -> float:
+    def step(self, lr: float | None) -> float:
         assert self._optimizer is not None
         return self._optimizer.step(lr)
 
     def weights(self, *, masters: bool) -> Stream:
         if masters and self._optimizer and self.dtype != torch.float32:
-            return self._weights.stream(self._optimizer.whole_master, torch.float32)
+            return self._weights.stream(partial(self._optimizer.whole_state, WEIGHT), torch.float32)
         return self._weights.stream(lambda parameter: parameter, self.dtype)
 
     def gradients(self) -> Stream:
@@ -139,10 +137,26 @@ class MegatronBackend(Backend):
 
     def save(self, folder: Path) -> None:
         assert self._optimizer is not None
-        checkpoint.save(folder, self._stages, self._optimizer)
+        rank, ranks, shards = self.worker.rank, dist.get_world_size(), {}
+        for kind in (WEIGHT, *MOMENTS):
+            state = partial(self._optimizer.whole_state, kind)
+            for name, whole in self._weights.stream(state, torch.float32):
+                shards[f"{kind}/{name}"] = whole[own_rows(len(whole), rank, ranks)].to(
+                    "cpu", copy=True
+                )
+        save_state(folder, shards, rank, ranks, self._optimizer.updates)
 
     def load(self, folder: Path) -> None:
+        saved = SavedState(folder, self.spec.source.tensors)
+        self._read_weights(partial(saved.read, WEIGHT))
         if self._optimizer:
-            checkpoint.load(folder, self._stages, self._optimizer)
-        else:
-            checkpoint.load_weights(folder, self._stages)
+            for kind in MOMENTS:
+                for parameter, shard in self._weights.read_shards(partial(saved.read, kind)):
+                    self._optimizer.set_state(kind, parameter, shard)
+            self._optimizer.set_updates(saved.updates)
+
+    def _read_weights(self, read: Callable[[str, slice], Tensor]) -> None:
+        for parameter, shard in self._weights.read_shards(read):
+            parameter.detach().copy_(shard)
+            if self._optimizer:  # not from the parameter, which bfloat16 has rounded
+                self._optimizer.set_state(WEIGHT, parameter, shard)

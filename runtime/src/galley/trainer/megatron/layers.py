@@ -93,7 +93,6 @@ def layer_spec(config: Any, mixer: type | None) -> Any:
     spec = get_gpt_layer_local_spec(config.num_moe_experts, normalization="RMSNorm")
     layer, attention = spec.submodules, spec.submodules.self_attention
     layer.input_layernorm = layer.pre_mlp_layernorm = RMSNorm
-    layer.sharded_state_dict_keys_map = {}
     attention.module, attention.submodules.core_attention = Attention, CoreAttention
     if config.qk_layernorm:
         attention.submodules.q_layernorm = attention.submodules.k_layernorm = RMSNorm

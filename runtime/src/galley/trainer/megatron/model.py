@@ -84,7 +84,6 @@ def transformer_config(source: SourceModel, trainer: Trainer, dtype: torch.dtype
         # Batched, the interleaved schedule at PP2 silently swaps activations and gradients.
         "batch_p2p_comm": trainer.vpp == 1,
         "moe_token_dispatcher_type": "alltoall",
-        "hetereogenous_dist_checkpoint": True,
     }
     if trainer.recompute:
         settings |= {

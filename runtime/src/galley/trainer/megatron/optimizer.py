@@ -1,5 +1,6 @@
 """Megatron's DDP and distributed optimizer around the stages of one rank."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -21,8 +22,7 @@ from galley.plan.parameter_groups import Treatment
 from galley.recipe.schema import Optimizer
 from galley.trainer.megatron.model import Stage
 from galley.trainer.megatron.weights import Binding
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
+from galley.trainer.state_files import MOMENTS, WEIGHT
 
 
 class ShardedOptimizer:
@@ -60,22 +60,23 @@ class ShardedOptimizer:
         for optimizer, master in self._masters():
             optimizer.state[master] = {name: torch.zeros_like(master) for name in MOMENTS}
         self.set_updates(0)
+        for part in self.parts:
+            if isinstance(part.optimizer, torch.optim.AdamW):  # without a vendor's own
+                for group in part.optimizer.param_groups:
+                    group["fused"] = True  # the default needs a temporary as large as the masters
 
     @property
     def updates(self) -> int:
         return self._updates
 
-    def set_updates(self, count: int | None) -> None:
-        """None takes the counters away, which Megatron's loader cannot cope with."""
+    def set_updates(self, count: int) -> None:
+        self._updates = count
         for optimizer, master in self._masters():
-            optimizer.state[master].pop("step", None)
-            if count is not None and isinstance(optimizer, torch.optim.AdamW):
-                optimizer.state[master]["step"] = torch.tensor(float(count))
-        if count is not None:
-            self._updates = count
-            for part in self.parts:  # where the fused optimizers of vendors count
-                for group in part.param_groups:
-                    group["step"] = count
+            if isinstance(optimizer, torch.optim.AdamW):
+                optimizer.state[master]["step"] = torch.tensor(float(count), device=master.device)
+        for part in self.parts:  # where the fused optimizers of vendors count
+            for group in part.param_groups:
+                group["step"] = count
 
     def reduce_gradients(self) -> None:
         if not self._reduced:
@@ -91,37 +92,34 @@ class ShardedOptimizer:
                 own = bucket.grad_data.chunk(group.size())[group.rank()].clone()
                 dist.all_gather_into_tensor(bucket.grad_data, own, group)
 
-    def step(self, lr: float) -> float:
+    def step(self, lr: float | None) -> float:
         self.reduce_gradients()
-        for part in self.parts:
-            for group in part.param_groups:
-                group["lr"], group["weight_decay"] = lr * group["max_lr"], group["wd_mult"]
-        _, norm, _ = self._chain.step()
-        self._updates += 1
+        self._chain.prepare_grads()
+        norm = float(self._chain.get_grad_norm())
+        if lr is not None and math.isfinite(norm):  # Megatron checks this only under float16
+            for part in self.parts:
+                for group in part.param_groups:
+                    group["lr"], group["weight_decay"] = lr * group["max_lr"], group["wd_mult"]
+            self._chain.step()
+            self._updates += 1
         self._chain.zero_grad()
         for chunk in self.chunks:
             chunk.zero_grad_buffer()
         self._reduced = False
-        return float(norm)
+        return norm
 
-    def set_master(self, parameter: Any, exact: Tensor) -> None:
-        """Megatron copies masters from the parameters, which bfloat16 has already rounded."""
-        _, span, master = self._master_of(parameter)
-        if master is not None:
-            master.detach().copy_(exact.flatten()[span])
+    def set_state(self, kind: str, parameter: Any, whole: Tensor) -> None:
+        """Keeps this rank's share of a parameter's master or moment."""
+        _, span, state = self._state_of(kind, parameter)
+        if state is not None:
+            state.detach().copy_(whole.flatten()[span])
 
-    def whole_master(self, parameter: Any) -> Tensor:
-        part, span, master = self._master_of(parameter)
+    def whole_state(self, kind: str, parameter: Any) -> Tensor:
+        part, span, state = self._state_of(kind, parameter)
         whole = parameter.new_zeros(parameter.numel(), dtype=torch.float32)
-        if master is not None:
-            whole[span] = master.detach()
+        if state is not None:
+            whole[span] = state.detach()
         return summed(whole, part.data_parallel_group).view(parameter.shape)
-
-    def publish_masters(self) -> None:
-        for part in self.parts:
-            part._copy_main_params_to_model_params()
-        for chunk in self.chunks:
-            chunk.start_param_sync(force_sync=True)
 
     def gradient_tensors(self) -> list[Tensor]:
         return [buffer.grad_data for buffer in self._buffers()]
@@ -141,13 +139,13 @@ class ShardedOptimizer:
             for group in part.param_groups:
                 yield from ((part.optimizer, master) for master in group["params"])
 
-    def _master_of(self, parameter: Any) -> tuple[Any, slice, Tensor | None]:
+    def _state_of(self, kind: str, parameter: Any) -> tuple[Any, slice, Tensor | None]:
         part = next(p for p in self.parts if any(parameter in b.param_index_map for b in p.buffers))
         if parameter not in part.model_param_gbuf_map:
             return part, slice(0), None
         span = part._get_model_param_range_map(parameter)["param"]
-        master = part._get_main_param_and_optimizer_states(parameter)["param"]
-        return part, slice(span.start, span.end), master
+        state = part._get_main_param_and_optimizer_states(parameter)
+        return part, slice(span.start, span.end), state["param" if kind == WEIGHT else kind]
 
 
 def _overrides(bindings: Sequence[Binding], treatments: Mapping[str, Treatment]) -> dict[Any, Any]:

@@ -72,14 +72,14 @@ class StageWeights:
         if unbound := source.tensors.keys() - {name for names in self._holders for name in names}:
             raise KeyError(f"No Megatron parameter holds {sorted(unbound)}")
 
-    def read_shards(self) -> Iterator[tuple[Any, Tensor]]:
-        """Each parameter with its part of the source checkpoint."""
+    def read_shards(self, read: Callable[[str, slice], Tensor]) -> Iterator[tuple[Any, Tensor]]:
+        """Each parameter with its part of what `read` gives for a tensor's name and rows."""
         for binding in self.bindings:
             rows, count = slice(None), len(binding.parameters)
             if binding.holds_experts:
                 first = parallel_state.get_expert_model_parallel_rank() * count
                 rows = slice(first, first + count)
-            sources = [self._source.read(name, rows) for name in binding.fusion.sources]
+            sources = [read(name, rows) for name in binding.fusion.sources]
             shard = binding.fusion.shard(sources, binding.group.rank(), binding.group.size())
             yield from zip(
                 binding.parameters, shard if binding.holds_experts else [shard], strict=True

@@ -1,0 +1,48 @@
+"""What a run says of itself before its first step."""
+
+import logging
+
+from galley.algorithms.base import Job
+from galley.cluster.worker import Worker
+from galley.plan.fit import Fit
+from galley.plan.layout import describe_layout
+from galley.recipe.algorithms import Ppo
+from galley.run.display import Display
+from galley.run.folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+def announce(job: Job, folder: RunFolder, display: Display) -> None:
+    recipe, adaptation = job.recipe, job.adaptation
+    display.say(
+        f"Training {recipe.model.describe()} with {recipe.algorithm.name.upper()} on "
+        f"{job.workers.fleet.describe()} ({describe_layout(recipe.trainer, job.workers.size)}), "
+        f"in {folder.path}"
+    )
+    kernels = "; ".join(f"{operation}: {name}" for operation, name in adaptation.kernels.items())
+    display.say(f"Kernels: {kernels}")
+    for quirk in adaptation.quirks:
+        display.say(f"Quirk {quirk.name}: {quirk.reason}")
+    for operation, reason in adaptation.slow.items():
+        logger.warning("The %s runs on a slow, portable kernel: %s.", operation, reason)
+    if (
+        isinstance(recipe.algorithm, Ppo)
+        and recipe.algorithm.critic_warmup_steps >= recipe.run.steps > 0
+    ):
+        logger.warning("All of run.steps warm the critic up, so the policy will not change.")
+    _warn_of_misfit(job)
+
+
+def _warn_of_misfit(job: Job) -> None:
+    """Only warnings: the memory is an estimate, and the user may know better."""
+    platform, claimed = job.workers.platform, job.recipe.cluster.platforms
+    if claimed and platform.name not in claimed:
+        logger.warning(
+            "The recipe is made for %s, and this is %s.", " and ".join(claimed), platform.name
+        )
+    device = job.workers.call("measuring memory", Worker.describe_device)[0]
+    fit = Fit(job.recipe, job.source.family, job.source.text_config, device.shared_by(job.recipe))
+    if fit.problems:
+        advice = "".join(f" This would fit: {keys}" for keys in fit.alternatives()[:1])
+        logger.warning("Memory may run out: %s.%s", "; ".join(fit.problems), advice)

@@ -1,0 +1,65 @@
+"""Reasons to stop at the end of a step: a signal, or the clock."""
+
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from galley.errors import RunError
+
+logger = logging.getLogger(__name__)
+
+# The next step may be slower than any so far.
+MARGIN = 1.5
+
+
+class Stopping:
+    def __init__(self, max_minutes: float | None) -> None:
+        self._deadline = None if max_minutes is None else time.monotonic() + 60 * max_minutes
+        self._longest = {"step": 0.0, "save": 0.0}
+        self._signal: int | None = None
+
+    @contextmanager
+    def deferring_signals(self) -> Iterator[None]:
+        """Outside this, there is nothing to save, and signals act at once."""
+        is_main = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+        before = {number: signal.signal(number, self._note) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    @contextmanager
+    def timing(self, what: str) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self._longest[what] = max(self._longest[what], time.monotonic() - started)
+
+    @property
+    def is_due(self) -> bool:
+        step, save = self._longest.values()
+        needed = MARGIN * (step + (save or step))
+        is_late = self._deadline is not None and time.monotonic() + needed > self._deadline
+        return self._signal is not None or is_late
+
+    def ending(self, step: int) -> BaseException:
+        state = f"and saved after step {step}" if step else "before the first step"
+        if self._signal == signal.SIGINT:
+            logger.warning("Stopped on Ctrl-C, %s.", state)
+            return KeyboardInterrupt()
+        cause = "on SIGTERM" if self._signal else "for run.max_minutes"
+        return RunError(f"Stopped {cause}, {state}. The same command goes on from there.")
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if self._signal is None:
+            self._signal = number
+            # Not through the display, whose write this may have interrupted.
+            os.write(2, b"\nSaving at the end of this step. Ctrl-C stops at once, without that.\n")
+        elif number == signal.SIGINT:
+            raise KeyboardInterrupt

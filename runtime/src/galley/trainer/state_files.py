@@ -1,0 +1,58 @@
+"""A trainer's saved state, in one format for both backends and every layout.
+
+Each rank writes a safetensors file with its run of every tensor's rows. The keys are
+`kind/name`, with the model's names, and the values are float32.
+"""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from galley.family import TensorSpec
+from galley.files import flush
+
+WEIGHT, MOMENTS = "weight", ("exp_avg", "exp_avg_sq")
+
+
+def own_rows(rows: int, rank: int, ranks: int) -> slice:
+    size = math.ceil(rows / ranks)
+    return slice(min(rank * size, rows), min((rank + 1) * size, rows))
+
+
+def save_state(
+    folder: Path, shards: dict[str, Tensor], rank: int, ranks: int, updates: int
+) -> None:
+    path = folder / file_of(rank)
+    save_file(shards, path, {"updates": str(updates), "ranks": str(ranks)})
+    flush(path)  # only the node that wrote it can
+
+
+class SavedState:
+    def __init__(self, folder: Path, tensors: Mapping[str, TensorSpec]) -> None:
+        self._folder, self._tensors = folder, tensors
+        with safe_open(folder / file_of(0), "pt") as file:
+            metadata = file.metadata()
+        self.updates, self._writers = int(metadata["updates"]), int(metadata.get("ranks", 1))
+
+    def read(self, kind: str, name: str, rows: slice = slice(None)) -> Tensor:
+        total, *rest = self._tensors[name].shape
+        wanted = range(total)[rows]
+        tensor = torch.empty(len(wanted), *rest)
+        for writer in range(self._writers):
+            held = own_rows(total, writer, self._writers)
+            start, stop = max(wanted.start, held.start), min(wanted.stop, held.stop)
+            if start < stop:
+                # Opened for each read, so that the pages of a mapped file do not pile up.
+                with safe_open(self._folder / file_of(writer), "pt") as file:
+                    part = file.get_slice(f"{kind}/{name}")[start - held.start : stop - held.start]
+                    tensor[start - wanted.start : stop - wanted.start] = part
+        return tensor
+
+
+def file_of(rank: int) -> str:
+    return f"rank-{rank:05d}.safetensors"

@@ -1,0 +1,209 @@
+"""Properties over generated inputs. The seed is fixed, so a failure repeats."""
+
+import json
+import math
+import statistics
+from contextlib import suppress
+
+import numpy as np
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import galley
+from galley import InputError
+from galley.family import WeightMap
+from galley.model.export import split_into
+from galley.nightly.checks import Check
+from galley.packing.batch import Sample, pack, pad
+from galley.packing.microbatches import plan_microbatches
+from galley.recipe.files import dump_yaml, parse_yaml
+from galley.recipe.layers import Layer, leaves, merge
+from galley.recipe.minimize import minimize
+from galley.trainer.megatron.fusions import Fusion
+
+seeded = settings(
+    derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+
+tokens = st.lists(st.integers(0, 9), min_size=1, max_size=6)
+
+
+@st.composite
+def sample_lists(draw):
+    samples = []
+    for prompt in draw(st.lists(tokens, min_size=1, max_size=4)):
+        for response in draw(st.lists(tokens, min_size=1, max_size=4)):
+            mask = draw(st.lists(st.booleans(), min_size=len(response), max_size=len(response)))
+            samples.append(
+                Sample(prompt=tuple(prompt), response=np.array(response), loss_mask=np.array(mask))
+            )
+    return samples
+
+
+@seeded
+@given(sample_lists(), st.sampled_from([pack, pad]), st.integers(1, 8))
+def test_each_target_is_predicted_from_exactly_its_own_history(samples, build, multiple):
+    batch = build(samples, multiple)
+    before, row = batch.segments.predecessors.tolist(), batch.tokens.tolist()
+
+    def history(place):
+        return [] if place == len(row) else [*history(before[place]), row[place]]
+
+    expected = [
+        [*sample.prompt, *sample.response[: n + 1]]
+        for sample in samples
+        for n in np.flatnonzero(sample.loss_mask)
+    ]
+    pairs = zip(batch.sources.tolist(), batch.targets.tolist(), strict=True)
+    assert [[*history(source), target] for source, target in pairs] == expected
+    assert batch.segments.positions[batch.sources].tolist() == [len(line) - 2 for line in expected]
+    assert len(row) % multiple == 0
+    seen = batch.segments.with_parents
+    by_segment = [part.tolist() for part in seen.gather(batch.tokens).split(seen.lengths)]
+    assert by_segment == [history(last) for last in batch.segments.last_tokens.tolist()]
+
+
+@seeded
+@given(sample_lists(), st.integers(1, 30), st.booleans(), st.integers(1, 5), st.integers(1, 3))
+def test_microbatches_hold_each_sample_once_within_the_budget(
+    samples, budget, packing, ranks, multiple
+):
+    plan = plan_microbatches(samples, budget, packing=packing, ranks=ranks, count_multiple=multiple)
+    parts = [part for share in plan for part in share]
+    assert sorted(index for part in parts for index in part) == list(range(len(samples)))
+    assert {len(share) for share in plan} == {len(plan[0])}
+    assert len(plan[0]) % multiple == 0
+    longest = max(len(sample.prompt) + sample.own_tokens for sample in samples)
+    for part in filter(None, parts):
+        batch = (pack if packing else pad)([samples[index] for index in part])
+        assert len(batch.tokens) <= max(budget, longest)
+
+
+@seeded
+@given(
+    st.lists(st.integers(1, 3), min_size=1, max_size=4),
+    st.integers(1, 4),
+    st.integers(1, 3),
+    st.integers(0, 1),
+)
+def test_a_fusion_gives_each_rank_whole_groups_and_runs_backwards(
+    sizes, ranks, groups_a_rank, axis
+):
+    groups = ranks * groups_a_rank
+    values = (
+        torch.arange(2 * groups * sum(sizes)).view(-1, 2).split([groups * size for size in sizes])
+    )
+    sources = [source.movedim(0, axis) for source in values]
+    fusion = Fusion(tuple("abcd"[: len(sizes)]), axis, groups)
+    shards = [fusion.shard(sources, rank, ranks) for rank in range(ranks)]
+    for rank, shard in enumerate(shards):
+        own = range(rank * groups_a_rank, (rank + 1) * groups_a_rank)
+        assert shard.equal(
+            torch.cat([s.chunk(groups, axis)[g] for g in own for s in sources], axis)
+        )
+    assert all(map(torch.equal, fusion.unshard(shards, [s.shape for s in sources]), sources))
+
+
+@seeded
+@given(st.integers(1, 12), st.integers(1, 3), st.integers(1, 4), st.integers(0, 3))
+def test_every_stored_form_is_found_and_covers_its_tensor_once(experts, parts, rows, form):
+    endings = tuple(f"{{}}.part{n}" for n in range(parts))
+    weights = WeightMap(prefixes={"model.": "model.text."}, stacks={"stack": endings})
+    tensor = torch.arange(experts * parts * rows * 2).view(experts, parts * rows, 2)
+    pieces = weights.forms("model.stack", tuple(tensor.shape))[form]
+    stored = dict(split_into(pieces, tensor))
+    assert weights.locate("model.stack", tuple(tensor.shape), stored) == pieces
+    assert [tuple(part.shape) for part in stored.values()] == [piece.shape for piece in pieces]
+    assert torch.cat([part.flatten() for part in stored.values()]).equal(tensor.flatten())
+
+
+CHOICES = {
+    "run.seed": [0, 1],
+    "run.steps": [150, 3],
+    "optimizer.lr": [0.001, 0.5],
+    "rollout.top_k": [None, 4],
+    "rollout.max_new_tokens": [1, 256],
+    "data.system_prompt": [None, "a # b: c", "two\nlines"],
+    "data.chat_template_kwargs.deep": [[1, 2], "x"],
+}
+settings_of_a_file = st.fixed_dictionaries(
+    {}, optional={k: st.sampled_from(v) for k, v in CHOICES.items()}
+)
+
+
+def nested(flat):
+    tree = {}
+    for key, value in flat.items():
+        *sections, name = key.split(".")
+        branch = tree
+        for section in sections:
+            branch = branch.setdefault(section, {})
+        branch[name] = value
+    return tree
+
+
+@seeded
+@given(st.lists(settings_of_a_file, max_size=4))
+def test_the_last_layer_that_sets_a_key_wins(files):
+    layers = [Layer("", nested(flat)) for flat in files]
+    assert dict(leaves(merge(layers))) == {
+        key: value for flat in files for key, value in flat.items()
+    }
+    assert [layer.tree for layer in layers] == list(map(nested, files)), "no layer is changed"
+
+
+@settings(seeded, max_examples=40)
+@given(parent=settings_of_a_file, child=settings_of_a_file, is_inline=st.booleans())
+def test_minimizing_keeps_meaning_and_comments_and_leaves_no_repeat(
+    tmp_path, parent, child, is_inline
+):
+    (tmp_path / "parent.yaml").write_text(dump_yaml({"extends": "qwen3/tiny", **nested(parent)}))
+    write = (
+        (lambda tree: "".join(f"{k}: {json.dumps(v)}\n" for k, v in tree.items()))
+        if is_inline
+        else dump_yaml
+    )
+    sections = (f"# above {k}\n{write({k: v})}" for k, v in nested(child).items())
+    path, text = tmp_path / "child.yaml", f"extends: parent\n{''.join(sections)}# end\n"
+    path.write_text(text)
+    meaning = galley.load_recipe(path)
+    path.write_text(minimize(path)[0])
+    assert galley.load_recipe(path) == meaning
+    assert all(line in path.read_text() for line in text.splitlines() if line.startswith("#"))
+    inherited = dict(leaves(galley.load_recipe(tmp_path / "parent.yaml").model_dump()))
+    left = dict(leaves(parse_yaml(path, "")))
+    assert left == {"extends": "parent"} | {
+        k: v for k, v in child.items() if inherited.get(k, ...) != v
+    }
+
+
+REFERENCES = {"mean": statistics.mean, "median": statistics.median, "min": min, "max": max}
+numbers = st.integers(-64, 64).map(lambda n: n / 8)
+
+
+@seeded
+@given(
+    st.sampled_from(list(REFERENCES)),
+    st.sampled_from(["<", "<=", ">", ">="]),
+    numbers,
+    st.lists(numbers, min_size=1),
+    st.text(" ", max_size=2),
+)
+def test_a_check_means_what_python_means_by_it(summary, comparison, bound, values, gap):
+    check = Check.parse(gap.join([summary, "(", "train/x", ")", comparison, f"{bound:e}"]))
+    steps = [{"train/x": value} for value in values]
+    assert check.judge([*steps, {"other": 1}])[0] == eval(
+        f"{REFERENCES[summary](values)}{comparison}{bound}"
+    )
+    assert not check.judge([*steps, {"train/x": math.nan}])[0]
+
+
+@seeded
+@given(
+    st.text() | st.from_regex(r"m[a-z]{2,3}\(\S{0,3}\) ?[<>=]{1,2} ?[-0-9.e]{0,5}", fullmatch=True)
+)
+def test_any_text_is_refused_or_survives_being_written(text):
+    with suppress(InputError):
+        check = Check.parse(text)
+        assert Check.parse(str(check)) == check
