@@ -21,9 +21,7 @@ from galley.verify.reference import (
     worst_relative_error,
 )
 from support.models import padded_log_probs
-from support.runs import SMALL, exported, small_recipe, train
-
-REWARDS = SMALL[0].removesuffix("varied")
+from support.runs import REWARDS, SMALL, exported, small_recipe, train
 
 
 @pytest.fixture
@@ -139,6 +137,7 @@ def test_a_rollout_from_stale_weights_raises_the_alarm(tmp_path):
         for name in ("tiny", "tiny-ppo", "tiny-dpo", "tiny-sft")
     ],
 )
+@pytest.mark.slow
 def test_tiny_recipes_learn(family, name, tmp_path):
     first, *_, last = galley.train(
         galley.load_recipe(f"{family}/{name}", [f"run.dir={tmp_path}"])
@@ -160,8 +159,8 @@ def test_dynamic_sampling_replaces_groups_up_to_its_bound(calls, tmp_path):
     assert 4 < sampled < 36
     assert (kept, calls[0]) == (4, [("policy", "train", 16)])
     assert step("equal", "constant", "{max_rounds: 3}") == (12, 0)
-    assert step("easy", "varied", "{max_rounds: 2, max_reward: 0.01}") == (8, 0)
-    assert step("hard", "varied", "{max_rounds: 2, min_reward: 0.99}") == (8, 0)
+    assert step("easy", "hashed", "{max_rounds: 2, max_reward: 0.01}") == (8, 0)
+    assert step("hard", "hashed", "{max_rounds: 2, min_reward: 0.99}") == (8, 0)
 
 
 def test_masked_overlong_answers_leave_the_loss_and_its_count(checkpoint, calls, tmp_path):

@@ -15,7 +15,7 @@ from galley.algorithms.grpo import Grpo
 from galley.run import checkpoints
 from galley.run.export import export_run
 from support.models import save_model
-from support.runs import exported, train, without_timing, write_jsonl
+from support.runs import REWARDS, exported, train, without_timing, write_jsonl
 
 FIXTURE = Path(__file__).parent / "formats/1"
 NEWEST = "checkpoints/step-000003"
@@ -137,8 +137,7 @@ def test_the_reference_cannot_become_another_model(tmp_path):
 
 
 def test_an_oversampling_run_resumes_on_the_same_rows(tmp_path):
-    rewards = Path(__file__).parent / "support/rewards.py"
-    keys = ["algorithm.dynamic_sampling={}", f"reward.function={rewards}:varied_for_even_rows"]
+    keys = ["algorithm.dynamic_sampling={}", REWARDS + "varied_for_even_rows"]
     train(tmp_path / "resumed", *keys, "run.steps=2")
     resumed, whole = (train(tmp_path / name, *keys) for name in ("resumed", "whole"))
     assert whole.metrics[1]["train/sampled_groups"] > 4

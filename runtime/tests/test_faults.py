@@ -70,7 +70,7 @@ def assert_gone(processes):
 @pytest.mark.parametrize(
     ("algorithm", "backend", "kills"),
     [
-        ("ppo", "fsdp", 3),
+        pytest.param("ppo", "fsdp", 3, marks=pytest.mark.slow),
         *(pytest.param(a, b, 9, marks=full) for a in ALGORITHMS for b in BACKENDS),
     ],
 )

@@ -209,6 +209,7 @@ def test_tiny_learns_on_megatron_as_on_one_rank(tmp_path):
     assert min(one[-1]["val/accuracy"], many[-1]["val/accuracy"]) >= 0.8
 
 
+@pytest.mark.slow
 def test_rehearsal_says_what_was_real_and_leaves_nothing(tmp_path):
     keys = [
         "model.trim=null",

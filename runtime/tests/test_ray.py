@@ -22,7 +22,7 @@ from support import faults
 from support.ray_cluster import kill_tree, ray_cluster, two_hosts, wait_for
 from support.runs import SMALL, cli, train, without_timing
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
 
 TWO_NODES = ["cluster.launcher=ray", "cluster.nodes=2"]
 

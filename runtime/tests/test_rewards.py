@@ -10,9 +10,7 @@ from galley.recipe.schema import Reward
 from galley.rewards import exact_match, math_answer, multiple_choice
 from galley.rewards.scorer import Scorer
 from support.models import save_model
-from support.runs import SMALL, train
-
-REWARDS = SMALL[0].removesuffix("varied")
+from support.runs import REWARDS, train
 
 
 @pytest.mark.parametrize(
@@ -61,7 +59,7 @@ def test_exact_match_compares_text():
         (REWARDS + "text", "returned 'good'"),
         (REWARDS + "raises", "raised KeyError"),
         (REWARDS + "takes_one", "cannot be called"),
-        (REWARDS + "varid", "Did you mean 'varied'"),
+        (REWARDS + "constnt", "Did you mean 'constant'"),
         ("reward.function=nowhere.py:score", "no Python file"),
         ("reward.function=maths_answer", "Did you mean 'math_answer'"),
     ],

@@ -106,7 +106,7 @@ def test_a_small_cache_gives_the_same_samples(checkpoint, cached_tokens, monkeyp
     sampling, budget = Sampling(20, STOPS), cached_tokens * BYTES_A_TOKEN
     _, roomy = generate(checkpoint, sampling)
     caches, prefilled, batches = [], [], []
-    prefill, decode = engine.Engine._prefill, engine.Engine._decode
+    prefill, decode = engine.Engine._prefill, engine.Decoder.__call__
 
     def watched_prefill(self, prompts, cache):
         caches.append(cache)
@@ -118,7 +118,7 @@ def test_a_small_cache_gives_the_same_samples(checkpoint, cached_tokens, monkeyp
         return decode(self, batch, *rest)
 
     monkeypatch.setattr(engine.Engine, "_prefill", watched_prefill)
-    monkeypatch.setattr(engine.Engine, "_decode", watched_decode)
+    monkeypatch.setattr(engine.Decoder, "__call__", watched_decode)
     trainer, cramped = generate(checkpoint, sampling, cache_gib=budget / 2**30)
 
     assert responses(cramped) == responses(roomy)

@@ -37,6 +37,7 @@ def test_a_late_rank_is_named(checkpoint):
         workers.call("sampling", faults.stall_on_rank_1)
 
 
+@pytest.mark.slow
 def test_ranks_do_not_rerun_a_users_script_and_end_with_it(tmp_path):
     (tmp_path / "script.py").write_text(
         "import galley\nprint('script started')\n"

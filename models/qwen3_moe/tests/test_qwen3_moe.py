@@ -14,10 +14,10 @@ from galley.testing import Conformance
 from galley.verify.reference import make_samples, plain_model, worst_relative_error
 from galley_qwen3_moe import FAMILY
 from support.models import start_trainer
-from support.runs import SMALL, exported, train
+from support.runs import REWARDS, exported, train
 
 MODEL = "Qwen/Qwen3-30B-A3B"
-CONSTANT_REWARD = SMALL[0].replace("varied", "constant")
+CONSTANT_REWARD = REWARDS + "constant"
 
 
 class TestQwen3Moe(Conformance):

@@ -3,11 +3,13 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 from safetensors.torch import load_file
 
 import galley
 
+REWARDS = f"reward.function={Path(__file__).with_name('rewards.py')}:"
 SMALL = [
     "reward.function=hashed",
     "rollout.prompts_per_step=4",

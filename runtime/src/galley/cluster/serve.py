@@ -57,9 +57,7 @@ def serve(
             break
         try:
             worker = worker or _join(launch, slot, rendezvous)
-            for item in pickle.loads(task)(worker):
-                # Plain pickle: multiprocessing's would keep a file descriptor for each tensor.
-                connection.send_bytes(bytes([Kind.ITEM]) + pickle.dumps(item))
+            _perform(task, worker, connection)
             kind, text = Kind.DONE, ""
         except InputError as error:
             kind, text = Kind.REFUSED, str(error)
@@ -72,6 +70,13 @@ def serve(
         if hasattr(resident, "close"):
             resident.close()
     os._exit(0)
+
+
+def _perform(task: bytes, worker: Worker, connection: Connection) -> None:
+    """A function of its own, so that the last result does not stay in memory."""
+    for item in pickle.loads(task)(worker):
+        # Plain pickle: multiprocessing's would keep a file descriptor open for each tensor.
+        connection.send_bytes(bytes([Kind.ITEM]) + pickle.dumps(item))
 
 
 def _join(launch: Launch, slot: Slot, rendezvous: Rendezvous) -> Worker:
