@@ -136,6 +136,31 @@ def test_the_reference_cannot_become_another_model(tmp_path):
         train(tmp_path / "run", *keys)
 
 
+def test_another_chat_template_is_refused(run):
+    (run / "base/chat_template.jinja").write_text("{{ messages[0].content }}")
+    with pytest.raises(InputError, match=r"chat_template\.jinja: it is not the same"):
+        train(run, "run.steps=4")
+
+
+def test_a_dpo_run_that_starts_again_scores_its_reference_again(tmp_path):
+    keys = [f"model.path={save_model(tmp_path / 'model')}", f"run.dir={tmp_path / 'run'}"]
+    keys += ["run.steps=1", "validation.rows=4", "algorithm.rows_per_step=2"]
+    with pytest.raises(galley.RunError, match="before the first step"):
+        galley.train(galley.load_recipe("qwen3/tiny-dpo", [*keys, "run.max_minutes=1e-9"]))
+    save_model(tmp_path / "model", intermediate_size=64)
+    first = galley.train(galley.load_recipe("qwen3/tiny-dpo", keys)).metrics[0]
+    assert first["val/margin"] == pytest.approx(0, abs=1e-5)
+
+
+def test_a_file_that_cannot_be_read_now_is_not_taken_for_damage(run):
+    file = run / NEWEST / "policy/rank-00000.safetensors"
+    file.unlink()
+    file.mkdir()
+    with pytest.raises(InputError, match="cannot be read now"):
+        train(run, "run.steps=4")
+    assert (run / NEWEST).exists()
+
+
 def test_an_oversampling_run_resumes_on_the_same_rows(tmp_path):
     keys = ["algorithm.dynamic_sampling={}", REWARDS + "varied_for_even_rows"]
     train(tmp_path / "resumed", *keys, "run.steps=2")

@@ -3,6 +3,7 @@
 import gc
 import json
 import math
+import multiprocessing
 import os
 import random
 import re
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -167,6 +169,26 @@ def test_a_second_ctrl_c_stops_at_once(tmp_path, monkeypatch):
         train(tmp_path)
     assert (steps_in(tmp_path), list(tmp_path.glob("checkpoints/*"))) == (2, [])
     assert signal.getsignal(signal.SIGINT) == handler
+
+
+def test_ctrl_c_in_the_last_step_finishes_and_is_not_swallowed(tmp_path, monkeypatch):
+    during_step(monkeypatch, 1, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path, "run.steps=1")
+    assert (tmp_path / "model/model.safetensors").exists()
+
+
+def test_a_frozen_rank_times_out_even_on_a_large_task_and_other_forks_can_be_ended(checkpoint):
+    workers, _ = start_trainer(checkpoint, devices=2)
+    own = multiprocessing.get_context("forkserver").Process(target=time.sleep, args=(60,))
+    own.start()
+    own.terminate()
+    own.join(30)
+    assert own.exitcode == -signal.SIGTERM
+    os.kill(workers.call("asking", faults.process_id)[1], signal.SIGSTOP)
+    workers.fleet.timeout_seconds = 2
+    with pytest.raises(RunError, match="from rank 1"):
+        workers.call("a large task", partial(faults.ignore, bytes(2**23)))
 
 
 def test_a_time_limit_saves_while_there_is_time(tmp_path, monkeypatch):

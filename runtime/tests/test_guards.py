@@ -65,6 +65,9 @@ def test_a_row_past_a_limit_is_refused(line, expected, tmp_path):
     "override",
     [
         "reward.arguments.api_key=0123456789abcdef",
+        "reward.arguments.secretKey=0123456789abcdef",
+        "reward.arguments.headers.Authorization=Bearer 0123456789abcdef",
+        "reward.arguments.cache=redis://:0123456789@db",
         "reward.extra=[{function: f.py:f, arguments: {url: 'http://me:0123456789abcdef@judge'}}]",
         "data.system_prompt=Use 0123456789abcdef-from-the-environment",
     ],
@@ -74,6 +77,14 @@ def test_a_secret_in_a_recipe_is_refused_without_being_shown(override, monkeypat
     with pytest.raises(InputError, match="looks like a token") as refusal:
         galley.load_recipe("qwen3/tiny", [override])
     assert "0123456789" not in str(refusal.value)
+
+
+def test_a_tokenizers_token_and_an_example_url_are_no_secrets():
+    keys = [
+        "reward.arguments.stop_token=THE_END_OF_THE_ANSWER",
+        "data.system_prompt=As in db://user:password@host",
+    ]
+    assert galley.load_recipe("qwen3/tiny", keys).reward.arguments
 
 
 def test_a_secret_in_a_rewards_error_or_a_row_reaches_neither_log_nor_folder(

@@ -3,9 +3,11 @@
 import os
 import re
 
-SECRET_NAME = re.compile(r"(?i)(^|[_.-])(token|secret|password|(api|access)_?key)$")
-# Hugging Face's tokens, the usual API keys, and a password in a URL.
-SECRET_FORM = re.compile(r"\bhf_[A-Za-z0-9]{30,}|\bsk-[\w-]{32,}|(?<=://)[^\s/:@]+:[^\s/@]+(?=@)")
+SECRET_NAME = re.compile(r"(?i)(token|secret|password|authorization|(api|access|secret)[_-]?key)$")
+# Hugging Face's tokens, the usual API keys, a header's, and a password in a URL.
+SECRET_FORM = re.compile(
+    r"\bhf_[A-Za-z0-9]{30,}|\bsk-[\w-]{32,}|(?<=Bearer )[\w.~+/-]{16,}|(?<=://)[^\s/:@]*:[^\s/@]{9,}(?=@)"
+)
 SHORTEST_SECRET = 12
 
 
@@ -17,5 +19,6 @@ def redacted(text: str) -> str:
 
 
 def looks_secret(key: str, value: str) -> bool:
-    is_named_so = SECRET_NAME.search(key) and len(value) >= SHORTEST_SECRET and value[0] != "<"
+    # Unlike a tokenizer's tokens, keys are one run of letters and digits.
+    is_named_so = SECRET_NAME.search(key) and re.fullmatch(r"(?=.*\d)[\w.+/=-]{16,}", value)
     return bool(is_named_so) or redacted(value) != value

@@ -106,3 +106,7 @@ class InfiniteGradient(Loss):
 class InfiniteLoss(Loss):
     def __call__(self, scores):
         return {"loss": scores.outputs.sum() + torch.inf}
+
+
+def ignore(payload, worker):
+    return len(payload)

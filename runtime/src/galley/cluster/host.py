@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from multiprocessing import resource_tracker
@@ -18,6 +19,7 @@ from galley.plan.placement import Slot
 from galley.platform import Network, Platform
 
 SHUTDOWN_SECONDS = 10.0
+UNBLOCKED_BYTES = 4096  # what any empty socket takes
 
 
 class Event(NamedTuple):
@@ -35,7 +37,9 @@ class Host:
         for slot in (slot for slot in launch.slots if slot.node == node):
             method = launch.platform.start_method if slot.role == "rank" else "spawn"
             context: Any = multiprocessing.get_context(method)
-            context.set_forkserver_preload([serve.__module__, *launch.preload])
+            context.set_forkserver_preload(
+                [serve.__module__, f"{__package__}.forkserver_hook", *launch.preload]
+            )
             self._lines[slot], theirs = context.Pipe()
             variables = _variables(launch.platform, slot, network)
             process = context.Process(
@@ -47,9 +51,12 @@ class Host:
             theirs.close()
 
     def send(self, tasks: Mapping[Slot, bytes]) -> None:
+        """Never waits: a frozen process reads nothing, and the driver's timeout must still run."""
         for slot, task in tasks.items():
-            with suppress(OSError):  # `poll` reports the death
-                self._lines[slot].send_bytes(task)
+            if len(task) <= UNBLOCKED_BYTES:
+                _write(self._lines[slot], task)
+            else:
+                threading.Thread(target=_write, args=(self._lines[slot], task), daemon=True).start()
 
     def poll(self, seconds: float) -> list[Event]:
         """What has come, after waiting that long for the first. Idle processes are watched too."""
@@ -87,6 +94,11 @@ class Host:
             if code == -signal.SIGKILL:
                 cause += ", as when the host runs out of memory"
             yield Event(slot, Kind.DIED, f"with {cause}".encode())
+
+
+def _write(line: Connection, task: bytes) -> None:
+    with suppress(OSError, TypeError):  # the process died, which `poll` reports, or the line closed
+        line.send_bytes(task)
 
 
 def _variables(platform: Platform, slot: Slot, network: Network) -> dict[str, str]:

@@ -45,6 +45,7 @@ def serve(
     rendezvous: Rendezvous,
     variables: Mapping[str, str],
 ) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # the driver saves, then ends us
     gc.freeze()  # or the collector would write to, and so copy, every page shared by forking
     os.environ.update(variables)  # a fork has those of its server's first job
     os.setpgid(0, 0)  # ends with all that it starts, and leaves Ctrl-C to the driver

@@ -86,7 +86,7 @@ def load_checkpoint(
     wanted = [name for name in files if name.partition("/")[0] in trainers]
     for name, digest in _digests(workers, checkpoint, wanted).items():
         if digest != files[name]:
-            raise Damaged(checkpoint, f"{name} {'has changed' if digest else 'cannot be read'}")
+            raise Damaged(checkpoint, f"{name} {'has changed' if digest else 'is missing'}")
     for role, trainer in trainers.items():
         trainer.load(checkpoint / role)
     return progress
@@ -127,7 +127,7 @@ def _read_state(checkpoint: Path) -> tuple[Progress, dict[str, str]]:
             raise ValueError("it has changed")
         refuse_newer(state["format"], checkpoint)
         return Progress(**{f.name: state[f.name] for f in fields(Progress)}), state["files"]
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise Damaged(checkpoint, f"{STATE_FILE} cannot be used ({error})") from None
 
 
@@ -149,6 +149,8 @@ def _digest_own_share(
         try:
             with (folder / name).open("rb") as file:
                 digests[name] = hashlib.file_digest(file, "sha256").hexdigest()
-        except OSError:
+        except FileNotFoundError:
             digests[name] = None
+        except OSError as error:  # a filesystem's bad moment is no damage
+            raise InputError(f"{folder / name} cannot be read now: {error.strerror}.") from None
     return digests

@@ -79,7 +79,6 @@ class RunFolder:
                 folder._refuse_other_recipe(recipe)
             else:  # a start that failed may have prepared another model
                 shutil.rmtree(folder.base_model, ignore_errors=True)
-                folder.reference_file.unlink(missing_ok=True)
             yield folder
 
     @contextmanager
@@ -118,7 +117,7 @@ class RunFolder:
     def write_recipe(self, recipe: Recipe) -> None:
         write_text(self.recipe_file, dump_yaml(recipe.model_dump(mode="json")))
 
-    def mark_exported(self, step: int) -> None:
+    def mark_exported(self, step: int | None) -> None:
         write_json(self._record_file, asdict(replace(self.record, exported_step=step)))
 
     def _refuse_other_recipe(self, recipe: Recipe) -> None:

@@ -18,6 +18,7 @@ from galley.recipe import Recipe
 logger = logging.getLogger(__name__)
 
 EVERY_ROW_UP_TO, SAMPLED_ROWS, SAMPLED_TENSORS = 10_000, 1000, 16
+MODEL_FILES = ("config.json", "generation_config.json", "tokenizer*", "chat_template*")
 
 
 def hold_inputs(
@@ -28,6 +29,7 @@ def hold_inputs(
     code = [Path(term.function.rpartition(":")[0]) for term in recipe.reward.terms]
     now: dict[str, Any] = {
         "model": _of_model(source),
+        "model_files": {p.name: _of_file(p) for g in MODEL_FILES for p in source.folder.glob(g)},
         "data": {name: _of_table(part) for name, part in tables.items()},
         "rewards": {path.name: _of_file(path) for path in code if path.is_file()},
     }
@@ -41,6 +43,9 @@ def hold_inputs(
         ]
         if before["model"] != now["model"]:
             changes.append(f"{source.folder}: it holds other weights")
+        old, new = before["model_files"], now["model_files"]
+        changed = sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name))
+        changes += [f"{source.folder / name}: it is not the same" for name in changed]
         if changes:
             lines = "".join(f"\n  {change}." for change in changes)
             raise InputError(

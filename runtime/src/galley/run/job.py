@@ -67,6 +67,8 @@ def open_job(
         validation = audit(train, held_out, scorer.check)
         if folder:
             resumes = bool(saved_checkpoints(folder.checkpoints))
+            if not resumes:  # it starts again, perhaps from another model
+                folder.reference_file.unlink(missing_ok=True)
             hold_inputs(folder.inputs_file, resumes, recipe, source, [*train, *held_out])
         workers = start_workers(
             Placement.of(recipe),

@@ -12,7 +12,7 @@ from galley.cluster.worker import Worker
 from galley.credentials import redacted
 from galley.errors import InputError, WorkerLost
 from galley.files import building, flush, write_text
-from galley.journal import append_to_journal, rewind_journal
+from galley.journal import append_to_journal, read_journal, rewind_journal
 from galley.platform import Platform
 from galley.recipe import Recipe
 from galley.report.history import read_histories
@@ -83,12 +83,10 @@ def _attempt(
             if stops or (saves and stopping.is_due and step < steps):
                 raise stopping.ending(step)
         _finish(job, folder, steps)
-        if recipe.checkpoint.keep_best and (
-            best := checkpoints.best_checkpoint(folder.checkpoints)
-        ):
-            display.say(
-                f"The best validation was at step {best.step}: 'galley export --step {best.step}'."
-            )
+        if recipe.checkpoint.keep_best:
+            _name_the_best(folder, display)
+        if stopping.was_signalled:  # whoever asked must not see a next run begin
+            raise stopping.ending(steps)
 
 
 def _resume(job: Job, folder: RunFolder, display: Display) -> int:
@@ -96,6 +94,8 @@ def _resume(job: Job, folder: RunFolder, display: Display) -> int:
     if progress := checkpoints.load_newest(folder.checkpoints, job.workers, job.trained):
         job.stream.skip(progress.data_position)
         job.stream.dropped = progress.dropped_rows
+        if (finished := folder.record.exported_step or 0) > progress.step:
+            logger.warning("The steps up to %d have no checkpoint, so they run again.", finished)
         display.say(f"Resuming after step {progress.step}.")
         return progress.step
     if folder.record.exported_step is not None and folder.model.exists():
@@ -120,6 +120,16 @@ def _is_best(score: float | None, recipe: Recipe, folder: RunFolder) -> bool:
     return best is None or best.score is None or score > best.score
 
 
+def _name_the_best(folder: RunFolder, display: Display) -> None:
+    if (best := checkpoints.best_checkpoint(folder.checkpoints)) and best.score is not None:
+        display.say(
+            f"Step {best.step} is the best that is saved: 'galley export --step {best.step}'."
+        )
+        first = next(iter(read_journal(folder.metrics_file)), {})
+        if (start := _score(first)) is not None and start > best.score:
+            display.say("The starting model's validation was better still.")
+
+
 def _save(job: Job, folder: RunFolder, step: int, score: float | None) -> None:
     for journal in (folder.metrics_file, folder.samples_file):
         flush(journal)  # or a power cut could leave steps that are saved and not recorded
@@ -133,6 +143,7 @@ def _finish(job: Job, folder: RunFolder, steps: int) -> None:
     policy = job.trained[POLICY]
     with building(folder.model) as partial:
         policy.export(partial, export_dtype(policy.dtype, steps))
+        folder.mark_exported(None)  # a crash must not leave the old step on the new weights
     if folder.metrics_file.exists():
         write_text(folder.report_file, render_page(read_histories([folder.path])))
     folder.mark_exported(steps)

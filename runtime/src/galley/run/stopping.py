@@ -48,6 +48,10 @@ class Stopping:
         is_late = self._deadline is not None and time.monotonic() + needed > self._deadline
         return self._signal is not None or is_late
 
+    @property
+    def was_signalled(self) -> bool:
+        return self._signal is not None
+
     def ending(self, step: int) -> BaseException:
         state = f"and saved after step {step}" if step else "before the first step"
         if self._signal == signal.SIGINT:
