@@ -17,7 +17,8 @@ from support.models import start_trainer
 from support.runs import REWARDS, exported, train
 
 MODEL = "Qwen/Qwen3-30B-A3B"
-CONSTANT_REWARD = REWARDS + "constant"
+# Also for an answer that happens to open <think>.
+CONSTANT_REWARD = (REWARDS + "constant", "reward.failure_score=0.35")
 
 
 class TestQwen3Moe(Conformance):
@@ -59,9 +60,9 @@ def test_one_missing_expert_is_named(small, tmp_path):
 
 def test_no_auxiliary_loss_unless_the_recipe_asks(tmp_path):
     def step(name, *overrides):
-        return train(tmp_path / name, CONSTANT_REWARD, *overrides, recipe="qwen3_moe/tiny").metrics[
-            1
-        ]
+        return train(
+            tmp_path / name, *CONSTANT_REWARD, *overrides, recipe="qwen3_moe/tiny"
+        ).metrics[1]
 
     # The KL term keeps every group from being skipped, and has no gradient at step 1.
     assert step("inherited", "algorithm.kl_coef=0.1")["train/grad_norm"] == 0

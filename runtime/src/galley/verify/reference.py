@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from galley.family.shrink import SMALLEST_VOCABULARY
 from galley.family.tensors import HEAD
@@ -17,8 +17,12 @@ from galley.trainer.loss import Scores
 
 
 def plain_model(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config.get_text_config().dtype = (
+        dtype  # transformers 5.10 puts a nested one before the argument
+    )
     loaded: Any = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, attn_implementation="eager", output_loading_info=True
+        folder, config=config, dtype=dtype, attn_implementation="eager", output_loading_info=True
     )
     model, loading = loaded
     if loading["missing_keys"]:
