@@ -6,6 +6,7 @@ from galley import InputError
 from galley.family.discovery import installed_families
 from galley.family.shrink import Division, shrink
 from galley.family.tensors import count_parameters, expert_count, text_config
+from galley.model.chatml import write_chatml_tokenizer
 from galley.model.trim import trim_model
 from galley.recipe.schema import Trim
 from galley.verify.reference import plain_model
@@ -85,3 +86,12 @@ def test_the_command_writes_a_model_that_generates(tmp_path, monkeypatch):
     assert model.num_parameters() == pytest.approx(2e6, rel=0.1)
     assert model.generate(**tokenizer("Hi", return_tensors="pt"), max_new_tokens=3).shape == (1, 5)
     assert "--params should be" in cli("trim", "a/b", "--params", "1X", "--out", "x").stderr
+
+
+def test_every_id_of_a_large_random_vocabulary_has_a_text(tmp_path):
+    """Or a hashed reward would see empty answers, and give no gradient."""
+    end_of_turn = write_chatml_tokenizer(tmp_path, 5000)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path)
+    assert len({tokenizer.decode([token]) for token in range(264, 5000)}) == 5000 - 264
+    assert tokenizer.encode("[300]<|im_end|>") == [*tokenizer.encode("[300]"), end_of_turn]
+    assert len(tokenizer.encode("[300]")) == 5
