@@ -4,6 +4,7 @@ import math
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
@@ -35,12 +36,9 @@ def package(tmp_path, monkeypatch):
     shutil.copy(ROOT / "ci/suites.yaml", tmp_path / "ci")
     monkeypatch.chdir(tmp_path)
     folder, families = tmp_path / "qwen3_8/src/galley_qwen3_8", discovery.installed_families()
-    monkeypatch.setitem(
-        families, "qwen3_8", replace(families["qwen3_8"], recipes=folder / "recipes")
-    )
-    for name in families.keys() - {"qwen3_8"}:
-        monkeypatch.delitem(families, name)
-    return folder
+    copy = replace(families["qwen3_8"], recipes=folder / "recipes")
+    with mock.patch.dict(families, {"qwen3_8": copy}, clear=True):  # also restores their order
+        yield folder
 
 
 def edit(path, old, new):
