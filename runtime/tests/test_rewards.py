@@ -1,16 +1,20 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from itertools import groupby
 
 import psutil
 import pytest
 
 from galley import InputError
 from galley.data.prompts import Prompt
+from galley.journal import read_journal
 from galley.recipe.schema import Reward
 from galley.rewards import exact_match, math_answer, multiple_choice
 from galley.rewards.scorer import Scorer
+from galley.rollout.builtin.sampler import BuiltinSampler
 from support.models import save_model
-from support.runs import REWARDS, train
+from support.ray_cluster import wait_for
+from support.runs import REWARDS, train, write_jsonl
 
 
 @pytest.mark.parametrize(
@@ -197,3 +201,23 @@ def test_failures_get_the_floor_and_a_failing_extra_adds_nothing():
     assert [(each.total, bool(each.failure)) for each in extra] == [(0.35, True), (0.85, False)]
     with pytest.raises(InputError, match="'Paris' is no letter"):
         score(["A"], {"answer": "Paris"}, function="multiple_choice")
+
+
+def test_answers_are_scored_while_others_are_still_generated(tmp_path, monkeypatch):
+    mark, generate = tmp_path / "mark", BuiltinSampler.generate
+
+    def stalling(*args):
+        first, *others = reversed(list(generate(*args)))
+        yield first
+        wait_for(mark.exists, 60)
+        yield from others
+
+    monkeypatch.setattr(BuiltinSampler, "generate", stalling)
+    rows = write_jsonl(
+        tmp_path / "rows.jsonl", [{"prompt": f"q{n}", "file": str(mark)} for n in range(4)]
+    )
+    keys = [f"data={{train: {rows}, validation: null}}", "run.steps=1", "logging.samples=16"]
+    run = train(tmp_path / "run", REWARDS + "leaves_a_mark", *keys).run_dir
+    answers = read_journal(run / "samples.jsonl")
+    assert [a["reward"] for a in answers] == [len(a["response"]) for a in answers]
+    assert [len(list(group)) for _, group in groupby(a["prompt"] for a in answers)] == [4] * 4

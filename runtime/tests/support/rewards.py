@@ -3,6 +3,7 @@
 import asyncio
 import os
 import subprocess
+from pathlib import Path
 
 from galley.rewards import hashed
 
@@ -61,3 +62,8 @@ async def judge(response, row):
 
 def takes_one(response):
     return 0.0
+
+
+def leaves_a_mark(response, row):
+    Path(row["file"]).touch()
+    return len(response)

@@ -123,21 +123,21 @@ class Rollouts:
         job = self._job
         seed = derive_seed(job.recipe.run.seed, "rollout", job.stream.position)
         requests = [Request(p.tokens, samples, derive_seed(seed, i)) for i, p in enumerate(prompts)]
-        generated = self._sampler.generate(requests, sampling)
-        trajectories = sorted(generated, key=lambda t: (t.request, t.index))
-        answers = []
-        for trajectory in trajectories:
-            stopped = trajectory.stop_reason == "stop"
-            tokens = trajectory.response[:-1] if stopped else trajectory.response
-            answers.append(
-                (prompts[trajectory.request], job.tokenizer.decode(tokens.tolist()), stopped)
-            )
-        return [
-            Episode(t, Answer(prompt.question, text, score.total, t.stop_reason), score)
-            for t, (prompt, text, _), score in zip(
-                trajectories, answers, job.scorer.score(answers), strict=True
-            )
+        finished: list[tuple[Trajectory, str]] = []
+
+        def answers() -> Iterator[tuple[Prompt, str, bool]]:
+            for trajectory in self._sampler.generate(requests, sampling):
+                stopped = trajectory.stop_reason == "stop"
+                tokens = trajectory.response[:-1] if stopped else trajectory.response
+                finished.append((trajectory, text := job.tokenizer.decode(tokens.tolist())))
+                yield prompts[trajectory.request], text, stopped
+
+        scores = job.scorer.score(answers())
+        episodes = [
+            Episode(t, Answer(prompts[t.request].question, text, score.total, t.stop_reason), score)
+            for (t, text), score in zip(finished, scores, strict=True)
         ]
+        return sorted(episodes, key=lambda e: (e.trajectory.request, e.trajectory.index))
 
     @contextmanager
     def _sampler_awake(self, version: int) -> Iterator[None]:

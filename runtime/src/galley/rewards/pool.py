@@ -4,10 +4,13 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import cycle
 from multiprocessing import Pipe
+from queue import Empty, SimpleQueue
 
 from galley.errors import InputError
 from galley.recipe.schema import Reward
@@ -16,6 +19,20 @@ from galley.rewards.worker import Item, Score
 MOST_DEFAULT_WORKERS = 8
 # Lets an async call be cancelled at its limit, before its whole process is killed.
 GRACE_SECONDS = 1.0
+# Answers that come within this time go to a worker together, where async calls then overlap.
+GATHER_SECONDS = 0.1
+Inbox = SimpleQueue[Item | None]
+
+
+def _batches(inbox: Inbox) -> Iterator[list[Item]]:
+    """Until None comes."""
+    while (first := inbox.get()) is not None:
+        batch, deadline = [first], time.monotonic() + GATHER_SECONDS
+        with suppress(Empty):
+            while (item := inbox.get(timeout=max(deadline - time.monotonic(), 0))) is not None:
+                batch.append(item)
+            inbox.put(None)
+        yield batch
 
 
 class _Worker:
@@ -43,7 +60,10 @@ class _Worker:
         if problem:
             raise InputError(problem)
 
-    def score(self, items: Sequence[Item]) -> dict[int, Score]:
+    def drain(self, inbox: Inbox) -> dict[int, Score]:
+        return {i: score for batch in _batches(inbox) for i, score in self._score(batch).items()}
+
+    def _score(self, items: Sequence[Item]) -> dict[int, Score]:
         scores: dict[int, Score] = {}
         while (left := [item for item in items if item[0] not in scores]) and not self._closed:
             if (lost := self._attempt(left, scores)) is not None and not self._closed:
@@ -98,9 +118,16 @@ class RewardPool:
             self.close()
             raise
 
-    def score(self, items: Sequence[Item]) -> dict[int, Score]:
-        shares = [items[start :: len(self._workers)] for start in range(len(self._workers))]
-        results = self._threads.map(_Worker.score, self._workers, shares)
+    def score(self, items: Iterable[Item]) -> dict[int, Score]:
+        """Works on the first items while the later ones are still being made."""
+        inboxes: list[Inbox] = [SimpleQueue() for _ in self._workers]
+        try:
+            results = self._threads.map(_Worker.drain, self._workers, inboxes)
+            for item, inbox in zip(items, cycle(inboxes)):
+                inbox.put(item)
+        finally:
+            for inbox in inboxes:
+                inbox.put(None)
         return {index: score for result in results for index, score in result.items()}
 
     def close(self) -> None:

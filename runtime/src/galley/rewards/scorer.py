@@ -1,14 +1,14 @@
 """Scores responses with a recipe's reward."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 
 from galley.data.prompts import Prompt
 from galley.errors import InputError
 from galley.recipe.schema import Reward
 from galley.rewards.pool import RewardPool
 from galley.rewards.text import reference_answer, reference_letter
-from galley.rewards.worker import Score
+from galley.rewards.worker import Item, Score
 
 logger = logging.getLogger(__name__)
 
@@ -42,20 +42,24 @@ class Scorer:
             except InputError as error:
                 raise InputError(f"{prompt.where}: {error}") from None
 
-    def score(self, answers: Sequence[tuple[Prompt, str, bool]]) -> list[Score]:
-        """Of each prompt, response, and whether the response ended by itself."""
-        items = []
-        for index, (prompt, response, stopped) in enumerate(answers):
-            self.check(prompt)
-            thinks = prompt.opens_thinking or "<think>" in response
-            still_thinking = thinks and "</think>" not in response
-            if not still_thinking and (stopped or not self._settings.require_stop):
-                items.append((index, response, prompt.row))
+    def score(self, answers: Iterable[tuple[Prompt, str, bool]]) -> list[Score]:
+        """Of each prompt, response, and whether the response ended by itself, as they come."""
+        places: list[str] = []
+
+        def items() -> Iterator[Item]:
+            for index, (prompt, response, stopped) in enumerate(answers):
+                self.check(prompt)
+                places.append(prompt.where)
+                thinks = prompt.opens_thinking or "<think>" in response
+                still_thinking = thinks and "</think>" not in response
+                if not still_thinking and (stopped or not self._settings.require_stop):
+                    yield index, response, prompt.row
+
         assert self._pool is not None
-        scores = self._pool.score(items)
-        self._judge_failures([(answers[i][0].where, s) for i, s in sorted(scores.items())])
+        scores = self._pool.score(items())
+        self._judge_failures([(places[i], score) for i, score in sorted(scores.items())])
         unscored = Score(self._settings.failure_score)
-        return [scores.get(index, unscored) for index in range(len(answers))]
+        return [scores.get(index, unscored) for index in range(len(places))]
 
     def _judge_failures(self, scores: list[tuple[str, Score]]) -> None:
         for where, score in scores:
