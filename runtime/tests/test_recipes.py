@@ -7,7 +7,8 @@ import pydantic
 import pytest
 
 from galley import InputError, load_recipe
-from galley.recipe.files import dump_yaml, shipped_recipes
+from galley.family.discovery import shipped_recipes
+from galley.recipe.files import dump_yaml
 from support.runs import cli
 
 
@@ -161,3 +162,14 @@ def test_the_variants_in_the_docs_are_valid_recipes(tmp_path):
     for variant in variants:
         (tmp_path / "r.yaml").write_text("extends: smollm2/gsm8k\n" + variant)
         assert load_recipe(tmp_path / "r.yaml").algorithm != load_recipe("gsm8k").algorithm
+
+
+@pytest.mark.parametrize("command", [["--help"], ["recipes", "list"]])
+def test_help_and_the_list_load_neither_the_schema_nor_yaml(command):
+    program = (
+        "import sys, galley.cli\n"
+        "try: galley.cli.main()\n"
+        "finally: print({'pydantic', 'ruamel.yaml', 'numpy'} & set(sys.modules), file=sys.stderr)"
+    )
+    run = subprocess.run([sys.executable, "-c", program, *command], capture_output=True, text=True)
+    assert (run.returncode, run.stderr) == (0, "set()\n")

@@ -1,7 +1,25 @@
 """Galley post-trains language models with reinforcement learning."""
 
-from galley.api import train
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from galley.errors import InputError, RunError
-from galley.recipe import Recipe, load_recipe
+
+if TYPE_CHECKING:
+    from galley.api import train
+    from galley.recipe import Recipe, load_recipe
 
 __all__ = ["InputError", "Recipe", "RunError", "load_recipe", "train"]
+
+# Imported on first use, since the schema takes longer to load than all of `galley --help`.
+_HOMES = {"Recipe": "galley.recipe", "load_recipe": "galley.recipe", "train": "galley.api"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'galley' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,15 +1,14 @@
 """Arguments that several commands take."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from galley.errors import InputError
-from galley.family.discovery import family_named
-from galley.recipe import Recipe, load_recipe
-from galley.recipe.files import YAML_SUFFIXES
-from galley.run.at_hand import default_recipe
+
+if TYPE_CHECKING:
+    from galley.recipe import Recipe
 
 RecipeArguments = Annotated[
     list[str] | None,
@@ -42,8 +41,13 @@ def require_empty(out: Path) -> None:
 
 def recipe_from(
     arguments: list[str] | None, family: str | None, *, for_elsewhere: bool = False
-) -> Recipe:
+) -> "Recipe":
     """`for_elsewhere`: the hardware at hand has no say in the choice of a default."""
+    from galley.family.discovery import family_named
+    from galley.recipe import load_recipe
+    from galley.recipe.files import YAML_SUFFIXES
+    from galley.run.at_hand import default_recipe
+
     overrides = list(arguments or [])
     named = overrides.pop(0) if overrides and "=" not in overrides[0] else None
     if family is None:

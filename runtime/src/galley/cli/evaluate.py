@@ -6,7 +6,6 @@ import typer
 
 from galley.cli.arguments import FamilyOption, RecipeArguments, recipe_from
 from galley.errors import InputError
-from galley.run.folder import RunFolder
 
 
 def evaluate(
@@ -15,6 +14,8 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Validate a recipe's model, or, given a run folder as RECIPE, the model that it trained."""
+    from galley.run.folder import RunFolder
+
     run = None
     if arguments and (named := RunFolder(Path(arguments[0]))).exists:
         run = named

@@ -1,16 +1,14 @@
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from galley.cli.arguments import SuitesOption, report_problems
 from galley.errors import InputError
-from galley.family.discovery import family_named
-from galley.nightly import results, running
-from galley.nightly.consistency import suite_problems
-from galley.nightly.driver import Driver, driver_named, installed_drivers
-from galley.nightly.suites import device_hours, read_suites, suite_named
+
+if TYPE_CHECKING:
+    from galley.nightly.driver import Driver
 
 app = typer.Typer(no_args_is_help=True, help="Run recipes on their hardware, and judge them.")
 
@@ -50,6 +48,8 @@ def run(
     record: Annotated[Path | None, typer.Option(help="A JSON file of results to update.")] = None,
 ) -> None:
     """Run drivers. Without names or a suite, a real run takes the suite 'nightly'."""
+    from galley.nightly import results, running
+
     if dry_run and (rehearse or record):
         raise InputError("--dry-run runs nothing, so it goes with neither --rehearse nor --record.")
     is_real = not (dry_run or rehearse)
@@ -83,6 +83,10 @@ def run(
 @app.command()
 def check(suites: SuitesOption = None) -> None:
     """Add up each suite's device-hours against its cap."""
+    from galley.nightly.consistency import suite_problems
+    from galley.nightly.driver import installed_drivers
+    from galley.nightly.suites import device_hours, read_suites
+
     known, drivers = read_suites(suites), installed_drivers()
     for name, suite in known.items():
         typer.echo(
@@ -93,14 +97,17 @@ def check(suites: SuitesOption = None) -> None:
 
 def _chosen(
     names: list[str], suite: str | None, family: str | None, platform: str | None, file: Path | None
-) -> list[Driver]:
+) -> list["Driver"]:
+    from galley.family.discovery import family_named
+    from galley.nightly.driver import driver_named, installed_drivers
+    from galley.nightly.suites import read_suites, suite_named
+
     drivers = installed_drivers()
     members = suite_named(suite, read_suites(file)).drivers if suite else list(drivers)
-    chosen = [
+    return [
         driver
         for driver in [driver_named(name, drivers) for name in names or drivers]
         if driver.name in members
         and (family is None or driver.family == family_named(family).name)
         and platform in (None, driver.content.platform)
     ]
-    return chosen

@@ -6,8 +6,6 @@ import typer
 from galley.cli.arguments import FamilyOption, RecipeArguments, recipe_from
 from galley.errors import InputError
 from galley.hardware import HARDWARE, hardware_named, usual_hardware
-from galley.plan.summary import as_text, summarise
-from galley.run.at_hand import device_named, fit_of, this_host
 
 
 def plan(
@@ -23,6 +21,9 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Check a recipe's layout, and estimate its memory."""
+    from galley.plan.summary import as_text, summarise
+    from galley.run.at_hand import device_named, fit_of, this_host
+
     recipe, host = recipe_from(arguments, family), this_host()
     claimed = recipe.cluster.platforms
     if not hardware and claimed and host.platform not in claimed:

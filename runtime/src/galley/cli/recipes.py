@@ -6,10 +6,6 @@ import typer
 
 from galley.cli.arguments import RecipeArguments, SuitesOption, recipe_from, report_problems
 from galley.files import write_text
-from galley.nightly.consistency import recipe_problems
-from galley.recipe import minimize as minimizing
-from galley.recipe.files import find_recipe, shipped_recipes, summary_of
-from galley.recipe.layers import file_layers, leaves, origin_of, override_layer
 
 app = typer.Typer(no_args_is_help=True, help="Look at recipes, and keep them tidy.")
 
@@ -17,6 +13,8 @@ app = typer.Typer(no_args_is_help=True, help="Look at recipes, and keep them tid
 @app.command("list")
 def list_recipes() -> None:
     """Each installed recipe, with the comment on its first line."""
+    from galley.family.discovery import shipped_recipes, summary_of
+
     recipes = shipped_recipes()
     width = max(map(len, recipes), default=0)
     for name, path in recipes.items():
@@ -26,6 +24,10 @@ def list_recipes() -> None:
 @app.command()
 def show(arguments: RecipeArguments = None) -> None:
     """Every value of a recipe, with the file that set it."""
+    from galley.family.discovery import shipped_recipes
+    from galley.recipe.files import find_recipe
+    from galley.recipe.layers import file_layers, leaves, origin_of, override_layer
+
     recipe = recipe_from(arguments, None)
     name, *overrides = arguments or []
     layers = [*file_layers(find_recipe(name)), override_layer(overrides)]
@@ -43,6 +45,9 @@ def minimize(
     check: Annotated[bool, typer.Option("--check", help="Only report, and exit with 1.")] = False,
 ) -> None:
     """Drop the keys that repeat a recipe's parent. Comments stay."""
+    from galley.recipe import minimize as minimizing
+    from galley.recipe.files import find_recipe
+
     problems = []
     for path in [find_recipe(recipe) for recipe in recipes]:
         text, dropped = minimizing.minimize(path)
@@ -57,4 +62,7 @@ def minimize(
 @app.command()
 def check(suites: SuitesOption = None) -> None:
     """Hold the installed recipes to their names, drivers, suites and guides."""
+    from galley.family.discovery import shipped_recipes
+    from galley.nightly.consistency import recipe_problems
+
     report_problems(recipe_problems(suites), f"{len(shipped_recipes())} recipes are in order.")

@@ -5,12 +5,7 @@ import typer
 
 from galley.cli.arguments import FamilyOption, RecipeArguments, recipe_from
 from galley.errors import InputError, require_extra
-from galley.family.discovery import published_config
 from galley.hardware import HARDWARE, hardware_named, usual_hardware
-from galley.run.at_hand import device_named, fit_of
-from galley.submit.bundle import RECIPE_FILE, bundle
-from galley.submit.kuberay import SHARED, Site, ray_job
-from galley.submit.slurm import sbatch_script
 
 DEFAULT_DEADLINE_MINUTES = 24 * 60
 
@@ -34,10 +29,16 @@ def submit(
         int | None, typer.Option(min=1, help="The scheduler ends the job then; by default a day.")
     ] = None,
     image: Annotated[str | None, _text("KubeRay: an image with Galley installed.")] = None,
-    volume_claim: Annotated[str | None, _text(f"KubeRay: the claim for {SHARED}.")] = None,
+    volume_claim: Annotated[str | None, _text("KubeRay: the shared volume's claim.")] = None,
     secret: Annotated[str | None, _text("KubeRay: the Secret that holds HF_TOKEN.")] = None,
 ) -> None:
     """Run a recipe on a Ray cluster, or print what runs it on Kubernetes or Slurm."""
+    from galley.family.discovery import published_config
+    from galley.run.at_hand import device_named, fit_of
+    from galley.submit.bundle import RECIPE_FILE, bundle
+    from galley.submit.kuberay import SHARED, Site, ray_job
+    from galley.submit.slurm import sbatch_script
+
     scheduled = kuberay or slurm
     if kuberay and slurm:
         raise InputError("Choose one of --kuberay and --slurm.")

@@ -2,7 +2,6 @@ from typing import Annotated
 
 import typer
 
-from galley import api
 from galley.cli.arguments import FamilyOption, RecipeArguments, recipe_from
 
 
@@ -18,6 +17,8 @@ def train(
     ] = False,
 ) -> None:
     """Run a recipe, or resume its run."""
+    from galley import api
+
     recipe = recipe_from(arguments, family)
     if rehearse:
         from galley.verify import rehearsal

@@ -1,12 +1,9 @@
 from typing import Annotated
 
 import typer
-from pydantic import ValidationError
 
 from galley.cli.arguments import OutOption, require_empty
 from galley.errors import InputError
-from galley.family.shrink import Division
-from galley.recipe.schema import Trim
 
 
 def trim(
@@ -21,6 +18,11 @@ def trim(
     seed: Annotated[int, typer.Option(help="Of random weights.")] = 0,
 ) -> None:
     """Write a small model of the same architecture."""
+    from pydantic import ValidationError
+
+    from galley.family.shrink import Division
+    from galley.recipe.schema import Trim
+
     if layers is None and params is None:
         raise InputError("Give --layers, --params or both.")
     try:

@@ -1,7 +1,8 @@
-"""Finds the installed families through their entry points."""
+"""Finds the installed families through their entry points, and their recipes."""
 
 from functools import cache
 from importlib.metadata import entry_points
+from pathlib import Path
 
 from galley.errors import InputError, suggest
 from galley.family.record import ModelFamily
@@ -37,3 +38,18 @@ def family_serving(config: Config, model: str) -> ModelFamily:
 def published_config(model: str) -> Config | None:
     configs = (family.published.get(model) for family in installed_families().values())
     return next(filter(None, configs), None)
+
+
+def shipped_recipes() -> dict[str, Path]:
+    """The recipes of every installed family, by `family/name`."""
+    return {
+        f"{family.name}/{path.stem}": path
+        for family in installed_families().values()
+        for path in sorted(family.recipes.glob("*.yaml"))
+    }
+
+
+def summary_of(path: Path) -> str:
+    """The comment on a recipe's first line."""
+    first_line = path.read_text(encoding="utf-8").partition("\n")[0]
+    return first_line.removeprefix("#").strip() if first_line.startswith("#") else ""

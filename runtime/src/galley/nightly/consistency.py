@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from galley.errors import InputError
-from galley.family.discovery import installed_families
+from galley.family.discovery import installed_families, shipped_recipes
 from galley.nightly.driver import Driver, installed_drivers
 from galley.nightly.suites import Suite, device_hours, read_suites
 from galley.recipe import Recipe, load_recipe
-from galley.recipe.files import shipped_recipes
 from galley.recipe.minimize import minimize
 from galley.recipe.naming import derived_name, is_cluster_recipe, name_agrees
 

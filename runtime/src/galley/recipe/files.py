@@ -9,19 +9,10 @@ from ruamel.yaml.error import YAMLError
 from ruamel.yaml.representer import RoundTripRepresenter
 
 from galley.errors import InputError, suggest
-from galley.family.discovery import installed_families
+from galley.family.discovery import shipped_recipes
 
 YAML_SUFFIXES = (".yaml", ".yml")
 MOST_BYTES, MOST_LEVELS = 2**18, 32
-
-
-def shipped_recipes() -> dict[str, Path]:
-    """The recipes of every installed family, by `family/name`."""
-    return {
-        f"{family.name}/{path.stem}": path
-        for family in installed_families().values()
-        for path in sorted(family.recipes.glob("*.yaml"))
-    }
 
 
 def find_recipe(reference: str, beside: Path | None = None) -> Path:
@@ -48,12 +39,6 @@ def find_recipe(reference: str, beside: Path | None = None) -> Path:
 def recipe_name(path: Path) -> str:
     names = (name for name, shipped in shipped_recipes().items() if shipped.resolve() == path)
     return next(names, path.stem)
-
-
-def summary_of(path: Path) -> str:
-    """The comment on a recipe's first line."""
-    first_line = path.read_text(encoding="utf-8").partition("\n")[0]
-    return first_line.removeprefix("#").strip() if first_line.startswith("#") else ""
 
 
 def parse_yaml(source: str | Path, origin: str) -> Any:
