@@ -70,9 +70,10 @@ def test_training_and_resuming_on_megatron_follow_the_cpu(recipe, tmp_path):
     expected = galley.train(galley.load_recipe(recipe, [*keys, f"run.dir={tmp_path}/cpu"])).metrics
     for steps in (1, 3):
         command = ["train", recipe, *keys, f"run.dir={tmp_path}/npu", f"run.steps={steps}"]
-        result = on_stand_in("-m", "galley", *command)
+        result = on_stand_in("-m", "galley", *command, "run.profile=[3]")
         assert result.returncode == 0, result.stderr
     assert " on ascend " in result.stdout
+    assert len(list(tmp_path.glob("npu/profiles/step-000003/rank-*_ascend_pt*"))) == 2
     assert "INFO:megatron" not in result.stdout
     assert "attention: npu_fusion_attention" in result.stdout
     announced = "delta rule runs on a slow, portable kernel: fla_npu has no float32"
@@ -208,6 +209,17 @@ def test_the_stand_in_has_the_signatures_of_the_real_wheel(tmp_path):
             value = 2**31 - 1 if ast.unparse(default) == "UNLIMITED" else ast.literal_eval(default)
             assert value == real[argument.arg].default_value, (name, argument.arg)
         assert all(a.has_default_value() or n in positional for n, a in real.items())
+
+    source = wheel.read("torch_npu/profiler/profiler.py")
+    ours, real = (
+        functions_in((STAND_INS / "torch_npu/profiler.py").read_text()),
+        functions_in(source),
+    )
+    names = [[a.arg for a in side["tensorboard_trace_handler"].args] for side in (ours, real)]
+    assert names[0] == names[1]
+    (profile,) = (n for n in ast.parse(source).body if getattr(n, "name", "") == "profile")
+    accepted = {argument.arg for argument in profile.body[0].args.kwonlyargs}
+    assert {argument.arg for argument in ours["profile"].kwonlyargs} <= accepted
 
     package = wheel.read("torch_npu/npu/__init__.py").decode()
     real, exported = functions_in(package), set(functions_in(package))

@@ -38,7 +38,7 @@ full = pytest.mark.full
 TWO_RANKS = "cluster.devices_per_node=2"
 ALGORITHMS = {
     "grpo": ["qwen3/tiny", *SMALL, "algorithm.kl_coef=0.1", "algorithm.minibatches=2"],
-    "ppo": ["qwen3/tiny-ppo", *SMALL, "algorithm.kl_coef=0.1"],
+    "ppo": ["qwen3/tiny-ppo", *SMALL, "algorithm.kl_coef=0.1", "checkpoint.background=true"],
     "dpo": ["qwen3/tiny-dpo", "algorithm.rows_per_step=16", "validation.rows=8"],
 }
 BACKENDS = {"fsdp": [TWO_RANKS], "megatron": [TWO_RANKS, "trainer={backend: megatron, pp: 2}"]}

@@ -27,10 +27,25 @@ def test_microbatches_hold_each_sample_once_within_the_budget(budget):
         assert len(batch.tokens) <= budget or len(batch.segments.lengths) <= 2
 
 
-def test_a_group_is_split_only_when_it_does_not_fit():
+def test_a_group_is_split_only_when_it_does_not_fit_or_leaves_a_rank_idle():
     samples = make_samples([40], [31, 31, 31, 31])
     assert plan_microbatches(samples, 160, packing=True) == [[[0, 1, 2, 3]]]
-    assert plan_microbatches(samples, 100, packing=True) == [[[0, 1], [2, 3]]]
+    assert plan_microbatches(samples, 100, packing=True) == [[[0, 2], [1, 3]]]
+    assert plan_microbatches(samples, 130, packing=True) == [[[0, 2], [1, 3]]], "evenly"
+    assert plan_microbatches(samples, 160, packing=True, ranks=2) == [[[0, 2]], [[1, 3]]]
+
+
+@pytest.mark.parametrize("packing", [False, True])
+def test_microbatches_are_even_and_fill_a_pipeline(packing):
+    samples = make_samples([10] * 12, [11])
+
+    def sizes(budget, **options):
+        return [len(p) for p in plan_microbatches(samples, budget, packing=packing, **options)[0]]
+
+    assert sizes(220) == [6, 6]
+    assert sizes(1000) == [12]
+    assert sizes(1000, least_count=4) == [3, 3, 3, 3]
+    assert sizes(1000, least_count=20) == [1] * 12
 
 
 def test_ranks_get_nearly_equal_tokens_in_equally_many_microbatches():

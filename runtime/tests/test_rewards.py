@@ -214,10 +214,10 @@ def test_answers_are_scored_while_others_are_still_generated(tmp_path, monkeypat
 
     monkeypatch.setattr(BuiltinSampler, "generate", stalling)
     rows = write_jsonl(
-        tmp_path / "rows.jsonl", [{"prompt": f"q{n}", "file": str(mark)} for n in range(4)]
+        tmp_path / "rows.jsonl", [{"prompt": f"q{n}", "file": str(mark)} for n in range(12)]
     )
-    keys = [f"data={{train: {rows}, validation: null}}", "run.steps=1", "logging.samples=16"]
+    keys = [f"data.train={rows}", "run.steps=1", "logging.samples=16"]
     run = train(tmp_path / "run", REWARDS + "leaves_a_mark", *keys).run_dir
-    answers = read_journal(run / "samples.jsonl")
+    answers = [a for a in read_journal(run / "samples.jsonl") if a["split"] == "train"]
     assert [a["reward"] for a in answers] == [len(a["response"]) for a in answers]
     assert [len(list(group)) for _, group in groupby(a["prompt"] for a in answers)] == [4] * 4

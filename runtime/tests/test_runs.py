@@ -64,8 +64,8 @@ def test_a_failed_save_leaves_the_previous_checkpoint(tmp_path, monkeypatch):
     train(tmp_path, "checkpoint.keep=1")
     save = Trainer.save
 
-    def failing(self, folder):
-        save(self, folder)
+    def failing(self, folder, **options):
+        save(self, folder, **options)
         raise OSError("No space left on device")
 
     monkeypatch.setattr(Trainer, "save", failing)

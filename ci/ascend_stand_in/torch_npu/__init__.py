@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 
-from torch_npu import npu
+from torch_npu import npu, profiler
 from torch_npu.operators import (
     npu_fusion_attention,
     npu_grouped_matmul,
@@ -24,6 +24,7 @@ __all__ = [
     "npu_rms_norm",
     "npu_rotary_mul",
     "npu_swiglu",
+    "profiler",
 ]
 
 

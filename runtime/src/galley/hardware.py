@@ -18,6 +18,8 @@ class Hardware:
     platform: str
     memory_gib: float
     """Of one device, as its runtime reports it."""
+    bfloat16_tflops: float
+    """Of one device, dense. NVIDIA's are the SXM parts; Ascend's is what verl assumes."""
     devices_per_node: int
     """In the usual node."""
     ray_resource: str
@@ -27,10 +29,11 @@ class Hardware:
     """What a container needs of its host, besides the devices."""
 
 
-def _nvidia(memory_gib: float) -> Hardware:
+def _nvidia(memory_gib: float, bfloat16_tflops: float) -> Hardware:
     return Hardware(
         platform="cuda",
         memory_gib=memory_gib,
+        bfloat16_tflops=bfloat16_tflops,
         devices_per_node=8,
         ray_resource="GPU",
         kubernetes_resource="nvidia.com/gpu",
@@ -42,6 +45,7 @@ def _ascend(devices_per_node: int) -> Hardware:
     return Hardware(
         platform="ascend",
         memory_gib=61,
+        bfloat16_tflops=354,
         devices_per_node=devices_per_node,
         ray_resource="NPU",
         kubernetes_resource="huawei.com/Ascend910",
@@ -51,9 +55,9 @@ def _ascend(devices_per_node: int) -> Hardware:
 
 
 HARDWARE = {
-    "h100": _nvidia(79),
-    "h200": _nvidia(139),
-    "a100": _nvidia(79),
+    "h100": _nvidia(79, 989),
+    "h200": _nvidia(139, 989),
+    "a100": _nvidia(79, 312),
     "ascend-a2": _ascend(8),
     "ascend-a3": _ascend(16),  # eight cards of two dies
 }

@@ -85,6 +85,11 @@ def samples_of(prompts: Sequence[Prompt]) -> list[Sample]:
     return [sample for prompt in prompts for sample in prompt.samples]
 
 
+def token_count(samples: Sequence[Sample]) -> Metrics:
+    """Each sample with its prompt, as other trainers count."""
+    return {"train/tokens": sum(len(sample.prompt) + len(sample.response) for sample in samples)}
+
+
 class Algorithm(Protocol):
     def step(self, step: int, lr: float) -> Report:
         """Steps count from 1."""

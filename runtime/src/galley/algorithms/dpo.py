@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from galley.algorithms.base import POLICY, Job, Report, samples_of
+from galley.algorithms.base import POLICY, Job, Report, samples_of, token_count
 from galley.algorithms.losses import PreferenceLoss
 from galley.algorithms.updates import mean_of_updates
 from galley.files import read_json, write_json
@@ -25,7 +25,9 @@ class Dpo:
         samples = samples_of(self._job.stream.take(self._settings.rows_per_step))
         outcome = self._policy.accumulate(samples, self._loss(samples))
         update = {**outcome.sums, "grad_norm": self._policy.step(lr)}
-        return Report(mean_of_updates("train", [update]) | outcome.observations)
+        return Report(
+            mean_of_updates("train", [update]) | outcome.observations | token_count(samples)
+        )
 
     def validate(self, step: int) -> Report:
         samples = samples_of(self._job.validation)

@@ -10,7 +10,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from galley.algorithms.base import Answer, Job, Metrics, Report
+from galley.algorithms.base import Answer, Job, Metrics, Report, token_count
 from galley.data.prompts import Prompt
 from galley.rewards.worker import Score
 from galley.rollout.builtin.sampler import BuiltinSampler
@@ -71,6 +71,7 @@ class Rollout:
         if split == "train":
             named |= {"time/rollout": self.seconds, "time/sync": self.sync_seconds}
             named["train/sampled_tokens"] = int(self.lengths.sum())
+            named |= token_count(self.trajectories)
         return Report(named, [episode.answer for episode in self.episodes])
 
 

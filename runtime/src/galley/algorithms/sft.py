@@ -2,7 +2,7 @@
 
 import torch
 
-from galley.algorithms.base import POLICY, Job, Report, samples_of
+from galley.algorithms.base import POLICY, Job, Report, samples_of, token_count
 from galley.algorithms.losses import LikelihoodLoss
 from galley.recipe import algorithms
 
@@ -17,7 +17,7 @@ class Sft:
         tokens = sum(sample.scored_tokens for sample in samples)
         outcome = self._policy.accumulate(samples, LikelihoodLoss([None] * len(samples), tokens))
         metrics = {"train/loss": outcome.sums["loss"], "train/grad_norm": self._policy.step(lr)}
-        return Report(metrics | outcome.observations)
+        return Report(metrics | outcome.observations | token_count(samples))
 
     def validate(self, step: int) -> Report:
         log_probs = self._policy.score(samples_of(self._job.validation)).outputs

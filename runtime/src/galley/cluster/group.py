@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
+from torch.profiler import record_function
+
 from galley.cluster.worker import Task, Worker
 from galley.plan.placement import Slot
 from galley.platform import Platform
@@ -72,7 +74,7 @@ class Remote(Generic[Resident]):
     ) -> Iterator[Result]:
         """Gives each member its share, and yields the results as they come."""
         tasks = {
-            slot: partial(_invoke, self.name, method.__name__, (share,), {})
+            slot: partial(_stream, self.name, method.__name__, share)
             for slot, share in zip(self.workers.slots, shares, strict=True)
         }
         phase = f"{self.name}.{method.__name__}"
@@ -99,4 +101,10 @@ def _settle(name: str, make: Callable[[Worker], Any], worker: Worker) -> None:
 def _invoke(
     name: str, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], worker: Worker
 ) -> Any:
-    return getattr(worker.residents[name], method)(*args, **kwargs)
+    with record_function(f"{name}.{method}"):
+        return getattr(worker.residents[name], method)(*args, **kwargs)
+
+
+def _stream(name: str, method: str, share: Any, worker: Worker) -> Iterator[Any]:
+    with record_function(f"{name}.{method}"):
+        yield from getattr(worker.residents[name], method)(share)

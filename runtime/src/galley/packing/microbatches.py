@@ -1,17 +1,22 @@
-"""Divides a step's samples among data-parallel ranks, and into micro-batches by token budget."""
+"""Divides a step's samples among data-parallel ranks, and into even micro-batches."""
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
 from galley.packing.batch import Sample
 
 
-@dataclass
-class Bin:
+@dataclass(frozen=True)
+class Part:
+    """Samples that stay together."""
+
     samples: list[int]
     tokens: int
+
+
+Bin = list[Part]
 
 
 def plan_microbatches(
@@ -20,64 +25,108 @@ def plan_microbatches(
     *,
     packing: bool,
     ranks: int = 1,
+    least_count: int = 1,
     count_multiple: int = 1,
     unit: int = 1,
 ) -> list[list[list[int]]]:
     """For each rank, the indices of each micro-batch's samples.
 
     Ranks get nearly equal tokens. Their collectives run in step, so all get equally many
-    micro-batches, some of them empty. Each `unit` neighbours, which have one prompt, stay together.
+    micro-batches, some perhaps empty; and `least_count` if there is enough to fill them. Each
+    `unit` neighbours, which have one prompt, stay together.
     """
     units = [list(range(start, start + unit)) for start in range(0, len(samples), unit)]
     if packing:
-        parts = list(_group_parts(samples, units, budget))
+        parts = _group_parts(samples, units, budget, ranks)
     else:
         rows = [len(sample.prompt) + sample.own_tokens for sample in samples]
-        parts = [Bin(members, max(rows[index] for index in members)) for members in units]
-    shares: list[list[Bin]] = [[] for _ in range(ranks)]
-    loads = [(0, rank) for rank in range(ranks)]
-    for part in sorted(parts, key=lambda part: -part.tokens):
-        tokens, rank = loads[0]
-        shares[rank].append(part)
-        heapq.heapreplace(loads, (tokens + part.tokens, rank))
+        parts = [Part(members, max(rows[index] for index in members)) for members in units]
+    shares = _spread(parts, ranks)
     plan = [(_first_fit if packing else _padded_rows)(share, budget) for share in shares]
-    count = max(map(len, plan))
+    count = max(*map(len, plan), min(least_count, max(map(len, shares))))
     count += -count % count_multiple
-    return [share + [[] for _ in range(count - len(share))] for share in plan]
+
+    def evened(share: Bin, fullest: list[Bin]) -> list[Bin]:
+        """A pipeline, like a collective, moves at the pace of its largest micro-batch."""
+        bins = _spread(share, count)
+        size = _tokens if packing else _padded_tokens
+        if all(len(bin) < 2 or size(bin) <= budget for bin in bins):
+            return bins
+        return fullest + [[]] * (count - len(fullest))
+
+    return [list(map(_samples, evened(*pair))) for pair in zip(shares, plan, strict=True)]
 
 
-def _group_parts(samples: Sequence[Sample], units: list[list[int]], budget: int) -> Iterator[Bin]:
-    """A group stays whole if it fits; else each part repeats the prompt."""
-    for prompt, group in groupby(units, key=lambda members: samples[members[0]].prompt):
-        part = Bin([], len(prompt))
-        for members in group:
-            tokens = sum(samples[index].own_tokens for index in members)
-            if part.samples and tokens and part.tokens + tokens > budget:
-                yield part
-                part = Bin([], len(prompt))
-            part.samples += members
-            part.tokens += tokens
-        yield part
+def _group_parts(
+    samples: Sequence[Sample], units: list[list[int]], budget: int, ranks: int
+) -> list[Part]:
+    """A group stays whole if it fits and leaves no rank idle; else each part repeats the prompt."""
+    groups = [
+        (len(prompt), [Part(unit, sum(samples[i].own_tokens for i in unit)) for unit in members])
+        for prompt, members in groupby(units, key=lambda unit: samples[unit[0]].prompt)
+    ]
+    total = sum(prompt + _tokens(answers) for prompt, answers in groups)
+    parts = []
+    for prompt, answers in groups:
+        count = max(round(ranks * (prompt + _tokens(answers)) / total), 1)
+        count = max(count, len(_first_fit(answers, budget - prompt)))
+        bins = _spread(answers, count)
+        if not all(_fits(bin, budget - prompt) for bin in bins):
+            bins = _first_fit(answers, budget - prompt)
+        parts += [Part(sorted(_samples(bin)), prompt + _tokens(bin)) for bin in bins if bin]
+    return parts
 
 
-def _first_fit(longest_first: list[Bin], budget: int) -> list[list[int]]:
+def _spread(parts: Iterable[Part], count: int) -> list[Bin]:
+    """Each part, longest first, goes to the emptiest of `count` bins."""
+    bins: list[Bin] = [[] for _ in range(count)]
+    loads = [(0, number) for number in range(count)]
+    for part in _longest_first(parts):
+        tokens, number = loads[0]
+        bins[number].append(part)
+        heapq.heapreplace(loads, (tokens + part.tokens, number))
+    return bins
+
+
+def _first_fit(parts: Iterable[Part], budget: int) -> list[Bin]:
     bins: list[Bin] = []
-    for part in longest_first:
-        home = next((bin for bin in bins if bin.tokens + part.tokens <= budget), None)
-        if home is None:
-            bins.append(part)
-        else:
-            home.samples += part.samples
-            home.tokens += part.tokens
-    return [bin.samples for bin in bins]
+    rooms: list[int] = []
+    for part in _longest_first(parts):
+        home = next((n for n, room in enumerate(rooms) if part.tokens <= max(room, 0)), len(bins))
+        if home == len(bins):
+            bins.append([])
+            rooms.append(budget)
+        bins[home].append(part)
+        rooms[home] -= part.tokens
+    return bins
 
 
-def _padded_rows(longest_first: list[Bin], budget: int) -> list[list[int]]:
-    """Padding counts against the budget; a bin's `tokens` is its longest row."""
+def _padded_rows(parts: Iterable[Part], budget: int) -> list[Bin]:
     bins: list[Bin] = []
-    for part in longest_first:
-        if bins and (len(bins[-1].samples) + len(part.samples)) * bins[-1].tokens <= budget:
-            bins[-1].samples += part.samples
+    for part in _longest_first(parts):
+        if bins and _padded_tokens([*bins[-1], part]) <= budget:
+            bins[-1].append(part)
         else:
-            bins.append(part)
-    return [bin.samples for bin in bins]
+            bins.append([part])
+    return bins
+
+
+def _longest_first(parts: Iterable[Part]) -> list[Part]:
+    return sorted(parts, key=lambda part: -part.tokens)
+
+
+def _fits(bin: Bin, budget: int) -> bool:
+    """Or else it is as small as its first part allows."""
+    return not bin or _tokens(bin) <= max(budget, bin[0].tokens)
+
+
+def _tokens(bin: Bin) -> int:
+    return sum(part.tokens for part in bin)
+
+
+def _padded_tokens(bin: Bin) -> int:
+    return len(bin) * len(bin[0].samples) * bin[0].tokens
+
+
+def _samples(bin: Bin) -> list[int]:
+    return [index for part in bin for index in part.samples]

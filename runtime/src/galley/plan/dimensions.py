@@ -1,4 +1,4 @@
-"""The sizes of a model that its memory follows from."""
+"""The sizes of a model that its memory and arithmetic follow from."""
 
 import math
 import re
@@ -29,7 +29,10 @@ class Dimensions:
     layer_experts: float
     layer_activations: float
     """Values a token."""
+    active_weights: float
+    """In all layers: those that multiply one token."""
     attention_layers: int
+    query_heads: int
     key_heads: int
     head_width: int
 
@@ -64,7 +67,9 @@ class Dimensions:
             dense / layers,
             experts / layers,
             activations / layers,
+            dense + (experts and experts * config["num_experts_per_tok"] / expert_count(config)),
             len(attending),
+            config["num_attention_heads"],
             config["num_key_value_heads"],
             head_dim(config),
         )

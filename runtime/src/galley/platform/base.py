@@ -2,16 +2,21 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C._distributed_c10d import Store
+from torch.profiler import ProfilerActivity
 
+from galley.hardware import HARDWARE
 from galley.platform.kernel import PORTABLE, Kernel, Missing
+from galley.platform.rating import measured_flops
 from galley.platform.segments import Segments
 from galley.recipe.schema import Trainer
 
@@ -36,6 +41,7 @@ class Platform(ABC):
     """2 discards the weights, which the next sync replaces anyway; 1 keeps them on the host."""
     start_method = "spawn"
     """Of worker processes. A device's runtime does not survive a fork."""
+    traced_activities: Sequence[ProfilerActivity] = (ProfilerActivity.CPU,)
     stack: Mapping[str, str]
     """The versions that are known to go together, by distribution."""
     install_hint: str
@@ -81,6 +87,16 @@ class Platform(ABC):
     def hardware(self) -> str | None:
         """The devices' name in `galley.hardware`, if they have one."""
         return None
+
+    def peak_flops(self, dtype: torch.dtype, device: torch.device) -> float:
+        if dtype == torch.bfloat16 and (name := self.hardware()):
+            return HARDWARE[name].bfloat16_tflops * 1e12
+        return measured_flops(dtype, device)
+
+    def tracing(self, folder: Path, name: str) -> AbstractContextManager[object]:
+        """On leaving, it writes a trace whose name begins with `name`."""
+        write = torch.profiler.tensorboard_trace_handler(str(folder), name, use_gzip=True)
+        return torch.profiler.profile(activities=self.traced_activities, on_trace_ready=write)
 
     def holds(self, ranks: int) -> bool:
         return ranks <= self.device_count()

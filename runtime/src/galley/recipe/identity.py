@@ -14,6 +14,7 @@ FREE_KEYS = (
     "run.steps",
     "run.max_minutes",
     "run.max_restarts",
+    "run.profile",
     "checkpoint.",
     "logging.",
     "validation.every",

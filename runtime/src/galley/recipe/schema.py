@@ -373,6 +373,8 @@ class Run(Section):
     """Save and exit in time to have ended by then. Each start of the command has this long."""
     max_restarts: NonNegativeInt = 0
     """How often a dead or silent worker leads to a restart from the last checkpoint."""
+    profile: list[PositiveInt] = []
+    """Steps of which each trainer rank writes a trace, to `profiles/` in the run folder."""
 
 
 class Checkpoint(Section):
@@ -382,11 +384,15 @@ class Checkpoint(Section):
     """How many of the newest checkpoints stay."""
     keep_best: bool = False
     """Also save and keep the step with the highest `val/reward`, or the lowest `val/loss`."""
+    background: bool = False
+    """Train on while files are written, from a copy on the host of 12 bytes a parameter."""
 
     @model_validator(mode="after")
     def _keeps_something(self) -> Self:
         if self.every is None:
-            self.refuse_changed("keep", "keep_best", because="when no checkpoint is saved")
+            self.refuse_changed(
+                "keep", "keep_best", "background", because="when no checkpoint is saved"
+            )
         return self
 
 

@@ -1,4 +1,4 @@
-"""Saving and restoring all that a run needs to go on."""
+"""The checkpoints of a run folder: which are whole, which stay, and loading one."""
 
 import hashlib
 import json
@@ -14,11 +14,11 @@ from uuid import uuid4
 from galley.cluster.group import WorkerGroup
 from galley.cluster.worker import Worker
 from galley.errors import InputError
-from galley.files import building, write_json
+from galley.files import write_json
 from galley.recipe import schema
 from galley.run.folder import FORMAT, refuse_newer
 from galley.trainer.driver import Trainer
-from galley.trainer.state_files import file_of
+from galley.trainer.state_files import digest_of
 
 logger = logging.getLogger(__name__)
 
@@ -56,21 +56,12 @@ def best_checkpoint(folder: Path) -> Progress | None:
     return max((p for p in scored if p.score is not None), key=lambda p: p.score or 0, default=None)
 
 
-def save_checkpoint(
-    folder: Path,
-    progress: Progress,
-    workers: WorkerGroup,
-    trainers: Mapping[str, Trainer],
-    settings: schema.Checkpoint,
-) -> None:
-    with building(folder / f"step-{progress.step:06d}") as partial_folder:
-        for role, trainer in trainers.items():
-            trainer.save(partial_folder / role)
-        # By name, since a network filesystem may not list other nodes' new files yet.
-        names = [f"{role}/{file_of(rank)}" for role in trainers for rank in range(workers.size)]
-        files = _digests(workers, partial_folder, names)
-        state = {"format": FORMAT, **asdict(progress), "files": files}
-        write_json(partial_folder / STATE_FILE, state | {"checksum": _checksum(state)})
+def write_state(checkpoint: Path, progress: Progress, digests: Mapping[str, str]) -> None:
+    state = {"format": FORMAT, **asdict(progress), "files": digests}
+    write_json(checkpoint / STATE_FILE, state | {"checksum": _checksum(state)})
+
+
+def remove_old(folder: Path, settings: schema.Checkpoint) -> None:
     best = best_checkpoint(folder) if settings.keep_best else None
     for step, old in list(saved_checkpoints(folder).items())[: -settings.keep]:
         if not best or step != best.step:
@@ -136,7 +127,7 @@ def _checksum(state: Mapping[str, Any]) -> str:
 
 
 def _digests(workers: WorkerGroup, folder: Path, names: Sequence[str]) -> dict[str, str | None]:
-    """The ranks share the reading. After a save, each gets the files that it wrote."""
+    """The ranks share the reading."""
     task = partial(_digest_own_share, folder.resolve(), names, workers.size)
     return {name: d for share in workers.call("checksums", task) for name, d in share.items()}
 
@@ -147,8 +138,7 @@ def _digest_own_share(
     digests: dict[str, str | None] = {}
     for name in names[worker.rank :: ranks]:
         try:
-            with (folder / name).open("rb") as file:
-                digests[name] = hashlib.file_digest(file, "sha256").hexdigest()
+            digests[name] = digest_of(folder / name)
         except FileNotFoundError:
             digests[name] = None
         except OSError as error:  # a filesystem's bad moment is no damage

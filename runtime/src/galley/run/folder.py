@@ -48,6 +48,7 @@ class RunFolder:
         self.report_file = path / "report.html"
         self.reference_file = path / "reference_log_probs.json"
         self.checkpoints = path / "checkpoints"
+        self.profiles = path / "profiles"
         self.base_model = path / "base"
         self.model = path / "model"
         self._record_file = path / "run.json"

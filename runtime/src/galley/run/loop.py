@@ -3,12 +3,11 @@
 import logging
 import math
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, replace
 
 from galley.algorithms.base import POLICY, Algorithm, Job, Metrics, Report
 from galley.algorithms.choice import start_algorithm
-from galley.cluster.worker import Worker
 from galley.credentials import redacted
 from galley.errors import InputError, WorkerLost
 from galley.files import building, flush, write_text
@@ -23,7 +22,10 @@ from galley.run.display import Display
 from galley.run.export import export_dtype
 from galley.run.folder import RunFolder
 from galley.run.job import open_job
+from galley.run.profiling import traced
+from galley.run.saving import Saver
 from galley.run.stopping import Stopping
+from galley.run.throughput import Throughput
 from galley.run.trackers import open_trackers
 from galley.trainer.schedule import learning_rate
 
@@ -64,24 +66,32 @@ def _attempt(
         stack.enter_context(stopping.deferring_signals())
 
         steps, warned = max(recipe.run.steps, step), False
-        for step in range(first_step, steps + 1):
-            with stopping.timing("step"):
-                reports = {"train": _train(job, algorithm, step)} if step else {}
-                if job.validation and (step % recipe.validation.every == 0 or step == steps):
-                    reports["val"] = _validate(algorithm, step)
-            if metrics := _record(reports, step, recipe, folder):
-                for track in trackers:
-                    track(step, metrics)
-                display.show_step(step, steps, metrics)
-                warned = warned or _warn_of_no_signal(metrics, recipe)
-            score, every = _score(metrics), recipe.checkpoint.every
-            is_regular = every is not None and (step % every == 0 or step == steps)
-            stops = stopping.is_due and step < steps
-            if saves := step and (stops or is_regular or _is_best(score, recipe, folder)):
-                with stopping.timing("save"):
-                    _save(job, folder, step, score)
-            if stops or (saves and stopping.is_due and step < steps):
-                raise stopping.ending(step)
+        if missed := [n for n in recipe.run.profile if not first_step <= n <= steps]:
+            logger.warning("run.profile names steps that will not run now: %s.", missed)
+        throughput = Throughput(job)
+        saver = Saver(folder.checkpoints, job.trained, recipe.checkpoint, stopping.note_save)
+        with saver:
+            for step in range(first_step, steps + 1):
+                with stopping.timing_a_step():
+                    reports = (
+                        {"train": _train(job, algorithm, step, folder, throughput)} if step else {}
+                    )
+                    saver.finish_if_written()
+                    if job.validation and (step % recipe.validation.every == 0 or step == steps):
+                        reports["val"] = _validate(algorithm, step)
+                if metrics := _record(reports, step, recipe, folder):
+                    for track in trackers:
+                        track(step, metrics)
+                    display.show_step(step, steps, metrics)
+                    warned = warned or _warn_of_no_signal(metrics, recipe)
+                score, every = _score(metrics), recipe.checkpoint.every
+                is_regular = every is not None and (step % every == 0 or step == steps)
+                stops = stopping.is_due and step < steps
+                if saves := step and (stops or is_regular or saver.would_be_best(score)):
+                    _save(job, folder, saver, step, score)
+                if stops or (saves and stopping.is_due and step < steps):
+                    saver.finish()
+                    raise stopping.ending(step)
         _finish(job, folder, steps)
         if recipe.checkpoint.keep_best:
             _name_the_best(folder, display)
@@ -113,13 +123,6 @@ def _score(metrics: Metrics) -> float | None:
     return score if math.isfinite(score) else None
 
 
-def _is_best(score: float | None, recipe: Recipe, folder: RunFolder) -> bool:
-    if score is None or not recipe.checkpoint.keep_best:
-        return False
-    best = checkpoints.best_checkpoint(folder.checkpoints)
-    return best is None or best.score is None or score > best.score
-
-
 def _name_the_best(folder: RunFolder, display: Display) -> None:
     if (best := checkpoints.best_checkpoint(folder.checkpoints)) and best.score is not None:
         display.say(
@@ -130,13 +133,10 @@ def _name_the_best(folder: RunFolder, display: Display) -> None:
             display.say("The starting model's validation was better still.")
 
 
-def _save(job: Job, folder: RunFolder, step: int, score: float | None) -> None:
+def _save(job: Job, folder: RunFolder, saver: Saver, step: int, score: float | None) -> None:
     for journal in (folder.metrics_file, folder.samples_file):
         flush(journal)  # or a power cut could leave steps that are saved and not recorded
-    progress = checkpoints.Progress(step, job.stream.position, job.stream.dropped, score)
-    checkpoints.save_checkpoint(
-        folder.checkpoints, progress, job.workers, job.trained, job.recipe.checkpoint
-    )
+    saver.save(checkpoints.Progress(step, job.stream.position, job.stream.dropped, score))
 
 
 def _finish(job: Job, folder: RunFolder, steps: int) -> None:
@@ -149,20 +149,17 @@ def _finish(job: Job, folder: RunFolder, steps: int) -> None:
     folder.mark_exported(steps)
 
 
-def _train(job: Job, algorithm: Algorithm, step: int) -> Report:
-    started = time.perf_counter()
+def _train(
+    job: Job, algorithm: Algorithm, step: int, folder: RunFolder, throughput: Throughput
+) -> Report:
     lr = learning_rate(job.recipe.optimizer, step, job.recipe.run.steps)
-    report = algorithm.step(step, lr)
-    report.metrics.update(
-        {
-            "train/lr": lr,
-            "data/epochs": job.stream.epochs,
-            "data/dropped_rows": job.stream.dropped,
-            "time/step": time.perf_counter() - started,
-            "memory/peak_gib": max(job.workers.call("measuring memory", Worker.peak_memory))
-            / 2**30,
-        }
-    )
+    is_traced = step in job.recipe.run.profile
+    with traced(job.workers, folder.profiles / f"step-{step:06d}") if is_traced else nullcontext():
+        started = time.perf_counter()
+        report = algorithm.step(step, lr)
+        report.metrics["time/step"] = time.perf_counter() - started
+    progress = {"data/epochs": job.stream.epochs, "data/dropped_rows": job.stream.dropped}
+    report.metrics.update({"train/lr": lr, **progress, **throughput.of_step(report.metrics)})
     return report
 
 

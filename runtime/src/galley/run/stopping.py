@@ -20,7 +20,7 @@ MARGIN = 1.5
 class Stopping:
     def __init__(self, max_minutes: float | None) -> None:
         self._deadline = None if max_minutes is None else time.monotonic() + 60 * max_minutes
-        self._longest = {"step": 0.0, "save": 0.0}
+        self._longest_step = self._longest_save = 0.0
         self._signal: int | None = None
 
     @contextmanager
@@ -36,15 +36,17 @@ class Stopping:
                 signal.signal(number, handler)
 
     @contextmanager
-    def timing(self, what: str) -> Iterator[None]:
+    def timing_a_step(self) -> Iterator[None]:
         started = time.monotonic()
         yield
-        self._longest[what] = max(self._longest[what], time.monotonic() - started)
+        self._longest_step = max(self._longest_step, time.monotonic() - started)
+
+    def note_save(self, seconds: float) -> None:
+        self._longest_save = max(self._longest_save, seconds)
 
     @property
     def is_due(self) -> bool:
-        step, save = self._longest.values()
-        needed = MARGIN * (step + (save or step))
+        needed = MARGIN * (self._longest_step + (self._longest_save or self._longest_step))
         is_late = self._deadline is not None and time.monotonic() + needed > self._deadline
         return self._signal is not None or is_late
 

@@ -3,11 +3,14 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Thread
 from typing import Literal, get_args
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from galley.cluster.worker import Worker
@@ -17,6 +20,7 @@ from galley.packing.log_probs import Cutoff
 from galley.recipe import schema
 from galley.trainer.microbatch import Microbatch, MicrobatchResult
 from galley.trainer.parking import Parking
+from galley.trainer.state_files import WrittenFile, save_state
 
 Part = Literal["weights", "gradients", "optimizer"]
 PARTS: tuple[Part, ...] = get_args(Part)
@@ -38,6 +42,8 @@ class TrainerSpec:
 
 class Backend(ABC):
     """The driver's Trainer brings back what is offloaded before it calls for it."""
+
+    _writing: Future[WrittenFile]
 
     def __init__(self, spec: TrainerSpec, worker: Worker) -> None:
         self.spec, self.worker = spec, worker
@@ -72,10 +78,34 @@ class Backend(ABC):
         """What holds this rank's memory for `part`."""
 
     @abstractmethod
-    def save(self, folder: Path) -> None: ...
+    def state(self, *, copy: bool) -> tuple[dict[str, Tensor], int]:
+        """What this rank saves, on the host, and the count of updates."""
 
     @abstractmethod
     def load(self, folder: Path) -> None: ...
+
+    def save(self, folder: Path, background: bool) -> None:
+        """In the background, it returns once training can no longer change what is written."""
+        shards, updates = self.state(copy=background)
+        ranks = dist.get_world_size() if self.worker.distributed else 1
+        self._writing = writing = Future()
+
+        def write() -> None:
+            try:
+                writing.set_result(save_state(folder, shards, self.worker.rank, ranks, updates))
+            except BaseException as error:
+                writing.set_exception(error)
+
+        if background:  # no executor, whose threads would keep Ctrl-C waiting
+            Thread(target=write, daemon=True).start()
+        else:
+            write()
+
+    def is_writing(self) -> bool:
+        return not self._writing.done()
+
+    def written(self) -> WrittenFile:
+        return self._writing.result()
 
     def offload(self, parts: Sequence[Part], has_gradient: bool) -> None:
         for part in parts:

@@ -14,10 +14,13 @@ from galley.cluster.worker import Worker
 from galley.errors import RunError
 from galley.packing.batch import Sample, pack, pad
 from galley.packing.microbatches import plan_microbatches
+from galley.plan.dimensions import Dimensions
 from galley.trainer.backend import PARTS, Backend, Part, TrainerSpec
+from galley.trainer.effort import Effort, training_flops
 from galley.trainer.loss import Loss
 from galley.trainer.microbatch import Microbatch
 from galley.trainer.outcome import Outcome
+from galley.trainer.state_files import WrittenFile
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +44,8 @@ class Trainer:
         self.dtype = workers.platform.compute_dtype(spec.settings.dtype)
         self._ranks = Remote(workers, role, partial(_make_backend, spec))
         self._data_ranks = self._ranks.call(Backend.data_rank)
-        self._has_gradient = False
+        self._dimensions = Dimensions.of(spec.source.family, spec.source.text_config)
+        self._effort, self._has_gradient = Effort(), False
         self._loss_is_finite, self._skipped_in_a_row = True, 0
         self._offloaded: set[Part] = set()
         self._rest()
@@ -52,8 +56,11 @@ class Trainer:
 
     def accumulate(self, samples: Sequence[Sample], loss: Loss) -> Outcome:
         """Adds the gradient of `loss`, and returns the scores that the pass gave anyway."""
-        self.onload("weights", "gradients")
-        outcome = self._compute(samples, loss)
+        with self._effort.timing():
+            self.onload("weights", "gradients")
+            outcome = self._compute(samples, loss)
+        head_rows = 1 if self.spec.source.predicts_values else self._dimensions.vocabulary
+        self._effort.flops += training_flops(self._dimensions, samples, head_rows)
         self._has_gradient = True
         self._loss_is_finite &= math.isfinite(outcome.sums.get("loss", 0.0))
         return outcome
@@ -63,10 +70,11 @@ class Trainer:
 
         If the loss or the gradient is not finite, every rank skips the update, and this is NaN.
         """
-        self.onload(*PARTS)
-        norm = self._ranks.call(Backend.step, lr if self._loss_is_finite else None)[0]
-        self._has_gradient = False
-        self._rest()
+        with self._effort.timing():
+            self.onload(*PARTS)
+            norm = self._ranks.call(Backend.step, lr if self._loss_is_finite else None)[0]
+            self._has_gradient = False
+            self._rest()
         was_applied, self._loss_is_finite = self._loss_is_finite and math.isfinite(norm), True
         self._skipped_in_a_row = 0 if was_applied else self._skipped_in_a_row + 1
         if was_applied:
@@ -80,6 +88,11 @@ class Trainer:
             "The %s's loss or gradient is not finite, so this update is skipped.", self.role
         )
         return math.nan
+
+    def take_effort(self) -> Effort:
+        """Of the updates since it was last taken."""
+        effort, self._effort = self._effort, Effort()
+        return effort
 
     def offload(self, *parts: Part) -> None:
         """Frees the devices of these parts until something needs them."""
@@ -101,11 +114,20 @@ class Trainer:
         self.onload(*PARTS)
         return self._ranks.call(Backend.collect, True)[0]
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, *, background: bool) -> None:
+        """`written` tells whether it worked."""
         folder.mkdir()
         self.onload(*PARTS)
-        self._ranks.call(Backend.save, folder.resolve())
+        self._ranks.call(Backend.save, folder.resolve(), background)
         self._rest()
+
+    @property
+    def is_writing(self) -> bool:
+        return any(self._ranks.call(Backend.is_writing))
+
+    def written(self) -> list[WrittenFile]:
+        """Waits for each rank's file of the last save."""
+        return self._ranks.call(Backend.written)
 
     def load(self, folder: Path) -> None:
         self.onload(*PARTS)
@@ -133,6 +155,7 @@ class Trainer:
             packing=settings.packing,
             unit=loss.unit if loss else 1,
             ranks=max(self._data_ranks) + 1,
+            least_count=settings.pp,  # or stages would wait for each other in turn
             # The interleaved schedule takes micro-batches a pipeline's length at a time.
             count_multiple=settings.pp if settings.vpp > 1 else 1,
         )

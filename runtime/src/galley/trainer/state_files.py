@@ -4,8 +4,11 @@ Each rank writes a safetensors file with its run of every tensor's rows. The key
 `kind/name`, with the model's names, and the values are float32.
 """
 
+import hashlib
 import math
+import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -24,12 +27,24 @@ def own_rows(rows: int, rank: int, ranks: int) -> slice:
     return slice(min(rank * size, rows), min((rank + 1) * size, rows))
 
 
+@dataclass(frozen=True)
+class WrittenFile:
+    digest: str
+    seconds: float
+
+
 def save_state(
     folder: Path, shards: dict[str, Tensor], rank: int, ranks: int, updates: int
-) -> None:
-    path = folder / file_of(rank)
+) -> WrittenFile:
+    started, path = time.monotonic(), folder / file_of(rank)
     save_file(shards, path, {"updates": str(updates), "ranks": str(ranks)})
     flush(path)  # only the node that wrote it can
+    return WrittenFile(digest_of(path), time.monotonic() - started)
+
+
+def digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class SavedState:

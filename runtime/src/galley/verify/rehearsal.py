@@ -53,7 +53,7 @@ def _shortened(recipe: Recipe, folder: Path, steps: int) -> Recipe:
         "data": schema.Data(train="first_digit", max_prompt_tokens=64),
         "validation": schema.Validation(rows=4),
         "run": schema.Run(dir=str(folder), steps=steps, seed=recipe.run.seed),
-        "checkpoint": schema.Checkpoint(),
+        "checkpoint": schema.Checkpoint(background=recipe.checkpoint.background),
         "logging": schema.Logging(),
     }
     if isinstance(algorithm, Offline):

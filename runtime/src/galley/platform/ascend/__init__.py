@@ -3,8 +3,10 @@
 import importlib
 import os
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from importlib.util import find_spec
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
@@ -65,6 +67,12 @@ class AscendPlatform(Accelerator):
     def hardware(self) -> str | None:
         version = self._api.get_soc_version()
         return next((name for name, versions in SOC_VERSIONS.items() if version in versions), None)
+
+    def tracing(self, folder: Path, name: str) -> AbstractContextManager[object]:
+        profiler = _torch_npu().profiler
+        write = profiler.tensorboard_trace_handler(str(folder), name)
+        recording: AbstractContextManager[object] = profiler.profile(on_trace_ready=write)
+        return recording
 
     def worker_environment(self, network: Network) -> dict[str, str]:
         variables = super().worker_environment(network) | {

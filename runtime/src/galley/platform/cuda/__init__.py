@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import Store
+from torch.profiler import ProfilerActivity
 
 from galley.hardware import HARDWARE
 from galley.platform.accelerator import Accelerator
@@ -24,6 +25,7 @@ class CudaPlatform(Accelerator):
     collective_backend = "nccl"
     ray_resource = "GPU"
     visible_devices_variable = "CUDA_VISIBLE_DEVICES"
+    traced_activities = (ProfilerActivity.CPU, ProfilerActivity.CUDA)
     install_hint = "pip install -r ci/stacks/cuda.txt"
     stack = MappingProxyType(
         {

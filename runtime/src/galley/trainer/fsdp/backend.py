@@ -17,7 +17,7 @@ from galley.trainer.fsdp.precision import lower_precision, refresh_from_masters
 from galley.trainer.fsdp.sharding import context_group, gather_whole, local, shard_model
 from galley.trainer.microbatch import Microbatch, MicrobatchResult
 from galley.trainer.shard import Groups, Shard
-from galley.trainer.state_files import WEIGHT, SavedState, own_rows, save_state
+from galley.trainer.state_files import WEIGHT, SavedState, own_rows
 
 
 class FsdpBackend(Backend):
@@ -104,9 +104,10 @@ class FsdpBackend(Backend):
         masters = self._masters.values() if self._has_own_masters else ()
         return [*self._optimizer.moments().values(), *masters]
 
-    def save(self, folder: Path) -> None:
+    def state(self, *, copy: bool) -> tuple[dict[str, Tensor], int]:
         assert self._optimizer is not None
-        save_state(folder, self._state(), self.worker.rank, self._ranks, self._optimizer.updates)
+        shards = {key: shard.to("cpu", copy=copy) for key, shard in self._state().items()}
+        return shards, self._optimizer.updates
 
     def load(self, folder: Path) -> None:
         saved = SavedState(folder, self.spec.source.tensors)

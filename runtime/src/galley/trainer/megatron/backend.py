@@ -23,7 +23,7 @@ from galley.trainer.megatron.optimizer import ShardedOptimizer
 from galley.trainer.megatron.weights import StageWeights
 from galley.trainer.microbatch import Microbatch, MicrobatchResult
 from galley.trainer.shard import Groups, Shard
-from galley.trainer.state_files import MOMENTS, WEIGHT, SavedState, own_rows, save_state
+from galley.trainer.state_files import MOMENTS, WEIGHT, SavedState, own_rows
 
 
 def _join_groups(layout: Trainer) -> Groups:
@@ -135,7 +135,7 @@ class MegatronBackend(Backend):
             self._optimizer.gradient_tensors() if is_gradients else self._optimizer.state_tensors()
         )
 
-    def save(self, folder: Path) -> None:
+    def state(self, *, copy: bool) -> tuple[dict[str, Tensor], int]:
         assert self._optimizer is not None
         rank, ranks, shards = self.worker.rank, dist.get_world_size(), {}
         for kind in (WEIGHT, *MOMENTS):
@@ -144,7 +144,7 @@ class MegatronBackend(Backend):
                 shards[f"{kind}/{name}"] = whole[own_rows(len(whole), rank, ranks)].to(
                     "cpu", copy=True
                 )
-        save_state(folder, shards, rank, ranks, self._optimizer.updates)
+        return shards, self._optimizer.updates
 
     def load(self, folder: Path) -> None:
         saved = SavedState(folder, self.spec.source.tensors)

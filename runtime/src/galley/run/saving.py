@@ -1,0 +1,96 @@
+"""Takes a checkpoint from its first byte to its place in the run folder."""
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from galley.files import building
+from galley.recipe import schema
+from galley.run.checkpoints import Progress, best_checkpoint, remove_old, write_state
+from galley.trainer.driver import Trainer
+from galley.trainer.state_files import file_of
+
+
+@dataclass(frozen=True)
+class _Pending:
+    progress: Progress
+    scratch: Path
+    placing: ExitStack
+    """Closing it puts the scratch folder in place, or after an error removes it."""
+    blocked_seconds: float
+
+
+class Saver:
+    """At most one checkpoint is under way."""
+
+    def __init__(
+        self,
+        folder: Path,
+        trainers: Mapping[str, Trainer],
+        settings: schema.Checkpoint,
+        note_seconds: Callable[[float], None],
+    ) -> None:
+        """`note_seconds` hears how long a save could keep the run from ending."""
+        self._folder, self._trainers, self._settings = folder, trainers, settings
+        self._note_seconds = note_seconds
+        self._pending: _Pending | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        at: TracebackType | None,
+    ) -> None:
+        if error is None:
+            self.finish()
+        elif isinstance(error, Exception):  # a later step's failure does not spoil this checkpoint
+            with suppress(Exception):
+                self.finish()
+        elif self._pending:
+            self._pending.placing.__exit__(kind, error, at)
+
+    def save(self, progress: Progress) -> None:
+        self.finish()
+        started, background = time.monotonic(), self._settings.background
+        with ExitStack() as stack:
+            scratch = stack.enter_context(building(self._folder / f"step-{progress.step:06d}"))
+            for role, trainer in self._trainers.items():
+                trainer.save(scratch / role, background=background)
+            self._pending = _Pending(progress, scratch, stack.pop_all(), time.monotonic() - started)
+        if not background:
+            self.finish()
+
+    def would_be_best(self, score: float | None) -> bool:
+        if score is None or not self._settings.keep_best:
+            return False
+        self.finish()
+        best = best_checkpoint(self._folder)
+        return best is None or best.score is None or score > best.score
+
+    def finish_if_written(self) -> None:
+        if self._pending and not any(trainer.is_writing for trainer in self._trainers.values()):
+            self.finish()
+
+    def finish(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is None:
+            return
+        with pending.placing:
+            files = {
+                f"{role}/{file_of(rank)}": file
+                for role, trainer in self._trainers.items()
+                for rank, file in enumerate(trainer.written())
+            }
+            started = time.monotonic()
+            write_state(pending.scratch, pending.progress, {n: f.digest for n, f in files.items()})
+        remove_old(self._folder, self._settings)
+        # A stop may have to wait for one background write, and then for its own.
+        writing = 2 * max(file.seconds for file in files.values()) * self._settings.background
+        self._note_seconds(pending.blocked_seconds + writing + time.monotonic() - started)

@@ -1,0 +1,96 @@
+"""Checkpoints that are written while training goes on."""
+
+import signal
+import threading
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from galley import RunError
+from galley.algorithms.grpo import Grpo
+from galley.run.checkpoints import saved_checkpoints
+from galley.trainer import backend
+from support.runs import train
+
+KEYS = ["checkpoint.every=1", "checkpoint.keep=9"]
+BACKGROUND = [*KEYS, "checkpoint.background=true"]
+
+
+def contents(run):
+    """state.json has each file's digest, but the order of a file's metadata varies."""
+    return {
+        (step, file.parent.name, file.name): load_file(file)
+        for step, folder in saved_checkpoints(run / "checkpoints").items()
+        for file in folder.glob("*/*")
+    }
+
+
+@pytest.fixture
+def after_step(monkeypatch):
+    """Each write stalls until the next step has changed the weights. Actions go by step."""
+    stepped, actions = threading.Semaphore(0), {3: lambda: stepped.release()}
+    save, step = backend.save_state, Grpo.step
+
+    def stalled(*args):
+        assert stepped.acquire(timeout=60)
+        return save(*args)
+
+    def then(self, number, lr):
+        report = step(self, number, lr)
+        if number > 1:
+            stepped.release()
+        actions.get(number, list)()
+        return report
+
+    monkeypatch.setattr(backend, "save_state", stalled)
+    monkeypatch.setattr(Grpo, "step", then)
+    return actions
+
+
+@pytest.fixture(scope="module")
+def foreground(tmp_path_factory):
+    return contents(train(tmp_path_factory.mktemp("run"), *KEYS).run_dir)
+
+
+@pytest.mark.parametrize("keys", [[], ["trainer.offload_optimizer=true"]], ids=str)
+def test_a_checkpoint_holds_its_own_step_though_training_went_on(
+    keys, foreground, after_step, tmp_path
+):
+    train(tmp_path, *BACKGROUND, *keys)
+    assert len(foreground) == 3
+    torch.testing.assert_close(contents(tmp_path), foreground, rtol=0, atol=0)
+
+
+def test_an_error_in_the_next_step_does_not_cost_the_checkpoint(after_step, tmp_path):
+    after_step[2] = lambda: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        train(tmp_path, *BACKGROUND)
+    assert [path.name for path in tmp_path.glob("checkpoints/*")] == ["step-000001"]
+
+
+def test_a_stop_waits_for_the_write(tmp_path, monkeypatch):
+    step = Grpo.step
+    monkeypatch.setattr(Grpo, "step", lambda *a: (signal.raise_signal(signal.SIGTERM), step(*a))[1])
+    with pytest.raises(RunError, match="saved after step 1"):
+        train(tmp_path, *BACKGROUND)
+    assert [path.name for path in tmp_path.glob("checkpoints/*")] == ["step-000001"]
+
+
+def test_a_failed_write_ends_the_run_and_keeps_the_checkpoint_before(tmp_path, monkeypatch):
+    train(tmp_path, "run.steps=1")
+
+    def full_disk(*args):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(backend, "save_state", full_disk)
+    with pytest.raises(RunError, match="The disk filled up"):
+        train(tmp_path, *BACKGROUND, "checkpoint.keep=1")
+    assert [path.name for path in tmp_path.glob("checkpoints/*")] == ["step-000001"]
+
+
+@pytest.mark.full
+def test_megatron_writes_the_same_in_the_background(tmp_path):
+    layout = ["trainer={backend: megatron, tp: 2}", "cluster.devices_per_node=2"]
+    runs = [train(tmp_path / str(len(k)), *k, *layout).run_dir for k in (KEYS, BACKGROUND)]
+    torch.testing.assert_close(*map(contents, runs), rtol=0, atol=0)
