@@ -3,11 +3,11 @@
 import time
 
 import torch
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoTokenizer
 
-from galley.family import decoder_tensors
-from galley.family.tensors import count_parameters
-from workloads import MODEL
+from galley.model.source import SourceModel
+from galley.plan.dimensions import Dimensions
+from workloads import chats
 
 PASSES = 4  # one forward pass to generate; training costs three
 
@@ -23,12 +23,10 @@ def peak_flops() -> float:
     return 2 * size**3 / min(times)
 
 
-def step_flops(questions: list[str], steps: int, sampled_tokens: float) -> float:
+def step_flops(model: str, questions: list[str], steps: int, sampled_tokens: float) -> float:
     """Each prompt counts once, and the head only where a token is sampled."""
-    config, tokenizer = AutoConfig.from_pretrained(MODEL), AutoTokenizer.from_pretrained(MODEL)
-    chats = [[{"role": "user", "content": question}] for question in questions]
-    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
-    head = config.vocab_size * config.hidden_size
-    body = count_parameters(decoder_tensors(config.to_dict())) - head
-    tokens = sum(map(len, prompts)) / steps + sampled_tokens
-    return PASSES * 2 * (body * tokens + head * sampled_tokens)
+    source, tokenizer = SourceModel.open(model), AutoTokenizer.from_pretrained(model)
+    sizes = Dimensions.of(source.family, source.text_config)
+    prompts = tokenizer.apply_chat_template(chats(questions), add_generation_prompt=True)
+    tokens = sum(map(len, prompts["input_ids"])) / steps + sampled_tokens
+    return PASSES * 2 * (sizes.active_weights * tokens + sizes.embedding * sampled_tokens)

@@ -4,14 +4,14 @@ import sys
 from pathlib import Path
 
 import galley
-from workloads import LEARNING_RATE, MODEL, WORKLOADS, write_result
+from workloads import LEARNING_RATE, WORKLOADS, write_result
 
 
-def main(name: str, folder: Path) -> None:
+def main(name: str, model: str, folder: Path, *more: str) -> None:
     workload = WORKLOADS[name]
     prompts = folder / "prompts.jsonl"
     overrides = {
-        "model.path": MODEL,
+        "model.path": model,
         "data.train": prompts,
         "data.validation": "null",
         "data.shuffle": "false",
@@ -25,13 +25,13 @@ def main(name: str, folder: Path) -> None:
         "run.steps": len(prompts.read_text().splitlines()) // workload.prompts,
         "run.dir": folder / "galley",
     }
-    recipe = galley.load_recipe("smollm2/quickstart", [f"{k}={v}" for k, v in overrides.items()])
-    steps = galley.train(recipe).metrics
+    keys = [*(f"{key}={value}" for key, value in overrides.items()), *more]
+    steps = galley.train(galley.load_recipe("smollm2/quickstart", keys)).metrics
     if any(step["train/skipped_groups"] for step in steps):
         raise RuntimeError("A group was skipped, so the comparison would be unfair.")
     sampled = sum(step["train/sampled_tokens"] for step in steps) / len(steps)
-    write_result(folder / "result.json", [step["time/step"] for step in steps], sampled=sampled)
+    write_result(folder / "result.json", [step["time/step"] for step in steps], sampled)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    main(sys.argv[1], sys.argv[2], Path(sys.argv[3]), *sys.argv[4:])

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
-from transformers import TrainerCallback
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from galley.rewards import hashed
-from workloads import LEARNING_RATE, MODEL, WORKLOADS, write_result
+from workloads import LEARNING_RATE, PAGED_CACHE, WORKLOADS, write_result
+
+SAMPLED: list[int] = []
 
 
 class StepTimer(TrainerCallback):
@@ -24,38 +26,53 @@ class StepTimer(TrainerCallback):
         self.seconds.append(time.perf_counter() - self.started)
 
 
-def reward(completions: list[list[dict[str, str]]], **columns: Any) -> list[float]:
+def reward(
+    completions: list[list[dict[str, str]]], completion_ids: list[list[int]], **columns: Any
+) -> list[float]:
+    SAMPLED.extend(map(len, completion_ids))
     return [hashed(messages[0]["content"], {}) for messages in completions]
 
 
-def main(name: str, folder: Path, microbatch: int, generation: str) -> None:
+def main(
+    name: str, model: str, folder: Path, microbatch: int, generation: str, experts: str | None
+) -> None:
     workload = WORKLOADS[name]
     rows = Dataset.from_json(str(folder / "prompts.jsonl"), cache_dir=str(folder / "cache"))
     config = GRPOConfig(
         output_dir=str(folder / "trl"),
-        model_init_kwargs={"dtype": "float32"},
         use_cpu=True,
         bf16=False,
         gradient_checkpointing=False,
         learning_rate=LEARNING_RATE,
         beta=0.0,
+        router_aux_loss_coef=0.0,
         num_generations=workload.samples,
         max_completion_length=workload.new_tokens,
         per_device_train_batch_size=microbatch,
         gradient_accumulation_steps=workload.prompts * workload.samples // microbatch,
         use_transformers_continuous_batching=generation == "generate_batch",
-        # Left alone, the paged cache takes most of the host's memory.
-        transformers_continuous_batching_config={"num_blocks": 96, "max_batch_tokens": 1024},
+        transformers_continuous_batching_config=PAGED_CACHE,
         max_steps=len(rows) // workload.prompts,
         shuffle_dataset=False,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
     )
-    timer = StepTimer()
-    GRPOTrainer(MODEL, reward, config, train_dataset=rows, callbacks=[timer]).train()
-    write_result(folder / "result.json", timer.seconds)
+    policy = AutoModelForCausalLM.from_pretrained(
+        model, dtype="float32", experts_implementation=experts
+    )
+    tokenizer, timer = AutoTokenizer.from_pretrained(model, padding_side="left"), StepTimer()
+    GRPOTrainer(policy, reward, config, rows, processing_class=tokenizer, callbacks=[timer]).train()
+    write_result(folder / "result.json", timer.seconds, sum(SAMPLED) / config.max_steps)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), sys.argv[4])
+    name, model, folder, microbatch, generation, experts = sys.argv[1:]
+    main(
+        name,
+        model,
+        Path(folder),
+        int(microbatch),
+        generation,
+        None if experts == "None" else experts,
+    )

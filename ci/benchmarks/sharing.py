@@ -51,7 +51,7 @@ def compare_sharing(steps: int) -> None:
             for packing in (True, False)
         )
     print(
-        f"sharing\n  An update takes {shared:.2f} s with prompt sharing and {repeated:.2f} s "
+        f"  An update takes {shared:.2f} s with prompt sharing and {repeated:.2f} s "
         f"without: {repeated / shared:.2f}x as fast.",
         flush=True,
     )

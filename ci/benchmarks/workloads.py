@@ -8,19 +8,25 @@ from pathlib import Path
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TRIMMED_PARAMETERS = 135_000_000
 LEARNING_RATE = 1e-6
 INSTRUCTION = "\nThink step by step, then give the final answer as a number."
 FIRST_EXAMPLE_ROW = 115  # three examples from here bring a prompt to about 770 tokens
+# Left alone, transformers' paged cache takes most of the host's memory.
+PAGED_CACHE = {"num_blocks": 96, "max_batch_tokens": 1024}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Workload:
     prompts: int
-    samples: int
+    samples: int = 8
     new_tokens: int
-    worked_examples: int
+    worked_examples: int = 0
+    trimmed: str | None = None
+    """This architecture with random weights and SmolLM2's size, in its place."""
     galley_microbatch_tokens: int
     trl_microbatches: tuple[int, ...]
+    trl_experts: tuple[str | None, ...] = (None,)
 
     def questions(self, gsm8k: Any, steps: int) -> list[str]:
         """Questions in file order, each behind the same worked examples."""
@@ -33,25 +39,42 @@ class Workload:
 
 WORKLOADS = {
     "short": Workload(
-        4,
-        8,
-        new_tokens=64,
-        worked_examples=0,
-        galley_microbatch_tokens=704,
-        trl_microbatches=(4, 2, 8),
+        prompts=4, new_tokens=64, galley_microbatch_tokens=704, trl_microbatches=(4, 2, 8)
     ),
     "long": Workload(
-        2,
-        8,
+        prompts=2,
         new_tokens=32,
         worked_examples=3,
         galley_microbatch_tokens=1088,
         trl_microbatches=(2, 1, 4),
     ),
+    "uneven": Workload(
+        prompts=2, new_tokens=256, galley_microbatch_tokens=1088, trl_microbatches=(2, 1, 4)
+    ),
+    "qwen3_moe": Workload(
+        prompts=2,
+        new_tokens=128,
+        trimmed="Qwen/Qwen3-30B-A3B",
+        galley_microbatch_tokens=1536,
+        trl_microbatches=(4, 2, 8),
+        trl_experts=("grouped_mm", "eager"),
+    ),
+    "qwen3_8": Workload(
+        prompts=2,
+        new_tokens=128,
+        trimmed="Qwen/Qwen3.8-27B",
+        galley_microbatch_tokens=1536,
+        trl_microbatches=(2, 1, 4),
+    ),
 }
 
 
-def write_result(path: Path, step_seconds: list[float], **extra: float) -> None:
+def chats(questions: list[str]) -> list[list[dict[str, str]]]:
+    return [[{"role": "user", "content": question}] for question in questions]
+
+
+def write_result(path: Path, step_seconds: list[float], sampled: float) -> None:
     bytes_per_unit = 1 if sys.platform == "darwin" else 1024
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit
-    path.write_text(json.dumps({"step_seconds": step_seconds, "peak_gib": peak / 2**30, **extra}))
+    result = {"step_seconds": step_seconds, "peak_gib": peak / 2**30, "sampled": sampled}
+    path.write_text(json.dumps(result))

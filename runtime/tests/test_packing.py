@@ -4,7 +4,9 @@ import torch
 from galley.packing import log_probs
 from galley.packing.batch import pack
 from galley.packing.microbatches import plan_microbatches
+from galley.plan.memory import LOGIT_COPIES
 from galley.verify.reference import make_samples
+from support.memory import TensorPeak
 
 
 def test_a_prompt_is_stored_once_and_positions_continue_it():
@@ -83,9 +85,12 @@ def test_chunked_log_probs_equal_plain_ones_in_value_and_gradient(scale, truncat
         assert (ours - theirs).abs().max() <= 1e-5 * theirs.abs().max()
 
 
-def test_no_tokens_by_vocabulary_matrix_is_kept_for_the_backward_pass():
-    hidden, weight = torch.randn(500, 4, requires_grad=True), torch.randn(300, 4)
-    sizes = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), lambda t: t):
-        log_probs.token_log_probs(hidden, weight, torch.randint(300, (500,)), None, 1.0)
-    assert max(sizes) == hidden.numel()
+def test_no_tokens_by_vocabulary_matrix_is_held(monkeypatch):
+    monkeypatch.setattr(log_probs, "HOST_LOGIT_CHUNK", chunk := 100 * 3000)
+    hidden, weight = torch.randn(1050, 4, requires_grad=True), torch.randn(3000, 4)
+    with TensorPeak() as memory:
+        chosen, _ = log_probs.token_log_probs(hidden, weight, torch.randint(300, (1050,)), None, 1)
+        between_passes = memory.now
+        chosen.sum().backward()
+    assert between_passes < 1.1 * 4 * chunk
+    assert memory.peak < 1.1 * 4 * chunk * LOGIT_COPIES

@@ -8,7 +8,7 @@ from types import ModuleType
 import torch
 import torch.distributed as dist
 
-from galley.platform.cpu_megatron import redirect_megatron_to_cpu
+from galley.platform.cpu.megatron import redirect_megatron_to_cpu
 
 if "megatron.core" in sys.modules:
     raise RuntimeError("Megatron has already bound the names that MindSpeed would replace.")

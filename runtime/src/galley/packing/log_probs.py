@@ -1,6 +1,5 @@
-"""Log-probabilities of chosen tokens, without ever keeping a tokens by vocabulary matrix."""
+"""Log-probabilities of chosen tokens, holding the logits of only one chunk of them at a time."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,17 +62,14 @@ class _Head:
     temperature: float
     group: Group
 
-    def chunks(self, hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """Rows, with their log-probabilities over this rank's part of the vocabulary."""
-        size = max(1, (HOST_LOGIT_CHUNK if weight.is_cpu else DEVICE_LOGIT_CHUNK) // len(weight))
-        for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
-            logits = scaled_logits(hidden[rows] @ weight.T, self.temperature)
-            if self.support is not None:
-                self._truncate(logits, rows, self.support)
-            if self.group is None:
-                yield rows, logits.log_softmax(1)
-            else:
-                yield rows, logits.sub_(stacked(logits.logsumexp(1, True), self.group).logsumexp(0))
+    def log_probs(self, hidden: Tensor, weight: Tensor, rows: slice) -> Tensor:
+        """Over this rank's part of the vocabulary."""
+        logits = scaled_logits(hidden[rows] @ weight.T, self.temperature)
+        if self.support is not None:
+            self._truncate(logits, rows, self.support)
+        if self.group is None:
+            return logits.log_softmax(1)
+        return logits.sub_(stacked(logits.logsumexp(1, True), self.group).logsumexp(0))
 
     def _truncate(self, logits: Tensor, rows: slice, support: Tensor | Cutoff) -> None:
         vocabulary = logits.shape[1] * (self.group.size() if self.group else 1)
@@ -91,17 +87,28 @@ class _Head:
         logits.masked_fill_(excluded, EXCLUDED)
 
 
+def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
+    size = max(1, (HOST_LOGIT_CHUNK if weight.is_cpu else DEVICE_LOGIT_CHUNK) // len(weight))
+    return [slice(start, start + size) for start in range(0, len(hidden), size)]
+
+
 class _ChunkedLogProbs(torch.autograd.Function):
-    """The backward pass computes each chunk's logits again."""
+    """The backward pass begins with the chunk that the forward one ended on, and redoes the
+    rest.
+    """
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, head: _Head) -> tuple[Tensor, Tensor]:
         results = hidden.new_empty(2, len(hidden), dtype=torch.float32)
-        for rows, log_probs in head.chunks(hidden, weight):
-            results[0, rows] = (log_probs.gather(1, head.columns[rows]) * head.holds_target[rows])[
-                :, 0
-            ]
+        ctx.kept = []
+        for rows in reversed(_chunks(hidden, weight)):
+            ctx.kept.clear()
+            log_probs = head.log_probs(hidden, weight, rows)
+            at_target = log_probs.gather(1, head.columns[rows]) * head.holds_target[rows]
+            results[0, rows] = at_target[:, 0]
             results[1, rows] = -log_probs.exp().mul_(log_probs).sum(1)
+            ctx.kept.append(log_probs)
+            del log_probs
         chosen, entropy = summed(results, head.group)
         ctx.save_for_backward(hidden, weight, entropy[:, None])
         ctx.head = head
@@ -116,8 +123,9 @@ class _ChunkedLogProbs(torch.autograd.Function):
         if log_prob_grad is None:
             log_prob_grad = entropy.new_zeros(len(entropy))
         hidden_grad = torch.empty_like(hidden)
-        weight_grad = torch.zeros_like(weight, dtype=torch.float32)
-        for rows, log_probs in head.chunks(hidden, weight):
+        weight_grad: Tensor | None = None
+        for rows in _chunks(hidden, weight):
+            log_probs = ctx.kept.pop() if ctx.kept else head.log_probs(hidden, weight, rows)
             to_target = log_prob_grad[rows, None] / head.temperature
             to_all = to_target
             if entropy_grad is not None:
@@ -127,8 +135,13 @@ class _ChunkedLogProbs(torch.autograd.Function):
             grad.scatter_add_(1, head.columns[rows], to_target * head.holds_target[rows])
             grad = grad.to(hidden.dtype)
             hidden_grad[rows] = grad @ weight
-            if grad.dtype == weight_grad.dtype:
+            if weight_grad is None:
+                weight_grad = (grad.T @ hidden[rows]).float()
+            elif grad.dtype == weight_grad.dtype:
                 weight_grad.addmm_(grad.T, hidden[rows])
             else:
                 weight_grad += grad.T @ hidden[rows]
+            del log_probs, grad
+        if weight_grad is None:
+            weight_grad = torch.zeros_like(weight)
         return hidden_grad, weight_grad.to(weight.dtype), None

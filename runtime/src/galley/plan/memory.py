@@ -9,7 +9,7 @@ from galley.recipe.algorithms import Offline, PolicyGradient, Ppo
 
 FLOAT32 = 4
 # Each chunk of logits adds to the whole head's gradient, so a device needs hundreds of rows in one.
-HOST_LOGIT_CHUNK, DEVICE_LOGIT_CHUNK, LOGIT_COPIES = 2**24, 2**27, 2
+HOST_LOGIT_CHUNK, DEVICE_LOGIT_CHUNK, LOGIT_COPIES = 2**25, 2**27, 2
 SYNC_BUCKET_BYTES = 2**29
 Parts = dict[str, float]
 

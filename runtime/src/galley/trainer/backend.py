@@ -88,7 +88,8 @@ class Backend(ABC):
         """In the background, it returns once training can no longer change what is written."""
         shards, updates = self.state(copy=background)
         ranks = dist.get_world_size() if self.worker.distributed else 1
-        self._writing = writing = Future()
+        writing: Future[WrittenFile] = Future()
+        self._writing = writing
 
         def write() -> None:
             try:

@@ -1,5 +1,6 @@
 """Draws one token from each row of logits."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 from galley.errors import RunError
 from galley.packing.log_probs import Cutoff
 from galley.rollout.sampler import Sampling
+
+BLOCK_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -24,20 +27,34 @@ def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Draw:
         excluded = logits < _smallest_kept(logits, sampling)
         logits = logits.masked_fill(excluded, -torch.inf)
         support = (~excluded).sum(1)
-    log_probs = logits.log_softmax(1)
+    largest = logits.amax(1, keepdim=True)
+    weights = (logits - largest).exp_()
+    # First a block and then a token in it, since a running sum is far slower than a plain one.
+    blocks = weights.unflatten(1, (-1, math.gcd(logits.shape[1], BLOCK_TOKENS)))
+    sums = blocks.sum(2)
     if sampling.temperature == 0:
-        tokens = log_probs.argmax(1, keepdim=True)
+        tokens = logits.argmax(1, keepdim=True)
     else:
-        cumulative = log_probs.exp().cumsum_(1)
-        tokens = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
-        tokens.clamp_(max=logits.shape[1] - 1)
-        # Rounding in a parallel sum can, very rarely, land on an excluded token.
-        if (impossible := log_probs.gather(1, tokens).isinf()).any():
-            tokens = torch.where(impossible, log_probs.argmax(1, keepdim=True), tokens)
-    chosen = log_probs.gather(1, tokens)[:, 0]
+        block, rest = _invert(sums, uniforms[:, None])
+        within = blocks.take_along_dim(block[..., None], 1)[:, 0]
+        tokens = block * blocks.shape[2] + _invert(within, rest)[0]
+        # Rounding can, very rarely, land on an excluded token.
+        if (impossible := weights.gather(1, tokens) == 0).any():
+            tokens = torch.where(impossible, logits.argmax(1, keepdim=True), tokens)
+    chosen = (logits.gather(1, tokens) - largest)[:, 0] - sums.sum(1).log()
     if not chosen.isfinite().all():
         raise RunError("The model's logits are not finite. A lower optimizer.lr may help.")
     return Draw(tokens[:, 0].tolist(), chosen.tolist(), support.tolist())
+
+
+def _invert(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """The column on which each uniform number falls, and how far into it."""
+    ends = weights.contiguous().cumsum(1)
+    points = uniforms * ends[:, -1:]
+    columns = torch.searchsorted(ends, points, right=True).clamp_(max=weights.shape[1] - 1)
+    return columns, (1 - (ends.gather(1, columns) - points) / weights.gather(1, columns)).clamp_(
+        min=0
+    )
 
 
 def _smallest_kept(logits: Tensor, sampling: Sampling) -> Tensor:

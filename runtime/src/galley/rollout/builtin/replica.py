@@ -2,6 +2,7 @@
 
 from galley.cluster.worker import Worker
 from galley.model.causal import CausalModel
+from galley.model.joined import join_projections
 from galley.trainer.backend import Backend
 from galley.trainer.parking import Parking
 
@@ -15,6 +16,7 @@ class Replica:
         self.model = CausalModel(self._trainer.spec.source, worker.platform, self._trainer.dtype)
         self.model.cast_parameters(self._trainer.dtype)
         self.model.materialize(worker.device)
+        join_projections(self.model, worker.platform)
         self.sleep()
 
     def sleep(self) -> None:

@@ -9,6 +9,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from galley.cluster.worker import Worker
 from galley.model.causal import CausalModel
+from galley.model.joined import join_projections
 from galley.packing.collectives import summed
 from galley.plan.parameter_groups import treatments
 from galley.trainer.backend import Backend, Part, Stream, TrainerSpec
@@ -38,6 +39,9 @@ class FsdpBackend(Backend):
                 self.model.cast_parameters(self.dtype)
             shard_model(self.model, worker.device, self.dtype, settings.offload_params)
         self.model.materialize(worker.device, parameters_on_host=settings.offload_params)
+        self._has_own_masters = not self._world and self.dtype != torch.float32
+        if not (self._world or self._has_own_masters):
+            join_projections(self.model, worker.platform)
         self._parameters = dict(self.model.named_parameters())
         self._masters = {name: local(parameter) for name, parameter in self._parameters.items()}
         for name, master in self._masters.items():
@@ -45,9 +49,10 @@ class FsdpBackend(Backend):
                 master.copy_(
                     source.read(name, own_rows(self._rows[name], worker.rank, self._ranks))
                 )
-        self._has_own_masters = not self._world and self.dtype != torch.float32
         if self._has_own_masters:
-            self._masters = lower_precision(self.model, self.dtype, spec.optimizer is not None)
+            self._masters = lower_precision(
+                self.model, worker.platform, self.dtype, spec.optimizer is not None
+            )
         self._optimizer = (
             None
             if spec.optimizer is None

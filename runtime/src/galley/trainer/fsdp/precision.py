@@ -6,15 +6,20 @@ import torch
 from torch import Tensor, nn
 
 from galley.model.causal import CausalModel
+from galley.model.joined import join_projections
+from galley.platform import Platform
 
 
-def lower_precision(model: CausalModel, dtype: torch.dtype, trainable: bool) -> dict[str, Tensor]:
+def lower_precision(
+    model: CausalModel, platform: Platform, dtype: torch.dtype, trainable: bool
+) -> dict[str, Tensor]:
     """Casts the float32 parameters, and returns the masters that collect their gradients."""
     if not trainable:
         model.cast_parameters(dtype)
         return {name: parameter.detach() for name, parameter in model.named_parameters()}
     masters = {name: parameter.detach() for name, parameter in model.named_parameters()}
     model.cast_parameters(dtype)
+    join_projections(model, platform)
     for name, parameter in model.named_parameters():
         parameter.register_post_accumulate_grad_hook(partial(_move_gradient, masters[name]))
     return masters

@@ -6,6 +6,7 @@ import pickle
 import platform
 import resource
 import sys
+from collections.abc import Mapping
 from datetime import timedelta
 from functools import cache
 from importlib.util import find_spec
@@ -19,12 +20,14 @@ from torch import Tensor
 from torch._C._distributed_c10d import Store
 
 from galley.platform.base import Network, Platform
-from galley.platform.cpu_megatron import redirect_megatron_to_cpu
+from galley.platform.cpu.kernels import KERNELS
+from galley.platform.cpu.megatron import redirect_megatron_to_cpu
+from galley.platform.cpu.products import fast_linear
+from galley.platform.kernel import Kernel
 from galley.recipe.schema import Trainer
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 MMAP_THRESHOLD_BYTES, TRIM_THRESHOLD_BYTES = 2**30, 2**31 - 1
-FEW_ROWS = 128
 
 
 @cache
@@ -99,11 +102,10 @@ class CpuPlatform(Platform):
         return torch.device("cpu")
 
     def linear(self, rows: Tensor, weight: Tensor) -> Tensor:
-        if rows.requires_grad or rows.numel() > FEW_ROWS * weight.shape[1]:
-            return super().linear(rows, weight)
-        # With few rows, as in decoding, MKL is up to twice as fast with the weight on the left.
-        product = weight @ rows.reshape(-1, weight.shape[1]).T
-        return product.T.contiguous().view(*rows.shape[:-1], len(weight))
+        return fast_linear(rows, weight)
+
+    def fused_kernels(self, dtype: torch.dtype) -> Mapping[str, Kernel]:
+        return KERNELS if dtype == torch.float32 else {}
 
     def release_memory(self) -> None:
         if libc := _glibc():

@@ -1,0 +1,44 @@
+"""Projections of one input, as one product when there is no gradient to keep.
+
+Their weights lie side by side in one buffer, so that nothing is copied and nothing goes stale.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from galley.platform import Platform
+
+# In the order of their calls.
+SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+
+
+def join_projections(model: nn.Module, platform: Platform) -> None:
+    """For a whole model, once its parameters have their final dtype and place."""
+    for module in model.modules():
+        for names in SIBLINGS:
+            layers = [getattr(module, name, None) for name in names]
+            plain = [each for each in layers if isinstance(each, nn.Linear) and each.bias is None]
+            if len(plain) == len(names):
+                _Joined(plain, platform)
+
+
+class _Joined:
+    def __init__(self, layers: list[nn.Linear], platform: Platform) -> None:
+        self._layers, self._platform = layers, platform
+        self._sizes = [layer.out_features for layer in layers]
+        self._weight = torch.cat([layer.weight.detach() for layer in layers])
+        self._waiting: dict[int, tuple[Tensor, Tensor]] = {}
+        for number, part in enumerate(self._weight.split(self._sizes)):
+            layers[number].weight.data = part
+            layers[number].forward = partial(self._project, number)  # type: ignore[method-assign]
+
+    def _project(self, number: int, rows: Tensor) -> Tensor:
+        if number == 0 and torch.is_inference_mode_enabled():
+            outputs = self._platform.linear(rows, self._weight).split_with_sizes(self._sizes, -1)
+            self._waiting = {n: (rows, output) for n, output in enumerate(outputs)}
+        source, output = self._waiting.pop(number, (None, rows))
+        return (
+            output if source is rows else self._platform.linear(rows, self._layers[number].weight)
+        )
