@@ -17,6 +17,7 @@ from galley.algorithms.base import Answer, Job
 from galley.algorithms.grpo import Grpo
 from galley.algorithms.rollouts import Episode, Rollout
 from galley.cluster.group import Fleet, WorkerGroup
+from galley.cluster.wire import encode
 from galley.cluster.worker import Task
 from galley.plan.placement import Slot
 from galley.platform.cpu import CpuPlatform
@@ -36,9 +37,9 @@ class IdleFleet(Fleet):
 
     def run(self, phase: str, tasks: Mapping[Slot, Task]) -> Iterator[tuple[Slot, Any]]:
         for slot, task in tasks.items():
-            message = pickle.dumps(task)
+            message = encode(task)
             started = time.perf_counter()
-            replies = [pickle.dumps(item) for item in self._answer(phase, slot, message)]
+            replies = [encode(item) for item in self._answer(phase, slot, message)]
             self.seconds += time.perf_counter() - started
             yield from ((slot, pickle.loads(reply)) for reply in replies)
 

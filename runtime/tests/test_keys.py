@@ -112,6 +112,7 @@ ELSEWHERE = (
     "reward.timeout_seconds",
     "reward.workers",
     "reward.require_stop",
+    "run.profile",
     "rollout.engine",
     "rollout.cache_gib",
     "rollout.tp",

@@ -168,8 +168,9 @@ def test_the_variants_in_the_docs_are_valid_recipes(tmp_path):
 def test_help_and_the_list_load_neither_the_schema_nor_yaml(command):
     program = (
         "import sys, galley.cli\n"
+        "slow = {'galley.recipe.schema', 'ruamel.yaml', 'numpy'}\n"
         "try: galley.cli.main()\n"
-        "finally: print({'pydantic', 'ruamel.yaml', 'numpy'} & set(sys.modules), file=sys.stderr)"
+        "finally: print(slow & set(sys.modules), file=sys.stderr)"
     )
     run = subprocess.run([sys.executable, "-c", program, *command], capture_output=True, text=True)
     assert (run.returncode, run.stderr) == (0, "set()\n")

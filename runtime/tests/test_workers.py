@@ -1,9 +1,12 @@
+import pickle
 import subprocess
 import sys
 
 import psutil
 import pytest
+import torch
 
+from galley.cluster.wire import encode
 from galley.errors import RunError
 from support import faults
 from support.models import start_trainer
@@ -56,3 +59,15 @@ def test_ranks_do_not_rerun_a_users_script_and_end_with_it(tmp_path):
     assert len(children) >= 2
     _, alive = psutil.wait_procs(children, timeout=60)
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
+
+
+def test_tensors_cross_the_wire_whole_and_a_view_goes_without_its_storage():
+    large = torch.arange(1e5)
+    sent = [large[5:9], large.view(-1, 4)[:3].T, large[7], large[:0], large[:3] > 1]
+    message = encode(sent)
+    assert len(message) < 2000
+    torch.testing.assert_close(pickle.loads(message), sent, rtol=0, atol=0)
+    others = [torch.ones(2, dtype=torch.bfloat16), torch.ones(2, requires_grad=True)]
+    received = pickle.loads(encode(others))
+    torch.testing.assert_close(received, others, rtol=0, atol=0)
+    assert received[1].requires_grad

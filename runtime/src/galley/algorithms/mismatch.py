@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,15 +15,18 @@ logger = logging.getLogger(__name__)
 
 # On the mean of exp|error|. Rounding alone stays well below these.
 ALARM_LEVELS = {torch.float32: 1.001, torch.bfloat16: 1.05}
+CHUNK_TOKENS = 2**16  # stays in the processor's cache
 
 
 def sampler_mismatch(
     trajectories: Sequence[Trajectory], trainer_log_probs: Sequence[Tensor], dtype: torch.dtype
 ) -> Metrics:
     """`trainer_log_probs` are from before the step's first update."""
-    sampled = torch.cat([torch.from_numpy(t.log_probs[t.loss_mask]) for t in trajectories])
-    error = torch.cat(list(trainer_log_probs)).double() - sampled
-    multiplicative = error.abs().exp().mean().item()
+    sampled = np.concatenate([t.log_probs[t.loss_mask] for t in trajectories])
+    gaps = torch.cat(list(trainer_log_probs)) - torch.from_numpy(sampled)
+    errors = (chunk.double() for chunk in gaps.split(CHUNK_TOKENS))
+    sums = torch.stack([torch.stack([k3(e).sum(), e.abs().exp().sum()]) for e in errors]).sum(0)
+    divergence, multiplicative = (sums / len(gaps)).tolist()
     alarm = not multiplicative <= ALARM_LEVELS[dtype]
     if alarm:
         logger.warning(
@@ -32,8 +36,8 @@ def sampler_mismatch(
             ALARM_LEVELS[dtype],
         )
     return {
-        "train/gen_kl_error": k3(error).mean().item(),
+        "train/gen_kl_error": divergence,
         "train/token_mult_prob_error": multiplicative,
-        "train/max_logprob_error": error.abs().max().item(),
+        "train/max_logprob_error": gaps.abs_().max().item(),
         "train/mismatch_alarm": int(alarm),
     }

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from statistics import fmean
 from typing import Self
 
@@ -37,7 +38,7 @@ class Rollout:
     seconds: float = 0.0
     sync_seconds: float = 0.0
 
-    @property
+    @cached_property
     def trajectories(self) -> list[Trajectory]:
         return [episode.trajectory for episode in self.episodes]
 

@@ -10,6 +10,7 @@ from typing import Any
 from galley.cluster.group import Fleet
 from galley.cluster.host import Event
 from galley.cluster.serve import Kind, Launch
+from galley.cluster.wire import encode
 from galley.cluster.worker import Task
 from galley.errors import InputError, RunError, WorkerLost
 from galley.exhaustion import exhaustion
@@ -41,7 +42,7 @@ class HostedFleet(Fleet):
             raise RunError(f"The workers ended in mid-task, before {phase}.")
         self._busy = set(tasks)
         try:
-            self._send({slot: pickle.dumps(task) for slot, task in tasks.items()})
+            self._send({slot: encode(task) for slot, task in tasks.items()})
             while self._busy:
                 if not (events := self._wait(self.timeout_seconds)):
                     raise WorkerLost(

@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection
 import torch
 import torch.distributed as dist
 
+from galley.cluster.wire import encode
 from galley.cluster.worker import Rendezvous, Worker
 from galley.errors import InputError
 from galley.plan.placement import Slot
@@ -76,8 +77,7 @@ def serve(
 def _perform(task: bytes, worker: Worker, connection: Connection) -> None:
     """A function of its own, so that the last result does not stay in memory."""
     for item in pickle.loads(task)(worker):
-        # Plain pickle: multiprocessing's would keep a file descriptor open for each tensor.
-        connection.send_bytes(bytes([Kind.ITEM]) + pickle.dumps(item))
+        connection.send_bytes(bytes([Kind.ITEM]) + encode(item))
 
 
 def _join(launch: Launch, slot: Slot, rendezvous: Rendezvous) -> Worker:

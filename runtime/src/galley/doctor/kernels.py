@@ -34,8 +34,6 @@ class Case:
 
 def examine_kernels(platform: Platform, lengths: Sequence[int] = LENGTHS) -> Iterator[Finding]:
     device = platform.claim_device(0, 1)
-    if not any(platform.fused_kernels(dtype) for dtype in LIMITS):
-        yield Finding("ok", "kernels", "portable; there is no fused one to compare")
     for dtype, limit in LIMITS.items():
         for operation, kernel in platform.fused_kernels(dtype).items():
             subject = f"{operation}, {str(dtype).removeprefix('torch.')}"

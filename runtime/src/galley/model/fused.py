@@ -47,6 +47,9 @@ def _rotate_with(platform: Platform, module: nn.Module) -> None:
         return
 
     def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+        if torch.is_inference_mode_enabled():  # decoding pays for each call, and not for a copy
+            both = platform.rotary(torch.cat([query, key], 1)[0].transpose(0, 1), cos[0], sin[0])
+            return both.transpose(0, 1)[None].split_with_sizes([query.shape[1], key.shape[1]], 1)
         by_token = (heads[0].transpose(0, 1) for heads in (query, key))
         return tuple(platform.rotary(x, cos[0], sin[0]).transpose(0, 1)[None] for x in by_token)
 

@@ -18,10 +18,10 @@ def join_projections(model: nn.Module, platform: Platform) -> None:
     """For a whole model, once its parameters have their final dtype and place."""
     for module in model.modules():
         for names in SIBLINGS:
-            layers = [getattr(module, name, None) for name in names]
-            plain = [each for each in layers if isinstance(each, nn.Linear) and each.bias is None]
-            if len(plain) == len(names):
-                _Joined(plain, platform)
+            found = (getattr(module, name, None) for name in names)
+            layers = [layer for layer in found if isinstance(layer, nn.Linear)]
+            if len(layers) == len(names) and all(layer.bias is None for layer in layers):
+                _Joined(layers, platform)
 
 
 class _Joined:

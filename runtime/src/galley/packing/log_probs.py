@@ -93,9 +93,7 @@ def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
 
 
 class _ChunkedLogProbs(torch.autograd.Function):
-    """The backward pass begins with the chunk that the forward one ended on, and redoes the
-    rest.
-    """
+    """The forward pass keeps the chunk that it ends on. The backward one redoes the rest."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, head: _Head) -> tuple[Tensor, Tensor]:

@@ -9,9 +9,9 @@ from galley.family import Config, ModelFamily, expert_count
 from galley.family.tensors import HEAD, head_dim
 
 # Values that a layer keeps for its backward pass, for each output of its projections. They are
-# fitted to the portable kernels, which keep more than fused ones.
-KEPT_IN_ATTENTION, KEPT_IN_RECURRENCE, KEPT_IN_FFN = 3.5, 11.0, 2.0
-KEPT_HIDDEN_STATES = 6
+# fitted to the CPU's kernels.
+KEPT_IN_ATTENTION, KEPT_IN_RECURRENCE, KEPT_IN_FFN, KEPT_IN_EXPERTS = 2.5, 11.0, 1.5, 2.5
+KEPT_HIDDEN_STATES = 4
 KEPT_A_RECURRENT_HEAD = 400  # the delta rule's matrices of chunk by chunk
 LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
 
@@ -47,7 +47,7 @@ class Dimensions:
                 continue
             if expert_count(config) and "experts" in name:
                 experts += math.prod(shape)
-                activations += KEPT_IN_FFN * config["num_experts_per_tok"] * shape[1]
+                activations += KEPT_IN_EXPERTS * config["num_experts_per_tok"] * shape[1]
                 continue
             dense += math.prod(shape)
             activations += KEPT_A_RECURRENT_HEAD * shape[0] * name.endswith("A_log")

@@ -5,13 +5,13 @@ from functools import cache
 
 import torch
 
-LONG_ENOUGH_SECONDS, LARGEST_SIZE, REPEATS = 0.005, 8192, 4
+LONG_ENOUGH_SECONDS, LARGEST_SIZE, REPEATS = 0.004, 12288, 16
 
 
 @cache
 def measured_flops(dtype: torch.dtype, device: torch.device) -> float:
     """Of its fastest square matrix product."""
-    size, best = 128, 0.0
+    size, best = 192, 0.0
     while True:
         matrix = torch.ones(size, size, dtype=dtype, device=device)
         seconds = min(_product_seconds(matrix) for _ in range(REPEATS))

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, groupby
 
 import torch
 from torch import Tensor
@@ -137,6 +137,17 @@ class Segments:
                 Block(self._rectangle(own), self._rectangle(parents) if parents else None)
             )
         return blocks
+
+    @cached_property
+    def families(self) -> list[tuple[slice, slice]]:
+        """The tokens of a parent and of its children, for each run of neighbouring children."""
+        starts, families = list(accumulate(self.lengths, initial=0)), []
+        for parent, run in groupby(range(len(self.lengths)), key=self.parents.__getitem__):
+            if parent is not None:
+                children = list(run)
+                own = slice(starts[parent], starts[parent + 1])
+                families.append((own, slice(starts[children[0]], starts[children[-1] + 1])))
+        return families
 
     def join(self, rectangles: list[Tensor]) -> Tensor:
         """The packed row, from one [segments, longest, ...] result for each block."""

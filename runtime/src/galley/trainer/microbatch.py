@@ -37,10 +37,7 @@ class Microbatch:
         """The loss to differentiate, and what the driver hears of this micro-batch."""
         sums = self.loss(scores) if self.loss and self.samples else {}
         reported = {name: value.item() for name, value in sums.items()}
-        # Copies, since pickling a view would send all of its storage.
-        outputs = (
-            part.clone() for part in scores.outputs.detach().cpu().split(list(scores.counts))
-        )
+        outputs = scores.outputs.detach().cpu().split(list(scores.counts))
         by_sample = dict(zip(self.samples, outputs, strict=False))
         result = MicrobatchResult(by_sample, scores.entropy.sum().item(), reported)
         return sums["loss"] if sums else scores.outputs.sum(), result

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from galley.platform.cpu.attention import split_attention
 from galley.platform.cpu.products import fast_linear
 from galley.platform.experts import sequential_linear
 from galley.platform.kernel import Kernel
@@ -14,9 +15,9 @@ from galley.platform.kernel import Kernel
 
 def _normed(hidden: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     hidden = hidden.contiguous()
-    scale = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True)
-    scale.mul_(scale / hidden.shape[-1]).add_(eps).rsqrt_()
-    return (hidden * scale).mul_(weight), scale
+    squares = hidden * hidden  # vector_norm would save a pass, with ten times the rounding error
+    scale = squares.sum(-1, keepdim=True).div_(hidden.shape[-1]).add_(eps).rsqrt_()
+    return torch.mul(hidden, scale, out=squares).mul_(weight), scale
 
 
 class _Norm(torch.autograd.Function):
@@ -96,6 +97,7 @@ def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
 
 
 KERNELS = {
+    "attention": Kernel("torch's, on segments and on their parents", split_attention),
     "experts": Kernel("one product an expert", partial(sequential_linear, linear=fast_linear)),
     "norm": Kernel("in place", rms_norm),
     "rotary": Kernel("in place", rotary),

@@ -18,7 +18,9 @@ def fast_linear(rows: Tensor, weight: Tensor) -> Tensor:
     """
     outputs, inputs = weight.shape
     count = rows.numel() // inputs
-    if torch.is_grad_enabled() or not 1 < count <= FEW_ROWS or weight.dtype != torch.float32:
+    # Only for the sampler: a reference must round as the policy does, or equal weights have a KL.
+    is_sampling = torch.is_inference_mode_enabled()
+    if not is_sampling or not 1 < count <= FEW_ROWS or weight.dtype != torch.float32:
         return linear(rows, weight)
     flat = rows.reshape(count, inputs)
     missing = -count % VECTOR_ROWS if count > VECTOR_ROWS // 2 else 0

@@ -31,7 +31,7 @@ def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Draw:
     weights = (logits - largest).exp_()
     # First a block and then a token in it, since a running sum is far slower than a plain one.
     blocks = weights.unflatten(1, (-1, math.gcd(logits.shape[1], BLOCK_TOKENS)))
-    sums = blocks.sum(2)
+    sums = torch.sum(blocks, 2, out=torch.empty_like(blocks[..., 0]))  # in the logits' own layout
     if sampling.temperature == 0:
         tokens = logits.argmax(1, keepdim=True)
     else:
