@@ -9,7 +9,7 @@ from galley.platform.cpu.products import ONEDNN_OUTPUTS, fast_linear
 
 def test_values_and_gradients_agree_with_the_portable_kernels():
     findings = list(examine_kernels(CpuPlatform(), lengths=(72, 513)))
-    assert [finding.status for finding in findings] == ["ok"] * len(KERNELS), findings
+    assert [finding.verdict for finding in findings] == ["ok"] * len(KERNELS), findings
 
 
 @pytest.mark.parametrize("outputs", [40, ONEDNN_OUTPUTS + 3])
