@@ -31,7 +31,8 @@ def compare_with_trl(
         flops = peak_flops()
         floor = step_flops(model, questions, steps, ours.sampled) / flops
     print(
-        f"  Galley is {theirs.seconds / ours.seconds:.2f}x as fast as TRL, in "
+        f"  Galley is {theirs.seconds / ours.seconds:.2f}x as fast as TRL, on "
+        f"{ours.sampled / theirs.sampled:.0%} of its sampled tokens and in "
         f"{ours.peak_gib / theirs.peak_gib:.0%} of its memory. At {flops / 1e9:.0f} GFLOP/s the "
         f"matmul floor is {floor:.1f} s, or {floor / ours.seconds:.0%} of Galley's step."
     )

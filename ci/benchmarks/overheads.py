@@ -1,4 +1,4 @@
-"""What surrounds a step: start-up, the backends' machinery, weight syncs and saves."""
+"""What surrounds a step: start-up, the backends' machinery and weight syncs."""
 
 import io
 import subprocess

@@ -1,8 +1,6 @@
 """What both trainers are asked to do, and how each reports back."""
 
 import json
-import resource
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -74,7 +72,7 @@ def chats(questions: list[str]) -> list[list[dict[str, str]]]:
 
 
 def write_result(path: Path, step_seconds: list[float], sampled: float) -> None:
-    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit
-    result = {"step_seconds": step_seconds, "peak_gib": peak / 2**30, "sampled": sampled}
+    # Not getrusage, whose peak may be the parent's.
+    peak_kib = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    result = {"step_seconds": step_seconds, "peak_gib": peak_kib / 2**20, "sampled": sampled}
     path.write_text(json.dumps(result))

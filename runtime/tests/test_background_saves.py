@@ -1,7 +1,9 @@
 """Checkpoints that are written while training goes on."""
 
+import operator
 import signal
 import threading
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from safetensors.torch import load_file
 
 from galley import RunError
 from galley.algorithms.grpo import Grpo
+from galley.run import loop
 from galley.run.checkpoints import saved_checkpoints
 from galley.trainer import backend
 from support.runs import train
@@ -67,6 +70,25 @@ def test_an_error_in_the_next_step_does_not_cost_the_checkpoint(after_step, tmp_
     with pytest.raises(ZeroDivisionError):
         train(tmp_path, *BACKGROUND)
     assert [path.name for path in tmp_path.glob("checkpoints/*")] == ["step-000001"]
+
+
+def test_a_written_checkpoint_outlasts_its_ranks(tmp_path, monkeypatch):
+    train_step = loop._train
+
+    def fail_second(job, algorithm, step, *rest):
+        if step == 2:
+            job.trained["policy"].finish_writing()
+            job.workers.call("failing", partial(operator.truediv, 1))
+        return train_step(job, algorithm, step, *rest)
+
+    monkeypatch.setattr(loop, "_train", fail_second)
+    with pytest.raises(RunError, match="failing"):
+        train(tmp_path, *BACKGROUND, "cluster.devices_per_node=2")
+    assert sorted(path.name for path in tmp_path.glob("checkpoints/step-000001/**/*.*")) == [
+        "rank-00000.safetensors",
+        "rank-00001.safetensors",
+        "state.json",
+    ]
 
 
 def test_a_stop_waits_for_the_write(tmp_path, monkeypatch):

@@ -1,10 +1,16 @@
 import pytest
 import torch
+from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
+from galley import load_recipe
 from galley.doctor.kernels import examine_kernels
+from galley.model.causal import CausalModel
+from galley.platform.attention import blocked_attention
 from galley.platform.cpu import CpuPlatform
 from galley.platform.cpu.kernels import KERNELS
 from galley.platform.cpu.products import ONEDNN_OUTPUTS, fast_linear
+from galley.platform.segments import Segments
+from galley.run.job import open_source
 
 
 def test_values_and_gradients_agree_with_the_portable_kernels():
@@ -29,3 +35,37 @@ def test_a_scoring_pass_rounds_as_a_training_one_does():
     with torch.no_grad():
         scored = fast_linear(rows, weight)
     assert torch.equal(scored, fast_linear(rows, weight))
+
+
+def test_attention_takes_values_of_another_width():
+    inputs = (*torch.randn(2, 9, 2, 8), torch.randn(9, 2, 4), Segments((5, 4), (None, 0)), 0.3)
+    torch.testing.assert_close(KERNELS["attention"].function(*inputs), blocked_attention(*inputs))
+
+
+@pytest.mark.parametrize("change", [None, "norm", "feed-forward", "rotary"])
+def test_only_modules_that_compute_the_same_are_replaced(change, tmp_path, monkeypatch):
+    others = {
+        "norm": (qwen3.Qwen3RMSNorm, "forward", lambda self, hidden: hidden * self.weight),
+        "feed-forward": (
+            qwen3.Qwen3MLP,
+            "forward",
+            lambda self, x: self.down_proj(self.up_proj(x)),
+        ),
+        "rotary": (qwen3, "rotate_half", lambda x: x.flip(-1)),
+    }
+    source = open_source(load_recipe("qwen3/tiny"), tmp_path / "model")
+    if change:
+        monkeypatch.setattr(*others[change])
+    layer = CausalModel(source, CpuPlatform(), torch.float32).model.layers[0]
+    modules = {"norm": layer.input_layernorm, "feed-forward": layer.mlp, "rotary": layer.self_attn}
+    assert {name for name, module in modules.items() if "forward" not in vars(module)} == {
+        change
+    } - {None}
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_8"])
+def test_the_shipped_families_pass_the_probes(family, tmp_path):
+    source = open_source(load_recipe(f"{family}/tiny"), tmp_path / "model")
+    model = CausalModel(source, CpuPlatform(), torch.float32)
+    names = [type(m).__name__ for m in model.modules() if "forward" not in vars(m)]
+    assert not [name for name in names if name.endswith(("RMSNorm", "MLP", "Attention"))]

@@ -29,12 +29,20 @@ def test_microbatches_hold_each_sample_once_within_the_budget(budget):
         assert len(batch.tokens) <= budget or len(batch.segments.lengths) <= 2
 
 
-def test_a_group_is_split_only_when_it_does_not_fit_or_leaves_a_rank_idle():
+def test_a_group_is_split_only_when_it_does_not_fit_or_is_several_ranks_work():
     samples = make_samples([40], [31, 31, 31, 31])
     assert plan_microbatches(samples, 160, packing=True) == [[[0, 1, 2, 3]]]
     assert plan_microbatches(samples, 100, packing=True) == [[[0, 2], [1, 3]]]
     assert plan_microbatches(samples, 130, packing=True) == [[[0, 2], [1, 3]]], "evenly"
     assert plan_microbatches(samples, 160, packing=True, ranks=2) == [[[0, 2]], [[1, 3]]]
+    two_groups = make_samples([40, 40], [31, 31, 31, 31])
+    plan = plan_microbatches(two_groups, 999, packing=True, ranks=3)
+    assert [len(samples) for (samples,) in plan] == [4, 4, 0], "halves would be slower"
+
+
+def test_evening_adds_no_padding():
+    samples = make_samples([1000, 1000, 100, 100], [1])
+    assert plan_microbatches(samples, 2000, packing=False) == [[[0, 1], [2, 3]]]
 
 
 @pytest.mark.parametrize("packing", [False, True])

@@ -84,9 +84,15 @@ def test_train_only_warns_of_memory_and_platform(tmp_path, monkeypatch, capsys):
         pytest.param("qwen3_8", "10M", 2048, marks=pytest.mark.full),
     ],
 )
-def test_the_estimate_is_within_15_percent_of_the_tensor_peak(family, size, tokens, tmp_path):
+@pytest.mark.parametrize("portable", [False, True])
+def test_the_estimate_is_within_15_percent_of_the_tensor_peak(
+    family, size, tokens, portable, tmp_path, monkeypatch
+):
+    if portable:
+        monkeypatch.setattr(PLATFORMS["cpu"], "fused_kernels", lambda *_: {})
     keys = [f"model.trim.params={size}", f"trainer.tokens_per_microbatch={tokens}"]
     keys += ["data.max_prompt_tokens=64", "algorithm.max_response_tokens=192"]
+    keys += ["trainer.dtype=float32"]
     recipe = galley.load_recipe(f"{family}/tiny-sft", keys)
     random = np.random.default_rng(0)
     samples = [
@@ -101,7 +107,7 @@ def test_the_estimate_is_within_15_percent_of_the_tensor_peak(family, size, toke
         trainer = job.start_trainer(POLICY)
         trainer.accumulate(samples, LikelihoodLoss([None] * len(samples), 1000))
         trainer.step(1e-3)
-    phases = fit_of(recipe, Device("host", 2**40, is_host=True)).phases
+    phases = fit_of(recipe, Device("any", 2**40, is_host=not portable)).phases
     estimate = max(sum(parts.values()) for parts in phases.values())
     print(f"estimate {estimate / 2**20:.0f} MiB, measured {memory.peak / 2**20:.0f} MiB")
     assert estimate == pytest.approx(memory.peak, rel=0.15)

@@ -43,3 +43,9 @@ def test_the_scripts_pass_shellcheck():
     scripts = [path for path in files if path.read_bytes().startswith(b"#!/usr/bin/env bash")]
     assert len(scripts) >= 5
     subprocess.run([Path(sys.executable).with_name("shellcheck"), *scripts], check=True)
+
+
+def test_one_import_reaches_the_public_submodules():
+    program = "import galley; print(galley.family.ModelFamily, galley.rewards.math_answer)"
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "math_answer" in run.stdout, run.stderr

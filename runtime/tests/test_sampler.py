@@ -7,6 +7,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from galley import InputError
 from galley.rollout.builtin import engine
+from galley.rollout.builtin.draw import draw
 from galley.rollout.builtin.sampler import BuiltinSampler
 from galley.rollout.sampler import Request, Sampling
 from galley.verify.reference import make_samples, plain_model
@@ -165,3 +166,13 @@ def test_replicas_draw_what_one_device_draws_and_follow_the_trainer(checkpoint, 
     sampler.wake_weights()
     sampler.load_weights(1)
     assert error_now() < 2e-5
+
+
+def test_the_tokens_of_a_very_unlikely_block_are_drawn_alike():
+    logits = torch.zeros(3, 128)
+    logits[1] = -15  # this block is a few of float32's steps wide
+    uniforms = np.random.default_rng(0).uniform(0.5 - 1e-7, 0.5 + 1e-7, 4000)
+    tokens = draw(logits.flatten().expand(4000, -1), uniforms.tolist(), Sampling(1, STOPS)).tokens
+    counts = Counter(token for token in tokens if 128 <= token < 256)
+    assert len(counts) == 128
+    assert max(counts.values()) < 3 * counts.total() / 128

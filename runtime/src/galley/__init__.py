@@ -13,9 +13,12 @@ __all__ = ["InputError", "Recipe", "RunError", "load_recipe", "train"]
 
 # Imported on first use, since the schema takes longer to load than all of `galley --help`.
 _HOMES = {"Recipe": "galley.recipe", "load_recipe": "galley.recipe", "train": "galley.api"}
+_SUBMODULES = ("family", "layers", "rewards")
 
 
 def __getattr__(name: str) -> object:
+    if name in _SUBMODULES:
+        return import_module(f"galley.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'galley' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

@@ -35,6 +35,11 @@ def _linear(platform: Platform, module: nn.Linear, rows: Tensor) -> Tensor:
     return platform.linear(rows, module.weight)
 
 
+def _contiguous_linear(platform: Platform, module: nn.Linear, rows: Tensor) -> Tensor:
+    """A family's own layers may take any view of a projection."""
+    return _linear(platform, module, rows).contiguous()
+
+
 class MixerTap:
     """Holds the mixer of a layer's present call, for those of its parts that are not given it."""
 
@@ -79,9 +84,16 @@ class CausalModel(nn.Module):
         self.lm_head: Any = None if config.tie_word_embeddings else whole.lm_head
         if source.predicts_values:
             self.lm_head = nn.Linear(config.hidden_size, 1, bias=False, device="meta")
+        self.family_modules = {
+            part
+            for module in self.modules()
+            if type(module).__name__ in source.family.layers
+            for part in module.modules()
+        }
         for module in self.modules():
             if isinstance(module, nn.Linear) and module.bias is None:
-                module.forward = partial(_linear, platform, module)
+                project = _contiguous_linear if module in self.family_modules else _linear
+                module.forward = partial(project, platform, module)
         for index, layer in enumerate(self.model.layers):
             for module in layer.children():
                 if name := source.family.layers.get(type(module).__name__):

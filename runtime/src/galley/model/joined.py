@@ -1,4 +1,4 @@
-"""Projections of one input, as one product when there is no gradient to keep.
+"""Projections of one input, as one product while sampling.
 
 Their weights lie side by side in one buffer, so that nothing is copied and nothing goes stale.
 """
@@ -8,15 +8,18 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from galley.model.causal import CausalModel
 from galley.platform import Platform
 
 # In the order of their calls.
 SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
-def join_projections(model: nn.Module, platform: Platform) -> None:
+def join_projections(model: CausalModel, platform: Platform) -> None:
     """For a whole model, once its parameters have their final dtype and place."""
     for module in model.modules():
+        if module in model.family_modules:  # the parts of a joined product are not contiguous
+            continue
         for names in SIBLINGS:
             found = (getattr(module, name, None) for name in names)
             layers = [layer for layer in found if isinstance(layer, nn.Linear)]

@@ -50,9 +50,11 @@ def plan_microbatches(
         """A pipeline, like a collective, moves at the pace of its largest micro-batch."""
         bins = _spread(share, count)
         size = _tokens if packing else _padded_tokens
+        plans = [fullest + [[]] * (count - len(fullest))]
         if all(len(bin) < 2 or size(bin) <= budget for bin in bins):
-            return bins
-        return fullest + [[]] * (count - len(fullest))
+            plans.insert(0, bins)
+        # Even ones may need more padding than they save in waiting.
+        return min(plans, key=lambda p: sum(map(size, p)) + (least_count - 1) * max(map(size, p)))
 
     return [list(map(_samples, evened(*pair))) for pair in zip(shares, plan, strict=True)]
 
@@ -60,7 +62,7 @@ def plan_microbatches(
 def _group_parts(
     samples: Sequence[Sample], units: list[list[int]], budget: int, ranks: int
 ) -> list[Part]:
-    """A group stays whole if it fits and leaves no rank idle; else each part repeats the prompt."""
+    """A group is split to fit, or if it is several ranks' work. Each part repeats the prompt."""
     groups = [
         (len(prompt), [Part(unit, sum(samples[i].own_tokens for i in unit)) for unit in members])
         for prompt, members in groupby(units, key=lambda unit: samples[unit[0]].prompt)
@@ -68,7 +70,7 @@ def _group_parts(
     total = sum(prompt + _tokens(answers) for prompt, answers in groups)
     parts = []
     for prompt, answers in groups:
-        count = max(round(ranks * (prompt + _tokens(answers)) / total), 1)
+        count = max(ranks * (prompt + _tokens(answers)) // total, 1)
         count = max(count, len(_first_fit(answers, budget - prompt)))
         bins = _spread(answers, count)
         if not all(_fits(bin, budget - prompt) for bin in bins):
@@ -125,7 +127,7 @@ def _tokens(bin: Bin) -> int:
 
 
 def _padded_tokens(bin: Bin) -> int:
-    return len(bin) * len(bin[0].samples) * bin[0].tokens
+    return len(bin) * len(bin[0].samples) * bin[0].tokens if bin else 0
 
 
 def _samples(bin: Bin) -> list[int]:

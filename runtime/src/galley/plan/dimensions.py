@@ -12,6 +12,8 @@ from galley.family.tensors import HEAD, head_dim
 # fitted to the CPU's kernels.
 KEPT_IN_ATTENTION, KEPT_IN_RECURRENCE, KEPT_IN_FFN, KEPT_IN_EXPERTS = 2.5, 11.0, 1.5, 2.5
 KEPT_HIDDEN_STATES = 4
+# What the portable kernels keep besides. It is assumed wherever nothing was measured.
+SPARE_IN_ATTENTION, SPARE_IN_FFN, SPARE_HIDDEN_STATES = 1.0, 0.5, 2
 KEPT_A_RECURRENT_HEAD = 400  # the delta rule's matrices of chunk by chunk
 LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
 
@@ -28,7 +30,8 @@ class Dimensions:
     layer_dense: float
     layer_experts: float
     layer_activations: float
-    """Values a token."""
+    """Values a token, with the CPU's float32 kernels."""
+    layer_spare_activations: float
     active_weights: float
     """In all layers: those that multiply one token."""
     attention_layers: int
@@ -42,6 +45,7 @@ class Dimensions:
         layers, hidden = config["num_hidden_layers"], config["hidden_size"]
         dense = experts = 0
         activations, attending = float(KEPT_HIDDEN_STATES * hidden * layers), set()
+        spare = float(SPARE_HIDDEN_STATES * hidden * layers)
         for name, shape in shapes.items():
             if not (match := LAYER.fullmatch(name)):
                 continue
@@ -56,8 +60,12 @@ class Dimensions:
             if "self_attn" in name:
                 attending.add(match[1])
                 activations += KEPT_IN_ATTENTION * shape[0]
+                spare += SPARE_IN_ATTENTION * shape[0]
+            elif "mlp" in name:
+                activations += KEPT_IN_FFN * shape[0]
+                spare += SPARE_IN_FFN * shape[0]
             else:
-                activations += (KEPT_IN_FFN if "mlp" in name else KEPT_IN_RECURRENCE) * shape[0]
+                activations += KEPT_IN_RECURRENCE * shape[0]
         return cls(
             layers,
             hidden,
@@ -67,6 +75,7 @@ class Dimensions:
             dense / layers,
             experts / layers,
             activations / layers,
+            spare / layers,
             dense + (experts and experts * config["num_experts_per_tok"] / expert_count(config)),
             len(attending),
             config["num_attention_heads"],

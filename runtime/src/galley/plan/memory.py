@@ -119,7 +119,8 @@ def _passing(recipe: Recipe, model: Dimensions, width: int, ranks: int, is_host:
     )
     tokens = max(min(t.tokens_per_microbatch, share), unit) / t.cp
     in_flight = _stage_layers(recipe, model) * min(t.pp, max(share / (tokens * t.cp), 1))
-    layer = model.layer_activations / t.tp
+    spare = 0 if is_host and width == FLOAT32 else model.layer_spare_activations
+    layer = (model.layer_activations + spare) / t.tp
     boundary = model.hidden / (t.tp if t.sequence_parallel else 1)
     kept = in_flight * boundary + layer if t.recompute else in_flight * layer
     chunk = min(

@@ -69,7 +69,9 @@ def _attempt(
         if missed := [n for n in recipe.run.profile if not first_step <= n <= steps]:
             logger.warning("run.profile names steps that will not run now: %s.", missed)
         throughput = Throughput(job)
-        saver = Saver(folder.checkpoints, job.trained, recipe.checkpoint, stopping.note_save)
+        saver = Saver(
+            folder.checkpoints, job.trained, job.workers.size, recipe.checkpoint, stopping.note_save
+        )
         with saver:
             for step in range(first_step, steps + 1):
                 with stopping.timing_a_step():

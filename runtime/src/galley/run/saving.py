@@ -1,5 +1,6 @@
 """Takes a checkpoint from its first byte to its place in the run folder."""
 
+import logging
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
@@ -12,7 +13,9 @@ from galley.files import building
 from galley.recipe import schema
 from galley.run.checkpoints import Progress, best_checkpoint, remove_old, write_state
 from galley.trainer.driver import Trainer
-from galley.trainer.state_files import file_of
+from galley.trainer.state_files import file_of, take_receipt
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -31,12 +34,13 @@ class Saver:
         self,
         folder: Path,
         trainers: Mapping[str, Trainer],
+        ranks: int,
         settings: schema.Checkpoint,
         note_seconds: Callable[[float], None],
     ) -> None:
         """`note_seconds` hears how long a save could keep the run from ending."""
         self._folder, self._trainers, self._settings = folder, trainers, settings
-        self._note_seconds = note_seconds
+        self._ranks, self._note_seconds = ranks, note_seconds
         self._pending: _Pending | None = None
 
     def __enter__(self) -> Self:
@@ -50,9 +54,8 @@ class Saver:
     ) -> None:
         if error is None:
             self.finish()
-        elif isinstance(error, Exception):  # a later step's failure does not spoil this checkpoint
-            with suppress(Exception):
-                self.finish()
+        elif self._pending and isinstance(error, Exception):
+            self._salvage(self._pending)
         elif self._pending:
             self._pending.placing.__exit__(kind, error, at)
 
@@ -80,15 +83,29 @@ class Saver:
 
     def finish(self) -> None:
         pending, self._pending = self._pending, None
-        if pending is None:
-            return
+        if pending:
+            self._place(pending, self._wait)
+
+    def _wait(self) -> None:
+        for trainer in self._trainers.values():
+            trainer.finish_writing()
+
+    def _salvage(self, pending: _Pending) -> None:
+        """A later step's failure may have ended the ranks, and does not spoil what they wrote."""
+        with suppress(Exception):
+            self._wait()
+        try:
+            self._place(pending, lambda: None)
+        except OSError:
+            step = pending.progress.step
+            logger.warning("The checkpoint of step %d was not yet written, and is lost.", step)
+
+    def _place(self, pending: _Pending, wait: Callable[[], None]) -> None:
+        names = [f"{role}/{file_of(n)}" for role in self._trainers for n in range(self._ranks)]
         with pending.placing:
-            files = {
-                f"{role}/{file_of(rank)}": file
-                for role, trainer in self._trainers.items()
-                for rank, file in enumerate(trainer.written())
-            }
+            wait()
             started = time.monotonic()
+            files = {name: take_receipt(pending.scratch / name) for name in names}
             write_state(pending.scratch, pending.progress, {n: f.digest for n, f in files.items()})
         remove_old(self._folder, self._settings)
         # A stop may have to wait for one background write, and then for its own.

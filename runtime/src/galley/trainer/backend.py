@@ -20,7 +20,7 @@ from galley.packing.log_probs import Cutoff
 from galley.recipe import schema
 from galley.trainer.microbatch import Microbatch, MicrobatchResult
 from galley.trainer.parking import Parking
-from galley.trainer.state_files import WrittenFile, save_state
+from galley.trainer.state_files import save_state
 
 Part = Literal["weights", "gradients", "optimizer"]
 PARTS: tuple[Part, ...] = get_args(Part)
@@ -43,7 +43,7 @@ class TrainerSpec:
 class Backend(ABC):
     """The driver's Trainer brings back what is offloaded before it calls for it."""
 
-    _writing: Future[WrittenFile]
+    _writing: Future[None]
 
     def __init__(self, spec: TrainerSpec, worker: Worker) -> None:
         self.spec, self.worker = spec, worker
@@ -79,7 +79,10 @@ class Backend(ABC):
 
     @abstractmethod
     def state(self, *, copy: bool) -> tuple[dict[str, Tensor], int]:
-        """What this rank saves, on the host, and the count of updates."""
+        """What this rank saves, on the host, and the count of updates.
+
+        Without `copy`, the tensors may be those that training changes.
+        """
 
     @abstractmethod
     def load(self, folder: Path) -> None: ...
@@ -88,12 +91,13 @@ class Backend(ABC):
         """In the background, it returns once training can no longer change what is written."""
         shards, updates = self.state(copy=background)
         ranks = dist.get_world_size() if self.worker.distributed else 1
-        writing: Future[WrittenFile] = Future()
+        writing: Future[None] = Future()
         self._writing = writing
 
         def write() -> None:
             try:
-                writing.set_result(save_state(folder, shards, self.worker.rank, ranks, updates))
+                save_state(folder, shards, self.worker.rank, ranks, updates)
+                writing.set_result(None)
             except BaseException as error:
                 writing.set_exception(error)
 
@@ -105,8 +109,8 @@ class Backend(ABC):
     def is_writing(self) -> bool:
         return not self._writing.done()
 
-    def written(self) -> WrittenFile:
-        return self._writing.result()
+    def finish_writing(self) -> None:
+        self._writing.result()
 
     def offload(self, parts: Sequence[Part], has_gradient: bool) -> None:
         for part in parts:

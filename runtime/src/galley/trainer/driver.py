@@ -20,7 +20,6 @@ from galley.trainer.effort import Effort, training_flops
 from galley.trainer.loss import Loss
 from galley.trainer.microbatch import Microbatch
 from galley.trainer.outcome import Outcome
-from galley.trainer.state_files import WrittenFile
 
 logger = logging.getLogger(__name__)
 
@@ -115,7 +114,7 @@ class Trainer:
         return self._ranks.call(Backend.collect, True)[0]
 
     def save(self, folder: Path, *, background: bool) -> None:
-        """`written` tells whether it worked."""
+        """`finish_writing` tells whether it worked."""
         folder.mkdir()
         self.onload(*PARTS)
         self._ranks.call(Backend.save, folder.resolve(), background)
@@ -125,9 +124,9 @@ class Trainer:
     def is_writing(self) -> bool:
         return any(self._ranks.call(Backend.is_writing))
 
-    def written(self) -> list[WrittenFile]:
+    def finish_writing(self) -> None:
         """Waits for each rank's file of the last save."""
-        return self._ranks.call(Backend.written)
+        self._ranks.call(Backend.finish_writing)
 
     def load(self, folder: Path) -> None:
         self.onload(*PARTS)

@@ -8,7 +8,7 @@ import hashlib
 import math
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
@@ -17,9 +17,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from galley.family import TensorSpec
-from galley.files import flush
+from galley.files import flush, read_json, write_json
 
 WEIGHT, MOMENTS = "weight", ("exp_avg", "exp_avg_sq")
+RECEIPT_SUFFIX = ".receipt"
 
 
 def own_rows(rows: int, rank: int, ranks: int) -> slice:
@@ -28,18 +29,28 @@ def own_rows(rows: int, rank: int, ranks: int) -> slice:
 
 
 @dataclass(frozen=True)
-class WrittenFile:
+class Receipt:
+    """Left beside a whole file, so that a checkpoint can be finished after its rank has died."""
+
     digest: str
     seconds: float
 
 
 def save_state(
     folder: Path, shards: dict[str, Tensor], rank: int, ranks: int, updates: int
-) -> WrittenFile:
+) -> None:
     started, path = time.monotonic(), folder / file_of(rank)
     save_file(shards, path, {"updates": str(updates), "ranks": str(ranks)})
     flush(path)  # only the node that wrote it can
-    return WrittenFile(digest_of(path), time.monotonic() - started)
+    receipt = Receipt(digest_of(path), time.monotonic() - started)
+    write_json(path.with_suffix(RECEIPT_SUFFIX), asdict(receipt))
+
+
+def take_receipt(file: Path) -> Receipt:
+    path = file.with_suffix(RECEIPT_SUFFIX)
+    receipt = Receipt(**read_json(path))
+    path.unlink()
+    return receipt
 
 
 def digest_of(path: Path) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from galley.platform.attention import blocked_attention
 from galley.platform.segments import Segments
 
 _forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
@@ -18,6 +19,8 @@ _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 def split_attention(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float
 ) -> Tensor:
+    if value.shape[-1] != query.shape[-1]:  # which torch's flash kernel refuses
+        return blocked_attention(query, key, value, segments, scale)
     inputs = (heads.contiguous() for heads in (query, key, value))
     output: Tensor = _SplitAttention.apply(*inputs, segments, scale)
     return output

@@ -1,6 +1,7 @@
 """Draws one token from each row of logits."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,8 @@ from galley.packing.log_probs import Cutoff
 from galley.rollout.sampler import Sampling
 
 BLOCK_TOKENS = 128
+# In a block of less probability, a float32 uniform number has too few bits left to choose with.
+NARROW_BLOCK = 2**-12
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Draw:
     support: list[int]
 
 
-def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Draw:
+def draw(logits: Tensor, uniforms: Sequence[float], sampling: Sampling) -> Draw:
     """Inverts each row's distribution at its uniform number, so no row depends on another."""
     support = torch.full((len(logits),), logits.shape[1])
     if sampling.truncates:
@@ -35,7 +38,10 @@ def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Draw:
     if sampling.temperature == 0:
         tokens = logits.argmax(1, keepdim=True)
     else:
-        block, rest = _invert(sums, uniforms[:, None])
+        bits = torch.tensor([(u, u * 2**28 % 1) for u in uniforms], device=logits.device)
+        block, rest = _invert(sums, bits[:, :1])
+        is_narrow = sums.gather(1, block) < NARROW_BLOCK * sums.sum(1, keepdim=True)
+        rest = torch.where(is_narrow, bits[:, 1:], rest)
         within = blocks.take_along_dim(block[..., None], 1)[:, 0]
         tokens = block * blocks.shape[2] + _invert(within, rest)[0]
         # Rounding can, very rarely, land on an excluded token.
@@ -52,9 +58,8 @@ def _invert(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
     ends = weights.contiguous().cumsum(1)
     points = uniforms * ends[:, -1:]
     columns = torch.searchsorted(ends, points, right=True).clamp_(max=weights.shape[1] - 1)
-    return columns, (1 - (ends.gather(1, columns) - points) / weights.gather(1, columns)).clamp_(
-        min=0
-    )
+    left = (ends.gather(1, columns) - points) / weights.gather(1, columns)
+    return columns, (1 - left).clamp_(min=0)
 
 
 def _smallest_kept(logits: Tensor, sampling: Sampling) -> Tensor:

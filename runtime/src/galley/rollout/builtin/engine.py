@@ -59,9 +59,9 @@ class Engine:
                 hidden = torch.cat([hidden, prompt_hidden[prompt_slots]])
 
             batch = scheduler.batch
-            uniforms = torch.tensor([sample.randomness.random() for sample in batch])
+            uniforms = [sample.randomness.random() for sample in batch]
             logits = scaled_logits(self._platform.linear(hidden, head), sampling.temperature or 1.0)
-            drawn = draw(logits, uniforms.to(self._device), sampling)
+            drawn = draw(logits, uniforms, sampling)
             finished = []
             for slot, sample in enumerate(batch):
                 sample.tokens.append(drawn.tokens[slot])

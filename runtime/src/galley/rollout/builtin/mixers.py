@@ -93,7 +93,7 @@ class DecodeMixer(Mixer):
         weights = (torch.cat(on_both, -1) + seating.mask).softmax(-1).to(query.dtype)
         on_prompt, on_own = weights.split_with_sizes(self._widths, -1)
         output = seating.times(on_prompt, prompt_values).add_(torch.bmm(on_own, own_values))
-        return output.view(query.shape)
+        return output.view(samples, query.shape[1], -1)
 
     def convolve(self, layer: int, inputs: Tensor, weight: Tensor) -> Tensor:
         state = self._cache.sample_states["convolution", layer][: len(inputs)]
