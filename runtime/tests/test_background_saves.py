@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from galley import RunError
@@ -99,14 +100,23 @@ def test_a_stop_waits_for_the_write(tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.glob("checkpoints/*")] == ["step-000001"]
 
 
-def test_a_failed_write_ends_the_run_and_keeps_the_checkpoint_before(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (OSError(28, "No space left on device"), "The disk filled up"),
+        (SafetensorError("Error while serializing: I/O error: File too large"), "File too large"),
+    ],
+)
+def test_a_failed_write_ends_the_run_and_keeps_the_checkpoint_before(
+    error, message, tmp_path, monkeypatch
+):
     train(tmp_path, "run.steps=1")
 
-    def full_disk(*args):
-        raise OSError(28, "No space left on device")
+    def failing(*args):
+        raise error
 
-    monkeypatch.setattr(backend, "save_state", full_disk)
-    with pytest.raises(RunError, match="The disk filled up"):
+    monkeypatch.setattr(backend, "save_state", failing)
+    with pytest.raises(RunError, match=message):
         train(tmp_path, *BACKGROUND, "checkpoint.keep=1")
     assert [path.name for path in tmp_path.glob("checkpoints/*")] == ["step-000001"]
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from galley import InputError
 from galley.model.source import SourceModel
 from galley.plan.dimensions import Dimensions
 from galley.platform.cpu import CpuPlatform
@@ -63,3 +64,17 @@ def test_chosen_steps_are_traced_on_each_rank_and_learn_the_same(ranks, tmp_path
         assert {"sampler.generate", "policy.compute", "policy.step", "aten::mm"} <= names
     plain = train(tmp_path / "plain", *keys)
     assert without_timing(traced.metrics) == without_timing(plain.metrics)
+
+
+def test_a_trace_that_cannot_be_written_costs_no_training(tmp_path, capsys):
+    train(tmp_path, "run.steps=1", "run.profile=[1]")
+    (tmp_path / "profiles/step-000002").touch()
+    assert train(tmp_path, "run.steps=2", "run.profile=[1,2]").metrics[-1]["step"] == 2
+    output = capsys.readouterr().out
+    assert "The trace of step 2 was not written" in output
+    assert "will not run now" not in output
+
+    (tmp_path / "profiles").rename(tmp_path / "moved")
+    (tmp_path / "profiles").touch()
+    with pytest.raises(InputError, match=r"run\.profile needs the folder"):
+        train(tmp_path, "run.steps=4", "run.profile=[4]")

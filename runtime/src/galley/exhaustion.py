@@ -9,6 +9,7 @@ OUT_OF_MEMORY = re.compile(
     r"no available memory for the cache|less than desired \w+ memory"
 )
 OUT_OF_DISK = re.compile("No space left on device|Disk quota exceeded")
+FAILED_WRITE = re.compile("Error while serializing: I/O error: (.+)")
 FOR_THE_BUILTIN_SAMPLER = "lower rollout.cache_gib, or sample with rollout.engine=vllm"
 FOR_VLLM = "change rollout.memory_fraction, raise rollout.tp, or set rollout.eager=true"
 FOR_A_PASS = "lower trainer.tokens_per_microbatch, set trainer.recompute=true, or raise trainer.cp"
@@ -24,6 +25,11 @@ def exhaustion(phase: str, who: str, error_text: str) -> RunError | None:
         return RunError(
             f"The disk filled up during {phase} ({match[0]}). Saved checkpoints are whole. Make "
             "room, or lower checkpoint.keep, and run the same command again."
+        )
+    if match := FAILED_WRITE.search(error_text):
+        return RunError(
+            f"Tensors could not be written during {phase}: {match[1]}. Saved checkpoints are "
+            "whole. Mend the run folder's filesystem, and run the same command again."
         )
     if not OUT_OF_MEMORY.search(error_text):
         return None

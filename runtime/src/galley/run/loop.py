@@ -22,7 +22,7 @@ from galley.run.display import Display
 from galley.run.export import export_dtype
 from galley.run.folder import RunFolder
 from galley.run.job import open_job
-from galley.run.profiling import traced
+from galley.run.profiling import prepare_traces, traced
 from galley.run.saving import Saver
 from galley.run.stopping import Stopping
 from galley.run.throughput import Throughput
@@ -66,8 +66,7 @@ def _attempt(
         stack.enter_context(stopping.deferring_signals())
 
         steps, warned = max(recipe.run.steps, step), False
-        if missed := [n for n in recipe.run.profile if not first_step <= n <= steps]:
-            logger.warning("run.profile names steps that will not run now: %s.", missed)
+        prepare_traces(folder.profiles, recipe.run.profile, range(first_step, steps + 1))
         throughput = Throughput(job)
         saver = Saver(
             folder.checkpoints, job.trained, job.workers.size, recipe.checkpoint, stopping.note_save
@@ -156,7 +155,7 @@ def _train(
 ) -> Report:
     lr = learning_rate(job.recipe.optimizer, step, job.recipe.run.steps)
     is_traced = step in job.recipe.run.profile
-    with traced(job.workers, folder.profiles / f"step-{step:06d}") if is_traced else nullcontext():
+    with traced(job.workers, folder.profiles, step) if is_traced else nullcontext():
         started = time.perf_counter()
         report = algorithm.step(step, lr)
         report.metrics["time/step"] = time.perf_counter() - started

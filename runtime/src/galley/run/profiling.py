@@ -1,12 +1,16 @@
 """Traces of every trainer rank, for the steps in `run.profile`."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 from galley.cluster.group import Remote, WorkerGroup
 from galley.cluster.worker import Worker
+from galley.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 
 class _Trace:
@@ -14,14 +18,34 @@ class _Trace:
         self._recording = ExitStack()
         self._recording.enter_context(worker.platform.tracing(folder, f"rank-{worker.rank:05d}"))
 
-    def write(self) -> None:
-        self._recording.close()
+    def write(self) -> str | None:
+        """Says what went wrong, since a trace is not worth a run."""
+        try:
+            self._recording.close()
+        except (OSError, RuntimeError) as error:
+            return str(error)
+        return None
+
+
+def _folder_of(profiles: Path, step: int) -> Path:
+    return profiles / f"step-{step:06d}"
+
+
+def prepare_traces(profiles: Path, wanted: Sequence[int], to_run: range) -> None:
+    if missed := [n for n in wanted if n not in to_run and not _folder_of(profiles, n).is_dir()]:
+        logger.warning("run.profile names steps that will not run now: %s.", missed)
+    if any(step in to_run for step in wanted):
+        try:
+            profiles.mkdir(exist_ok=True)
+        except OSError as error:
+            raise InputError(
+                f"run.profile needs the folder {profiles}: {error.strerror}."
+            ) from None
 
 
 @contextmanager
-def traced(workers: WorkerGroup, folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    traces = Remote(workers, "profiler", partial(_Trace, folder.resolve()))
+def traced(workers: WorkerGroup, profiles: Path, step: int) -> Iterator[None]:
+    traces = Remote(workers, "profiler", partial(_Trace, _folder_of(profiles, step).resolve()))
     try:
         yield
     except BaseException:
@@ -29,4 +53,5 @@ def traced(workers: WorkerGroup, folder: Path) -> Iterator[None]:
             with suppress(Exception):
                 traces.call(_Trace.write)
         raise
-    traces.call(_Trace.write)
+    if problem := next(filter(None, traces.call(_Trace.write)), None):
+        logger.warning("The trace of step %d was not written: %s", step, problem)

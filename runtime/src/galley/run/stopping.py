@@ -66,6 +66,6 @@ class Stopping:
         if self._signal is None:
             self._signal = number
             # Not through the display, whose write this may have interrupted.
-            os.write(2, b"\nSaving at the end of this step. Ctrl-C stops at once, without that.\n")
+            os.write(2, b"\nSaving at the end of this step. Another Ctrl-C stops at once.\n")
         elif number == signal.SIGINT:
             raise KeyboardInterrupt
