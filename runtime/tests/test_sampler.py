@@ -161,8 +161,9 @@ def test_replicas_draw_what_one_device_draws_and_follow_the_trainer(checkpoint, 
     assert error_now() > 0.1, "a skipped sync shows"
     awake = workers.call("counting", faults.tensor_bytes)[0]
     sampler.sleep()
-    size = sum(weight.nbytes for weight in trainer.weights().values())
-    assert awake - workers.call("counting", faults.tensor_bytes)[0] >= size
+    # Counted before the weights are gathered, since gloo frees its buffers a moment late.
+    asleep = workers.call("counting", faults.tensor_bytes)[0]
+    assert awake - asleep >= sum(weight.nbytes for weight in trainer.weights().values())
     sampler.wake_weights()
     sampler.load_weights(1)
     assert error_now() < 2e-5
