@@ -23,7 +23,9 @@ def prepare_mindspeed(layout: Trainer) -> None:
         raise RuntimeError("Megatron was imported before MindSpeed, which can no longer adapt it.")
     # It parses the command line, and what it finds there ends up in Megatron's config.
     arguments, sys.argv = sys.argv, sys.argv[:1]
-    level = logging.root.level  # it would have every rank log all that Megatron does
+    # It would have every rank log all that Megatron does, from within this import on.
+    level, disabled = logging.root.level, logging.root.manager.disable
+    logging.disable(max(disabled, logging.INFO))
     try:
         importlib.import_module(ADAPTOR).repatch(
             {
@@ -37,3 +39,4 @@ def prepare_mindspeed(layout: Trainer) -> None:
     finally:
         sys.argv = arguments
         logging.root.setLevel(level)
+        logging.disable(disabled)
