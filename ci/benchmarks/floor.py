@@ -1,26 +1,18 @@
 """The least time that a step's matrix products could take on this machine."""
 
-import time
-
 import torch
 from transformers import AutoTokenizer
 
 from galley.model.source import SourceModel
 from galley.plan.dimensions import Dimensions
+from galley.platform.cpu import CpuPlatform
 from workloads import chats
 
 PASSES = 4  # one forward pass to generate; training costs three
 
 
 def peak_flops() -> float:
-    size = 2048
-    left, right, product = torch.randn(3, size, size)
-    times = []
-    for _ in range(20):
-        started = time.perf_counter()
-        torch.mm(left, right, out=product)
-        times.append(time.perf_counter() - started)
-    return 2 * size**3 / min(times)
+    return CpuPlatform().peak_flops(torch.float32, torch.device("cpu"))
 
 
 def step_flops(model: str, questions: list[str], steps: int, sampled_tokens: float) -> float:

@@ -6,9 +6,10 @@ from galley import load_recipe
 from galley.doctor.kernels import examine_kernels
 from galley.model.causal import CausalModel
 from galley.platform.attention import blocked_attention
-from galley.platform.cpu import CpuPlatform
+from galley.platform.cpu import CpuPlatform, products
 from galley.platform.cpu.kernels import KERNELS
 from galley.platform.cpu.products import ONEDNN_OUTPUTS, fast_linear
+from galley.platform.sampling import sampler_pass
 from galley.platform.segments import Segments
 from galley.run.job import open_source
 
@@ -18,20 +19,52 @@ def test_values_and_gradients_agree_with_the_portable_kernels():
     assert [finding.verdict for finding in findings] == ["ok"] * len(KERNELS), findings
 
 
+@pytest.fixture(params=[False, True], ids=["mkl", "onednn"])
+def either_library(request, monkeypatch):
+    if request.param and not products.HAS_ONEDNN:
+        pytest.skip("this build of torch has no oneDNN")
+    monkeypatch.setattr(products, "PREFERS_ONEDNN", request.param)
+    monkeypatch.setattr(products, "ONEDNN_WEIGHTS", 1)
+
+
+@pytest.mark.usefixtures("either_library")
+@pytest.mark.parametrize("transposed", [False, True])
+def test_training_products_and_their_gradients_equal_float64(transposed):
+    outputs = products.BLOCK_OUTPUTS + 5
+    rows, grad = torch.randn(1, 131, 56, requires_grad=True), torch.randn(1, 131, outputs)
+    weight = (
+        torch.randn(56, outputs).T if transposed else torch.randn(outputs, 56)
+    ).requires_grad_()
+    assert products.trains_on_onednn(rows, weight) == products.PREFERS_ONEDNN
+
+    def with_gradients(output):
+        return [output.float(), *torch.autograd.grad((output * grad).sum(), [rows, weight])]
+
+    expected = with_gradients(rows.double() @ weight.double().T)
+    actual = with_gradients(fast_linear(rows, weight))
+    total = torch.ones(outputs, 56)
+    CpuPlatform().add_weight_gradient(total, grad[0], rows.detach()[0])
+    for ours, theirs in zip([*actual, total], [*expected, expected[2] + 1], strict=True):
+        assert (ours - theirs).abs().max() <= 1e-5 * theirs.abs().max()
+
+
+@pytest.mark.usefixtures("either_library")
 @pytest.mark.parametrize("outputs", [40, ONEDNN_OUTPUTS + 3])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_products_with_few_rows_equal_float64(outputs, transposed):
     weight = torch.randn(outputs, 56)
     for count in (0, 1, 2, 4, 5, 8, 9, 27, 32, 128, 129):
         rows = torch.randn(56, count).T if transposed else torch.randn(1, count, 56)
-        with torch.inference_mode():
+        with sampler_pass():
             actual = fast_linear(rows, weight)
         expected = (rows.double() @ weight.double().T).float()
         torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
 
 
-def test_a_scoring_pass_rounds_as_a_training_one_does():
-    rows, weight = torch.randn(27, 512), torch.randn(ONEDNN_OUTPUTS, 512)
+@pytest.mark.usefixtures("either_library")
+@pytest.mark.parametrize("count", [27, 200])
+def test_a_scoring_pass_rounds_as_a_training_one_does(count):
+    rows, weight = torch.randn(count, 512), torch.randn(ONEDNN_OUTPUTS, 512)
     with torch.no_grad():
         scored = fast_linear(rows, weight)
     assert torch.equal(scored, fast_linear(rows, weight))

@@ -5,6 +5,7 @@ from galley.packing import log_probs
 from galley.packing.batch import pack
 from galley.packing.microbatches import plan_microbatches
 from galley.plan.memory import LOGIT_COPIES
+from galley.platform.cpu import CpuPlatform
 from galley.verify.reference import make_samples
 from support.memory import TensorPeak
 
@@ -84,7 +85,9 @@ def test_chunked_log_probs_equal_plain_ones_in_value_and_gradient(scale, truncat
         logits = logits.masked_fill(outside, -1e9)
     distribution = torch.distributions.Categorical(logits=logits)
     expected = torch.stack([distribution.log_prob(targets), distribution.entropy()])
-    actual = torch.stack(log_probs.token_log_probs(hidden, weight, targets, support, 0.7))
+    actual = torch.stack(
+        log_probs.token_log_probs(CpuPlatform(), hidden, weight, targets, support, 0.7)
+    )
 
     def with_gradients(values):
         return [values, *torch.autograd.grad((values * mix).sum(), [hidden, weight])]
@@ -96,8 +99,9 @@ def test_chunked_log_probs_equal_plain_ones_in_value_and_gradient(scale, truncat
 def test_no_tokens_by_vocabulary_matrix_is_held(monkeypatch):
     monkeypatch.setattr(log_probs, "HOST_LOGIT_CHUNK", chunk := 100 * 3000)
     hidden, weight = torch.randn(1050, 4, requires_grad=True), torch.randn(3000, 4)
+    targets = torch.randint(300, (1050,))
     with TensorPeak() as memory:
-        chosen, _ = log_probs.token_log_probs(hidden, weight, torch.randint(300, (1050,)), None, 1)
+        chosen, _ = log_probs.token_log_probs(CpuPlatform(), hidden, weight, targets, None, 1)
         between_passes = memory.now
         chosen.sum().backward()
     assert between_passes < 1.1 * 4 * chunk

@@ -12,6 +12,7 @@ from torch.func import functional_call
 
 from galley.model.source import SourceModel
 from galley.platform import Platform, pointwise
+from galley.platform.sampling import is_sampling
 
 ROTATE = "apply_rotary_pos_emb"
 PROBE_WIDTH, PROBE_TOKENS = 8, 3
@@ -90,7 +91,7 @@ def _rotate_with(platform: Platform, module: nn.Module) -> None:
         return
 
     def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-        if torch.is_inference_mode_enabled():  # decoding pays for each call, and not for a copy
+        if is_sampling():  # decoding pays for each call, and not for a copy
             both = platform.rotary(torch.cat([query, key], 1)[0].transpose(0, 1), cos[0], sin[0])
             return both.transpose(0, 1)[None].split_with_sizes([query.shape[1], key.shape[1]], 1)
         by_token = (heads[0].transpose(0, 1) for heads in (query, key))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from galley.model.causal import CausalModel
 from galley.platform import Platform
+from galley.platform.sampling import is_sampling
 
 # In the order of their calls.
 SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
@@ -38,7 +39,7 @@ class _Joined:
             layers[number].forward = partial(self._project, number)  # type: ignore[method-assign]
 
     def _project(self, number: int, rows: Tensor) -> Tensor:
-        if number == 0 and torch.is_inference_mode_enabled():
+        if number == 0 and is_sampling():
             outputs = self._platform.linear(rows, self._weight).split_with_sizes(self._sizes, -1)
             self._waiting = {n: (rows, output) for n, output in enumerate(outputs)}
         source, output = self._waiting.pop(number, (None, rows))

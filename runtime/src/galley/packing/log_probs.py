@@ -8,6 +8,7 @@ from torch import Tensor
 
 from galley.packing.collectives import Group, stacked, summed
 from galley.plan.memory import DEVICE_LOGIT_CHUNK, HOST_LOGIT_CHUNK
+from galley.platform import Platform
 
 # Stands for minus infinity, whose product with a probability of zero would be NaN.
 EXCLUDED = -1e30
@@ -34,6 +35,7 @@ class Cutoff:
 
 
 def token_log_probs(
+    platform: Platform,
     hidden: Tensor,
     weight: Tensor,
     targets: Tensor,
@@ -49,13 +51,15 @@ def token_log_probs(
     """
     columns = targets[:, None] - (vocabulary_group.rank() * len(weight) if vocabulary_group else 0)
     own_columns = columns.clamp(0, len(weight) - 1)
-    head = _Head(own_columns, columns == own_columns, support, temperature, vocabulary_group)
+    holds_target = columns == own_columns
+    head = _Head(platform, own_columns, holds_target, support, temperature, vocabulary_group)
     log_probs, entropy = _ChunkedLogProbs.apply(hidden, weight, head)
     return log_probs, entropy
 
 
 @dataclass(frozen=True)
 class _Head:
+    platform: Platform
     columns: Tensor
     holds_target: Tensor
     support: Tensor | Cutoff | None
@@ -64,7 +68,7 @@ class _Head:
 
     def log_probs(self, hidden: Tensor, weight: Tensor, rows: slice) -> Tensor:
         """Over this rank's part of the vocabulary."""
-        logits = scaled_logits(hidden[rows] @ weight.T, self.temperature)
+        logits = scaled_logits(self.platform.linear(hidden[rows], weight), self.temperature)
         if self.support is not None:
             self._truncate(logits, rows, self.support)
         if self.group is None:
@@ -121,7 +125,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
         if log_prob_grad is None:
             log_prob_grad = entropy.new_zeros(len(entropy))
         hidden_grad = torch.empty_like(hidden)
-        weight_grad: Tensor | None = None
+        weight_grad = torch.zeros_like(weight, dtype=torch.float32)
         for rows in _chunks(hidden, weight):
             log_probs = ctx.kept.pop() if ctx.kept else head.log_probs(hidden, weight, rows)
             to_target = log_prob_grad[rows, None] / head.temperature
@@ -132,14 +136,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
             grad = log_probs.exp_().mul_(-to_all)
             grad.scatter_add_(1, head.columns[rows], to_target * head.holds_target[rows])
             grad = grad.to(hidden.dtype)
-            hidden_grad[rows] = grad @ weight
-            if weight_grad is None:
-                weight_grad = (grad.T @ hidden[rows]).float()
-            elif grad.dtype == weight_grad.dtype:
-                weight_grad.addmm_(grad.T, hidden[rows])
-            else:
-                weight_grad += grad.T @ hidden[rows]
+            hidden_grad[rows] = head.platform.linear(grad, weight.T)
+            head.platform.add_weight_gradient(weight_grad, grad, hidden[rows])
             del log_probs, grad
-        if weight_grad is None:
-            weight_grad = torch.zeros_like(weight)
         return hidden_grad, weight_grad.to(weight.dtype), None

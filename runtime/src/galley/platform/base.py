@@ -91,7 +91,7 @@ class Platform(ABC):
     def peak_flops(self, dtype: torch.dtype, device: torch.device) -> float:
         if dtype == torch.bfloat16 and (name := self.hardware()):
             return HARDWARE[name].bfloat16_tflops * 1e12
-        return measured_flops(dtype, device)
+        return measured_flops(self.linear, dtype, device)
 
     def tracing(self, folder: Path, name: str) -> AbstractContextManager[object]:
         """On leaving, it writes a trace whose name begins with `name`."""
@@ -155,6 +155,13 @@ class Platform(ABC):
 
     def linear(self, rows: Tensor, weight: Tensor) -> Tensor:
         return torch.nn.functional.linear(rows, weight)
+
+    def add_weight_gradient(self, total: Tensor, output_grad: Tensor, rows: Tensor) -> None:
+        """That of `linear`, to a float32 `total`."""
+        if total.dtype == rows.dtype:
+            total.addmm_(output_grad.T, rows)
+        else:
+            total += output_grad.T @ rows
 
     def attention(
         self, query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float

@@ -1,27 +1,29 @@
 """The rate of a device that has no data sheet here."""
 
 import time
+from collections.abc import Callable
 from functools import cache
 
 import torch
 
 LONG_ENOUGH_SECONDS, LARGEST_SIZE, REPEATS = 0.004, 12288, 16
+Product = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 @cache
-def measured_flops(dtype: torch.dtype, device: torch.device) -> float:
+def measured_flops(product: Product, dtype: torch.dtype, device: torch.device) -> float:
     """Of its fastest square matrix product."""
     size, best = 192, 0.0
     while True:
         matrix = torch.ones(size, size, dtype=dtype, device=device)
-        seconds = min(_product_seconds(matrix) for _ in range(REPEATS))
+        seconds = min(_product_seconds(product, matrix) for _ in range(REPEATS))
         best = max(best, 2 * size**3 / seconds)
         if seconds > LONG_ENOUGH_SECONDS or size == LARGEST_SIZE:
             return best
         size *= 2
 
 
-def _product_seconds(matrix: torch.Tensor) -> float:
+def _product_seconds(product: Product, matrix: torch.Tensor) -> float:
     started = time.perf_counter()
-    (matrix @ matrix)[0, 0].item()  # waits for the device
+    product(matrix, matrix)[0, 0].item()  # waits for the device
     return time.perf_counter() - started

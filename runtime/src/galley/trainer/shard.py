@@ -35,7 +35,7 @@ def own_part(length: int, group: Group) -> slice:
 
 class Shard:
     def __init__(self, microbatch: Microbatch, worker: Worker, groups: Groups) -> None:
-        self._microbatch, self._groups = microbatch, groups
+        self._microbatch, self._groups, self._platform = microbatch, groups, worker.platform
         self._batch = batch = microbatch.batch.to(worker.device)
         self._span = own_part(len(batch.tokens), groups.context)
         self.tokens, self.positions = batch.tokens[self._span], batch.segments.positions[self._span]
@@ -60,8 +60,9 @@ class Shard:
             entropy = torch.zeros_like(outputs)
         else:
             support = spec.cutoff if batch.support is None else batch.support[own]
+            targets, group = batch.targets[own], self._groups.vocabulary
             outputs, entropy = token_log_probs(
-                hidden, head, batch.targets[own], support, spec.temperature, self._groups.vocabulary
+                self._platform, hidden, head, targets, support, spec.temperature, group
             )
         scores = Scores(self._whole(outputs, own), self._whole(entropy, own), batch.target_counts)
         loss, self._result = self._microbatch.evaluate(scores)

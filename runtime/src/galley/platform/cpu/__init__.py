@@ -22,7 +22,7 @@ from torch._C._distributed_c10d import Store
 from galley.platform.base import Network, Platform
 from galley.platform.cpu.kernels import KERNELS
 from galley.platform.cpu.megatron import redirect_megatron_to_cpu
-from galley.platform.cpu.products import fast_linear
+from galley.platform.cpu.products import add_in_blocks, fast_linear, trains_on_onednn
 from galley.platform.kernel import Kernel
 from galley.recipe.schema import Trainer
 
@@ -103,6 +103,10 @@ class CpuPlatform(Platform):
 
     def linear(self, rows: Tensor, weight: Tensor) -> Tensor:
         return fast_linear(rows, weight)
+
+    def add_weight_gradient(self, total: Tensor, output_grad: Tensor, rows: Tensor) -> None:
+        add = add_in_blocks if trains_on_onednn(rows, total) else super().add_weight_gradient
+        add(total, output_grad, rows)
 
     def fused_kernels(self, dtype: torch.dtype) -> Mapping[str, Kernel]:
         return KERNELS if dtype == torch.float32 else {}

@@ -10,6 +10,7 @@ from torch import Tensor
 from galley.model.causal import CausalModel
 from galley.packing.log_probs import scaled_logits
 from galley.platform import Platform
+from galley.platform.sampling import sampler_pass
 from galley.platform.segments import Segments
 from galley.rollout.builtin.cache import Cache, CacheShape, fit_cache
 from galley.rollout.builtin.decoding import Decoder
@@ -34,7 +35,7 @@ class Engine:
         self._prefill({0: (0,)}, probe)
         return probe
 
-    @torch.inference_mode()
+    @sampler_pass()
     def generate(self, order: Order) -> Iterator[Trajectory]:
         requests, sampling = order.requests, order.sampling
         if not requests:
@@ -89,7 +90,7 @@ class Engine:
         if prompts:
             yield prompts
 
-    @torch.inference_mode()
+    @sampler_pass()
     def _prefill(self, prompts: Mapping[int, tuple[int, ...]], cache: Cache) -> Tensor:
         """Caches the prompts in their slots, and returns the last hidden state of each."""
         lengths = tuple(map(len, prompts.values()))
