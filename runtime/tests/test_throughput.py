@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from galley import InputError
 from galley.model.source import SourceModel
 from galley.plan.dimensions import Dimensions
+from galley.platform import rating
 from galley.platform.cpu import CpuPlatform
 from galley.trainer.effort import training_flops
 from galley.verify.reference import make_samples, plain_model
@@ -78,3 +79,13 @@ def test_a_trace_that_cannot_be_written_costs_no_training(tmp_path, capsys):
     (tmp_path / "profiles").touch()
     with pytest.raises(InputError, match=r"run\.profile needs the folder"):
         train(tmp_path, "run.steps=4", "run.profile=[4]")
+
+
+@pytest.mark.parametrize("stall", [0, 0.014])
+def test_a_fixed_cost_is_not_taken_for_the_devices_rate(stall, monkeypatch):
+    def seconds(_, matrix):
+        return max(stall, 2 * len(matrix) ** 3 / 150e9)
+
+    monkeypatch.setattr(rating, "_product_seconds", seconds)
+    flops = rating.measured_flops.__wrapped__(None, torch.float32, torch.device("meta"))
+    assert flops == pytest.approx(150e9)

@@ -6,7 +6,7 @@ from functools import cache
 
 import torch
 
-LONG_ENOUGH_SECONDS, LARGEST_SIZE, REPEATS = 0.004, 12288, 16
+LONG_ENOUGH_SECONDS, LARGEST_SIZE, REPEATS, SOARING = 0.004, 12288, 16, 3
 Product = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
@@ -17,8 +17,11 @@ def measured_flops(product: Product, dtype: torch.dtype, device: torch.device) -
     while True:
         matrix = torch.ones(size, size, dtype=dtype, device=device)
         seconds = min(_product_seconds(product, matrix) for _ in range(REPEATS))
-        best = max(best, 2 * size**3 / seconds)
-        if seconds > LONG_ENOUGH_SECONDS or size == LARGEST_SIZE:
+        rate = 2 * size**3 / seconds
+        # While a fixed cost sets the time, such as threads that share a core, the rate soars.
+        is_settled = seconds > LONG_ENOUGH_SECONDS and rate < SOARING * best
+        best = max(best, rate)
+        if is_settled or size == LARGEST_SIZE:
             return best
         size *= 2
 

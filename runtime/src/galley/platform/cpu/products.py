@@ -18,7 +18,7 @@ HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_avai
 
 
 def _mkl_is_held_back() -> bool:
-    """MKL uses AVX-512 only on Intel's processors; on others oneDNN is twice as fast.
+    """MKL uses AVX-512 only on Intel's processors; on others oneDNN is up to twice as fast.
 
     Not found by timing them, since a resumed run must round as the first one did.
     """
