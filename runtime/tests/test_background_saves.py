@@ -15,6 +15,7 @@ from galley.algorithms.grpo import Grpo
 from galley.run import loop
 from galley.run.checkpoints import saved_checkpoints
 from galley.trainer import backend
+from galley.trainer.driver import Trainer
 from support.runs import train
 
 KEYS = ["checkpoint.every=1", "checkpoint.keep=9"]
@@ -90,6 +91,14 @@ def test_a_written_checkpoint_outlasts_its_ranks(tmp_path, monkeypatch):
         "rank-00001.safetensors",
         "state.json",
     ]
+
+
+def test_a_written_checkpoint_outlasts_a_failure_of_the_wait_for_it(tmp_path, monkeypatch):
+    finish = Trainer.finish_writing
+    monkeypatch.setattr(Trainer, "finish_writing", lambda self: (finish(self), 1 / 0))
+    with pytest.raises(ZeroDivisionError):
+        train(tmp_path, *BACKGROUND)
+    assert [path.name for path in tmp_path.glob("checkpoints/*")] == ["step-000001"]
 
 
 def test_a_stop_waits_for_the_write(tmp_path, monkeypatch):

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
@@ -12,6 +15,7 @@ from galley.platform.cpu.products import ONEDNN_OUTPUTS, fast_linear
 from galley.platform.sampling import sampler_pass
 from galley.platform.segments import Segments
 from galley.run.job import open_source
+from galley.verify.comparison import verify
 
 
 def test_values_and_gradients_agree_with_the_portable_kernels():
@@ -68,6 +72,41 @@ def test_a_scoring_pass_rounds_as_a_training_one_does(count):
     with torch.no_grad():
         scored = fast_linear(rows, weight)
     assert torch.equal(scored, fast_linear(rows, weight))
+
+
+@pytest.mark.skipif(not products.HAS_ONEDNN, reason="this build of torch has no oneDNN")
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_8"])
+def test_a_whole_models_gradient_on_onednn_is_that_of_transformers(family, monkeypatch):
+    weight_gradient, calls = products._weight_gradient, []
+    monkeypatch.setattr(products, "PREFERS_ONEDNN", True)
+    monkeypatch.setattr(products, "ONEDNN_WEIGHTS", 1)
+    monkeypatch.setattr(products, "FEW_ROWS", 0)
+    monkeypatch.setattr(
+        products, "_weight_gradient", lambda *a: calls.append(1) or weight_gradient(*a)
+    )
+    verdict = verify(load_recipe(f"{family}/tiny", ["model.trim=null"]))
+    assert verdict.passed, verdict
+    assert calls
+
+
+MANY_SHAPES = """
+import psutil, torch
+from galley.platform.cpu import CpuPlatform, products
+products.PREFERS_ONEDNN, platform = True, CpuPlatform()
+platform.claim_device(0, 2)
+weight = torch.ones(256, 256, requires_grad=True)
+for count in range(130, 400):
+    platform.linear(torch.ones(count, 256), weight).sum().backward()
+    if count == 200:
+        before = psutil.Process().memory_info().rss
+print((psutil.Process().memory_info().rss - before) >> 20)
+"""
+
+
+@pytest.mark.skipif(not products.HAS_ONEDNN, reason="this build of torch has no oneDNN")
+def test_memory_does_not_grow_with_each_new_count_of_rows():
+    grown_mib = int(subprocess.check_output([sys.executable, "-c", MANY_SHAPES]))
+    assert grown_mib < 40
 
 
 def test_attention_takes_values_of_another_width():

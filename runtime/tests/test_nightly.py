@@ -79,6 +79,12 @@ def test_every_driver_passes_a_dry_run(tmp_path):
     assert {suite.get("name") for suite in suites} == installed_drivers().keys()
 
 
+def test_an_unknown_platform_is_refused_with_the_known_ones():
+    result = CliRunner().invoke(app, ["nightly", "list", "--platform", "npu"])
+    assert result.exit_code == 2
+    assert "ascend" in result.output
+
+
 def test_the_flagships_driver_shares_its_parents_checks():
     driver = installed_drivers()[f"qwen3_8/{FLAGSHIP}.ascend"]
     assert list(map(str, driver.checks)) == [

@@ -151,7 +151,10 @@ def test_a_split_sampler_has_the_last_devices():
     ("keys", "expected"),
     [
         ("cluster.devices_per_node=2 rollout.tp=4", "rollout.tp 4 would span nodes"),
-        ("cluster.devices_per_node=2 trainer.backend=megatron trainer.tp=4", "tp 4 would span"),
+        (
+            "cluster.devices_per_node=2 trainer.backend=megatron trainer.tp=4",
+            "(?s)tp 4 would span.*This would: ",
+        ),
         ("cluster.devices_per_node=3 rollout.tp=3", "rollout.tp: TP 3 does not divide"),
         ("rollout.placement=split rollout.devices=2", "sampler and trainer each need some"),
         ("rollout.devices=1", "without rollout.placement=split"),

@@ -1,6 +1,6 @@
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -14,7 +14,9 @@ app = typer.Typer(no_args_is_help=True, help="Run recipes on their hardware, and
 
 Suite = Annotated[str | None, typer.Option(help="Only this suite's drivers.")]
 Family = Annotated[str | None, typer.Option(help="Only this family's.")]
-PlatformName = Annotated[str | None, typer.Option(help="Only those for this platform.")]
+PlatformName = Annotated[
+    Literal["ascend", "cuda", "cpu"] | None, typer.Option(help="Only those for this platform.")
+]
 
 
 @app.command("list")

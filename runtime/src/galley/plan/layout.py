@@ -20,10 +20,10 @@ def describe_layout(trainer: Trainer, devices: int) -> str:
 
 
 def check_layout(placement: Placement, trainer: Trainer, config: Config) -> None:
-    if problems := placement_problems(placement, trainer, config):
+    if problems := placement_problems(placement, Trainer(), config):  # no layout mends these
         raise InputError("This placement cannot work:" + "".join(f"\n  {p}." for p in problems))
     devices = placement.trainer_devices
-    if problems := list(layout_problems(trainer, devices, config)):
+    if problems := [*placement.problems(trainer.tp), *layout_problems(trainer, devices, config)]:
         lines = "".join(f"\n  {problem}." for problem in problems)
         raise InputError(
             f"This layout cannot work:{lines}\nThis would: {_fix(trainer, placement, config)}"
@@ -127,7 +127,7 @@ def _fix(trainer: Trainer, placement: Placement, config: Config) -> str:
     candidates = []
     for parts in product(*choices, *([{}, switch] for switch in switches)):
         changes = {k: v for part in parts for k, v in part.items() if getattr(trainer, k) != v}
-        if works(changes):
+        if works(changes) and not any(placement.problems(trainer.model_copy(update=changes).tp)):
             candidates.append(changes)
 
     def distance(changes: dict[str, object]) -> float:

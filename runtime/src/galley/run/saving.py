@@ -54,10 +54,11 @@ class Saver:
     ) -> None:
         if error is None:
             self.finish()
-        elif self._pending and isinstance(error, Exception):
-            self._salvage(self._pending)
         elif self._pending:
-            self._pending.placing.__exit__(kind, error, at)
+            if isinstance(error, Exception):  # else the user wants to stop at once
+                with suppress(Exception):
+                    self._wait()
+            self._salvage(self._pending, error)
 
     def save(self, progress: Progress) -> None:
         self.finish()
@@ -83,27 +84,33 @@ class Saver:
 
     def finish(self) -> None:
         pending, self._pending = self._pending, None
-        if pending:
-            self._place(pending, self._wait)
+        if not pending:
+            return
+        try:
+            self._wait()
+        except BaseException as error:
+            self._salvage(pending, error)
+            raise
+        self._place(pending)
 
     def _wait(self) -> None:
         for trainer in self._trainers.values():
             trainer.finish_writing()
 
-    def _salvage(self, pending: _Pending) -> None:
-        """A later step's failure may have ended the ranks, and does not spoil what they wrote."""
-        with suppress(Exception):
-            self._wait()
+    def _salvage(self, pending: _Pending, error: BaseException) -> None:
+        """A failure may have ended the ranks, and does not spoil what they wrote."""
+        if not isinstance(error, Exception):
+            pending.placing.__exit__(type(error), error, None)
+            return
         try:
-            self._place(pending, lambda: None)
+            self._place(pending)
         except OSError:
             step = pending.progress.step
             logger.warning("The checkpoint of step %d was not yet written, and is lost.", step)
 
-    def _place(self, pending: _Pending, wait: Callable[[], None]) -> None:
+    def _place(self, pending: _Pending) -> None:
         names = [f"{role}/{file_of(n)}" for role in self._trainers for n in range(self._ranks)]
         with pending.placing:
-            wait()
             started = time.monotonic()
             files = {name: take_receipt(pending.scratch / name) for name in names}
             write_state(pending.scratch, pending.progress, {n: f.digest for n, f in files.items()})

@@ -22,7 +22,12 @@ from torch._C._distributed_c10d import Store
 from galley.platform.base import Network, Platform
 from galley.platform.cpu.kernels import KERNELS
 from galley.platform.cpu.megatron import redirect_megatron_to_cpu
-from galley.platform.cpu.products import add_in_blocks, fast_linear, trains_on_onednn
+from galley.platform.cpu.products import (
+    add_in_blocks,
+    bound_kernel_caches,
+    fast_linear,
+    trains_on_onednn,
+)
 from galley.platform.kernel import Kernel
 from galley.recipe.schema import Trainer
 
@@ -93,6 +98,7 @@ class CpuPlatform(Platform):
         redirect_megatron_to_cpu()
 
     def claim_device(self, local_rank: int, local_ranks: int) -> torch.device:
+        bound_kernel_caches()
         if local_ranks > 1:
             torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
         elif libc := _glibc():

@@ -1,5 +1,6 @@
 """float32 matrix products, each by the library and in the layout that is fastest for its shape."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ VECTOR_ROWS = 8  # 27 rows take half as long again as 32
 # Below these, oneDNN's cost for each call and for each new shape outweighs its speed.
 ONEDNN_OUTPUTS, ONEDNN_WEIGHTS = 768, 2**16
 BLOCK_OUTPUTS = 1024
+CACHED_SHAPES = 64
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
 
 
@@ -31,9 +33,15 @@ def _mkl_is_held_back() -> bool:
 PREFERS_ONEDNN = _mkl_is_held_back()
 
 
+def bound_kernel_caches() -> None:
+    """Before the first product. Each count of rows is a new shape, and 1,024 would take a GiB."""
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(CACHED_SHAPES))
+
+
 def fast_linear(rows: Tensor, weight: Tensor) -> Tensor:
     count = rows.numel() // weight.shape[1]
-    # Only for the sampler: a reference must round as the policy does, or equal weights have a KL.
+    # Only for the sampler: on one batch a reference must round as the policy, or there is a KL.
     if is_sampling() and 1 < count <= FEW_ROWS and weight.dtype == torch.float32:
         return _streaming(rows.reshape(count, -1), weight).view(*rows.shape[:-1], -1)
     if trains_on_onednn(rows, weight):
