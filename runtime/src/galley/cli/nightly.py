@@ -6,6 +6,7 @@ import typer
 
 from galley.cli.arguments import SuitesOption, report_problems
 from galley.errors import InputError
+from galley.hardware import AcceleratorPlatform
 
 if TYPE_CHECKING:
     from galley.nightly.driver import Driver
@@ -15,7 +16,7 @@ app = typer.Typer(no_args_is_help=True, help="Run recipes on their hardware, and
 Suite = Annotated[str | None, typer.Option(help="Only this suite's drivers.")]
 Family = Annotated[str | None, typer.Option(help="Only this family's.")]
 PlatformName = Annotated[
-    Literal["ascend", "cuda", "cpu"] | None, typer.Option(help="Only those for this platform.")
+    Literal[AcceleratorPlatform, "cpu"] | None, typer.Option(help="Only those for this platform.")
 ]
 
 
