@@ -93,7 +93,8 @@ class Fit:
         return not (
             any(layout_problems(trainer, placement.trainer_devices, self.config))
             or self._problems(recipe)
-            or any(placement_problems(placement, trainer, self.config))
+            or any(placement.trainer_problems(trainer.tp))
+            or any(placement_problems(placement, self.config))
         )
 
     def _phases(self, recipe: Recipe) -> dict[str, Parts]:

@@ -20,18 +20,20 @@ def describe_layout(trainer: Trainer, devices: int) -> str:
 
 
 def check_layout(placement: Placement, trainer: Trainer, config: Config) -> None:
-    if problems := placement_problems(placement, Trainer(), config):  # no layout mends these
+    if problems := placement_problems(placement, config):
         raise InputError("This placement cannot work:" + "".join(f"\n  {p}." for p in problems))
     devices = placement.trainer_devices
-    if problems := [*placement.problems(trainer.tp), *layout_problems(trainer, devices, config)]:
+    spanning = placement.trainer_problems(trainer.tp)
+    if problems := [*spanning, *layout_problems(trainer, devices, config)]:
         lines = "".join(f"\n  {problem}." for problem in problems)
         raise InputError(
             f"This layout cannot work:{lines}\nThis would: {_fix(trainer, placement, config)}"
         )
 
 
-def placement_problems(placement: Placement, trainer: Trainer, config: Config) -> list[str]:
-    problems = list(placement.problems(trainer.tp))
+def placement_problems(placement: Placement, config: Config) -> list[str]:
+    """Those that no layout of the trainer mends."""
+    problems = list(placement.sampler_problems())
     sampler = Trainer(backend="megatron", tp=placement.rollout.tp)
     problems += [f"rollout.tp: {problem}" for problem in _tensor_problems(sampler, config)]
     if expert_count(config) and (width := config["moe_intermediate_size"]) % sampler.tp:
@@ -127,7 +129,8 @@ def _fix(trainer: Trainer, placement: Placement, config: Config) -> str:
     candidates = []
     for parts in product(*choices, *([{}, switch] for switch in switches)):
         changes = {k: v for part in parts for k, v in part.items() if getattr(trainer, k) != v}
-        if works(changes) and not any(placement.problems(trainer.model_copy(update=changes).tp)):
+        tp = trainer.model_copy(update=changes).tp
+        if works(changes) and not any(placement.trainer_problems(tp)):
             candidates.append(changes)
 
     def distance(changes: dict[str, object]) -> float:

@@ -57,7 +57,7 @@ class Placement:
         firsts = range(total - self.sampler_devices, total, tp)
         return [self._slot("replica", number, first, tp) for number, first in enumerate(firsts)]
 
-    def problems(self, trainer_tp: int) -> Iterator[str]:
+    def sampler_problems(self) -> Iterator[str]:
         per_node, tp = self.cluster.devices_per_node, self.rollout.tp
         if self.is_split and not 0 < self.sampler_devices < self.cluster.devices:
             yield (
@@ -68,6 +68,9 @@ class Placement:
             yield f"rollout.tp {tp} does not divide the sampler's {self.sampler_devices} devices"
         elif any(slot.devices.stop > per_node for slot in self.replicas):
             yield f"a replica of rollout.tp {tp} would span nodes of {per_node} devices"
+
+    def trainer_problems(self, trainer_tp: int) -> Iterator[str]:
+        per_node = self.cluster.devices_per_node
         if self.trainer_devices > per_node and per_node % trainer_tp:
             yield f"a group of trainer.tp {trainer_tp} would span nodes of {per_node} devices"
 
