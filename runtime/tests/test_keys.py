@@ -102,6 +102,7 @@ ELSEWHERE = (
     "algorithm.max_response_tokens",
     "model.",
     "data.train",
+    "data.revision",
     "data.columns.",
     "data.validation",
     "data.chat_template_kwargs",

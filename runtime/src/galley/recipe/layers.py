@@ -7,6 +7,7 @@ from typing import Any
 
 from galley.errors import InputError
 from galley.recipe.files import MOST_LEVELS, find_recipe, parse_yaml
+from galley.recipe.hub_names import hub_dataset_names
 from galley.recipe.schema import ENGINE_KEYS
 
 Tree = dict[str, Any]
@@ -89,7 +90,7 @@ def merge(layers: Sequence[Layer]) -> Tree:
     for layer in layers:
         for key in _outdated_by(dict(leaves(layer.tree)), dict(leaves(merged))):
             merged = _without(merged, key)
-        merged = _merge_trees(merged, layer.tree)
+        merged = _merge_trees(_without_stale_data_revisions(merged, layer.tree), layer.tree)
     return merged
 
 
@@ -105,6 +106,8 @@ def _outdated_by(values: dict[str, Any], inherited: dict[str, Any]) -> Iterator[
     # Whoever names another model means that model, not random weights in its shape.
     if "model.path" in values:
         yield "model.trim"
+        if inherited.get("model.path", values["model.path"]) != values["model.path"]:
+            yield "model.revision"
     if "reward.function" in values:
         yield "reward.arguments"
     algorithm = inherited.get("algorithm.name", "grpo")
@@ -125,6 +128,33 @@ def _outdated_by(values: dict[str, Any], inherited: dict[str, Any]) -> Iterator[
     ):
         if switch in values and values[switch] == off:
             yield dependent
+
+
+def _without_stale_data_revisions(inherited: Tree, child: Tree) -> Tree:
+    """Drops the inherited revision of each Hub dataset that the child replaces.
+
+    Another config or split of the same dataset keeps its revision.
+    """
+    before, changes = inherited.get("data"), child.get("data")
+    if not (isinstance(before, dict) and isinstance(changes, dict) and before.get("revision")):
+        return inherited
+    revision, after = before["revision"], before | changes
+    if isinstance(revision, dict):
+        keys = ("train", "validation")
+        replaced = _hub_datasets(before, *keys) - _hub_datasets(after, *keys)
+        kept = {name: value for name, value in revision.items() if name not in replaced}
+    else:
+        replaced = _hub_datasets(before, "train") - _hub_datasets(after, "train")
+        kept = {} if replaced else revision
+    rest: Tree = _without(inherited, "data.revision")
+    return _merge_trees(rest, {"data": {"revision": kept}}) if kept else rest
+
+
+def _hub_datasets(data: Tree, *keys: str) -> set[str]:
+    """Names the Hub datasets under these keys of a data section that is not yet validated."""
+    values = [data.get(key) for key in keys]
+    parts = [part for value in values for part in (value if isinstance(value, list) else [value])]
+    return set(hub_dataset_names(p.get("source") if isinstance(p, dict) else p for p in parts))
 
 
 def _without(tree: Any, key: str) -> Any:

@@ -20,6 +20,7 @@ from pydantic import (
 from galley.family.shrink import Division
 from galley.hardware import AcceleratorPlatform
 from galley.recipe.algorithms import Algorithm, Grpo, Offline
+from galley.recipe.hub_names import hub_dataset_names, is_hub_model
 from galley.recipe.section import Section, Text
 
 HOLDOUT = "holdout"
@@ -53,13 +54,22 @@ class Trim(Section):
 class Model(Section):
     path: Text
     """A Hub id or a folder. The family follows from its config."""
+    revision: Text | None = None
+    """A branch, tag or commit of a Hub model; by default `main`. A run keeps its first commit."""
     trim: Trim | None = None
     """Train a smaller model of the same architecture. Setting `path` drops an inherited one."""
     router_aux_loss_coef: NonNegativeFloat = 0.0
     """Weight of a mixture of experts' load-balancing loss. The checkpoint's own is not used."""
 
+    @model_validator(mode="after")
+    def _revision_is_of_a_hub_model(self) -> Self:
+        if self.revision and not is_hub_model(self.path):
+            raise ValueError(f"'revision' has no effect on the local folder {self.path}")
+        return self
+
     def describe(self) -> str:
-        return f"{self.path} (trimmed, {self.trim.weights} weights)" if self.trim else self.path
+        name = f"{self.path} at {self.revision}" if self.revision else self.path
+        return f"{name} (trimmed, {self.trim.weights} weights)" if self.trim else name
 
 
 class Columns(Section):
@@ -88,6 +98,10 @@ def _kind_of_data(value: Any) -> str:
     return "[mixture]" if isinstance(value, list) else "[one]"
 
 
+def _kind_of_revision(value: Any) -> str:
+    return "[by name]" if isinstance(value, dict) else "[one]"
+
+
 class Data(Section):
     train: Annotated[
         Annotated[Text, Tag("[one]")]
@@ -95,6 +109,11 @@ class Data(Section):
         Discriminator(_kind_of_data),
     ]
     """A file, a Hub dataset (`owner/name[:config][@split]`), a built-in task, or a list to mix."""
+    revision: Annotated[
+        Annotated[Text | None, Tag("[one]")] | Annotated[dict[Text, Text], Tag("[by name]")],
+        Discriminator(_kind_of_revision),
+    ] = None
+    """As `model.revision`, for the Hub dataset in `train`; or `{owner/name: revision}` for any."""
     columns: Columns = Columns()
     """Which fields to read, where the layout is not a usual one."""
     validation: Text | None = HOLDOUT
@@ -115,6 +134,34 @@ class Data(Section):
         return [
             part.model_copy(update=shared) if part.columns == Columns() else part for part in parts
         ]
+
+    @property
+    def revisions(self) -> dict[str, str | None]:
+        """Maps each Hub dataset of training and validation to the revision asked for, if any."""
+        trained = hub_dataset_names(part.source for part in self.sources)
+        asked = self.revision
+        by_name = asked if isinstance(asked, dict) else dict.fromkeys(trained, asked)
+        return {name: by_name.get(name) for name in hub_dataset_names([*trained, self.validation])}
+
+    @model_validator(mode="after")
+    def _revisions_are_of_hub_datasets(self) -> Self:
+        if not self.revision:
+            return self
+        names = list(self.revisions)
+        if not names:
+            raise ValueError("'revision' has no effect on files and built-in tasks")
+        if isinstance(self.revision, dict):
+            if unread := [name for name in self.revision if name not in names]:
+                raise ValueError(
+                    f"'revision' has no effect on {unread[0]}: the recipe's Hub datasets are "
+                    f"{', '.join(names)}"
+                )
+        elif (count := len(hub_dataset_names(part.source for part in self.sources))) != 1:
+            raise ValueError(
+                f"'train' names {count} Hub datasets, so 'revision' must say which one it is of: "
+                f"write {{{names[0]}: {self.revision}}}"
+            )
+        return self
 
 
 class RewardTerm(Section):
