@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from galley.errors import require_extra
@@ -48,20 +49,20 @@ def _tensorboard(folder: RunFolder, first_step: int, stack: ExitStack) -> Tracke
 
 
 def _wandb(recipe: Recipe, folder: RunFolder, stack: ExitStack) -> Tracker:
-    """Nothing that goes wrong here stops the training."""
+    """Starts or resumes the W&B run. Nothing that goes wrong in W&B stops the training."""
+    # A step that runs again after a crash is not sent twice. Offline, no server remembers them.
+    marker = folder.path / "wandb" / "next-step"
     try:
         run = _start_wandb(recipe, folder)
+        stack.push(partial(_finish_wandb, run))
+        next_step = (int(marker.read_text()) if marker.exists() else 0) if run.offline else run.step
     except Exception as error:
         logger.warning(
             "Weights & Biases did not start (%s). The run goes on without it, and the next start "
             "sends what it missed.",
-            str(error).strip().partition("\n")[0],
+            str(error).strip().partition("\n")[0] or type(error).__name__,
         )
         return lambda step, metrics: None
-    stack.callback(_quietly, run.finish)
-    # A step that runs again after a crash is not sent twice. Offline, no server remembers them.
-    marker = folder.path / "wandb" / "next-step"
-    next_step = (int(marker.read_text()) if marker.exists() else 0) if run.offline else run.step
 
     def track(step: int, metrics: Mapping[str, float]) -> None:
         if step >= next_step:
@@ -76,9 +77,9 @@ def _wandb(recipe: Recipe, folder: RunFolder, stack: ExitStack) -> Tracker:
 def _start_wandb(recipe: Recipe, folder: RunFolder) -> Any:
     import wandb
 
-    patience = dict.fromkeys(("init_timeout", "login_timeout", "finish_timeout"), WANDB_SECONDS)
+    timeouts = dict.fromkeys(("init_timeout", "login_timeout", "finish_timeout"), WANDB_SECONDS)
     known = {
-        name: seconds for name, seconds in patience.items() if name in wandb.Settings.model_fields
+        name: seconds for name, seconds in timeouts.items() if name in wandb.Settings.model_fields
     }
     return wandb.init(
         project=recipe.logging.wandb_project,
@@ -89,6 +90,11 @@ def _start_wandb(recipe: Recipe, folder: RunFolder) -> Any:
         config=recipe.model_dump(mode="json"),
         settings=wandb.Settings.model_validate(known),
     )
+
+
+def _finish_wandb(run: Any, error_type: type[BaseException] | None, *_: object) -> None:
+    """Ends the W&B run, as Failed if an exception is unwinding the training."""
+    _quietly(lambda: run.finish(exit_code=1 if error_type else 0))
 
 
 def _quietly(call: Callable[[], object]) -> None:
