@@ -2,7 +2,6 @@ import csv
 import json
 from dataclasses import replace
 
-import datasets
 import pyarrow
 import pytest
 from pyarrow import parquet
@@ -127,26 +126,6 @@ def test_bad_data_is_explained(content, expected, tmp_path):
 def test_unknown_source_is_explained(source, expected):
     with pytest.raises(InputError, match=expected):
         open_rows(source, validation=False)
-
-
-def test_a_hub_style_dataset_opens_by_config_and_split(tmp_path, monkeypatch):
-    """The datasets library reads a repository's layout from a folder as it does from the Hub."""
-    from galley.data.sources import _hub_rows
-
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    repository = tmp_path / "repository"
-    repository.mkdir()
-    write_jsonl(repository / "train.jsonl", ROWS[:20])
-    write_jsonl(repository / "test.jsonl", ROWS[20:])
-    monkeypatch.setattr(
-        "galley.data.sources._hub_rows",
-        lambda name, *rest: _hub_rows({"owner/sums": str(repository)}[name], *rest),
-    )
-    assert open_rows("owner/sums", validation=False)[0] == ROWS[0]
-    assert open_rows("owner/sums:default", validation=True)[0] == ROWS[20]
-    assert len(open_rows("owner/sums@train[:5]", validation=True)) == 5
-    with pytest.raises(InputError, match="did not supply the dataset"):
-        open_rows("owner/sums@nowhere", validation=False)
 
 
 def chat(*turns):

@@ -16,6 +16,9 @@ def trim(
     pp: Annotated[int, typer.Option(min=1, help="Keep layers for this many pipeline stages.")] = 1,
     ep: Annotated[int, typer.Option(min=1, help="Keep experts that divide by this.")] = 1,
     seed: Annotated[int, typer.Option(help="Of random weights.")] = 0,
+    revision: Annotated[
+        str | None, typer.Option(help="A Hub model's branch, tag or commit.")
+    ] = None,
 ) -> None:
     """Write a small model of the same architecture."""
     from pydantic import ValidationError
@@ -35,5 +38,6 @@ def trim(
     from galley.model.source import SourceModel
     from galley.model.trim import trim_model
 
-    trim_model(model, size, out.resolve(), seed=seed, division=Division(tp, pp, ep))
+    division = Division(tp, pp, ep)
+    trim_model(model, size, out.resolve(), revision=revision, seed=seed, division=division)
     typer.echo(f"{out}: {SourceModel.open(str(out)).describe()}; {size.weights} weights.")

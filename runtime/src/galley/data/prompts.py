@@ -103,7 +103,10 @@ def open_prompts(
 
     def opened(source: Source, *, held_out: bool) -> PromptSet:
         rows = open_rows(
-            source.source, validation=held_out, known_fields=known_fields(source.columns)
+            source.source,
+            validation=held_out,
+            known_fields=known_fields(source.columns),
+            revisions=data.revisions,
         )
         return PromptSet(source, rows, np.arange(len(rows)), recipe, tokenizer)
 

@@ -7,29 +7,28 @@ from galley.errors import InputError
 from galley.family.discovery import published_config
 from galley.family.tensors import Config
 from galley.files import read_json
+from galley.hub import snapshot
+from galley.recipe.hub_names import is_hub_model
 
 COMPANION_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "LICENSE*")
 """What a model folder holds besides weights: configs, tokenizer, chat template, licence."""
 
 
-def model_folder(model: str, patterns: Sequence[str] = (*COMPANION_FILES, "*.safetensors")) -> Path:
-    if Path(model).is_dir():
-        return Path(model)
-    if Path(model).exists():
-        raise InputError(f"The model {model} is a file. Name the folder that holds config.json.")
-    if model.startswith(("/", ".", "~")) or model.count("/") > 1:
+def model_folder(
+    model: str,
+    patterns: Sequence[str] = (*COMPANION_FILES, "*.safetensors"),
+    *,
+    revision: str | None = None,
+) -> Path:
+    if is_hub_model(model):
+        return snapshot(model, "model", revision, patterns)
+    if not Path(model).exists():
         raise InputError(f"There is no model folder {model}.")
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(model, allow_patterns=list(patterns), ignore_patterns="*/*"))
-    except Exception as error:  # the client's errors share no base class
-        reason = str(error).strip().splitlines()[0]
-        raise InputError(
-            f"The model '{model}' is not a folder here, and the Hugging Face Hub did "
-            "not supply it: "
-            f"{reason}\nCheck the name, the network and HF_TOKEN, or name a local folder."
-        ) from None
+    if not Path(model).is_dir():
+        raise InputError(f"The model {model} is a file. Name the folder that holds config.json.")
+    if revision:
+        raise InputError(f"The revision {revision} has no effect on the local folder {model}.")
+    return Path(model)
 
 
 def read_config(folder: Path) -> Config:
@@ -40,7 +39,10 @@ def read_config(folder: Path) -> Config:
     return config
 
 
-def model_config(model: str) -> Config:
-    """A model's config without its weights; for a family's published models, without a network."""
-    published = None if Path(model).is_dir() else published_config(model)
-    return published or read_config(model_folder(model, ["config.json"]))
+def model_config(model: str, revision: str | None = None) -> Config:
+    """Returns a model's config, and downloads no weights.
+
+    A family holds the configs of its published models, so these need a network only at a revision.
+    """
+    published = None if revision or Path(model).is_dir() else published_config(model)
+    return published or read_config(model_folder(model, ["config.json"], revision=revision))

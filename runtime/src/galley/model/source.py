@@ -34,10 +34,10 @@ class SourceModel:
     predicts_values: ClassVar[bool] = False
 
     @classmethod
-    def open(cls, model: str) -> Self:
+    def open(cls, model: str, revision: str | None = None) -> Self:
         """Fetches the model if need be, and checks that each tensor is there in its shape."""
-        family_serving(model_config(model), model)  # before a download of gigabytes
-        source = cls(model_folder(model).resolve())
+        family_serving(model_config(model, revision), model)  # before a download of gigabytes
+        source = cls(model_folder(model, revision=revision).resolve())
         source._check_tensors()
         return source
 

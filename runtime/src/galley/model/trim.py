@@ -31,13 +31,14 @@ def trim_model(
     trim: Trim,
     out: Path,
     *,
+    revision: str | None = None,
     seed: int = 0,
     division: Division = UNDIVIDED,
     revealing: bool = False,
 ) -> None:
     """`revealing` draws weights that hide no fault: large enough, and norms away from 1."""
-    source = SourceModel.open(model) if trim.weights == "cut" else None
-    full = source.config if source else model_config(model)
+    source = SourceModel.open(model, revision) if trim.weights == "cut" else None
+    full = source.config if source else model_config(model, revision)
     family = family_serving(full, model)
     text = shrink(
         family, text_config(full), layers=trim.layers, params=trim.params, division=division

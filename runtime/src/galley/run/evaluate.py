@@ -9,12 +9,13 @@ from galley.algorithms.choice import start_algorithm
 from galley.errors import InputError
 from galley.model.source import SourceModel
 from galley.recipe import Recipe
-from galley.run.folder import RunFolder
+from galley.run.folder import RunFolder, with_recorded_commits
 from galley.run.job import open_job
 
 
 def evaluate_recipe(recipe: Recipe, run: RunFolder | None = None) -> Metrics:
     """Of the recipe's starting model, or of the model that `run` trained from it."""
+    recipe = run.pins.apply(recipe) if run else with_recorded_commits(recipe)
     with TemporaryDirectory() as scratch:
         base = run.base_model if run and run.base_model.exists() else Path(scratch, "base")
         with open_job(recipe, base) as job:

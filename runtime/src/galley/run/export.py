@@ -54,7 +54,7 @@ def export_run(run: Path, out: Path, step: int | None, dtype_name: str) -> int:
             return step
         # One rank on the host reads a checkpoint of any layout, and needs no device.
         settings = schema.Trainer(dtype="float32")
-        source = open_source(recipe, folder.base_model)
+        source = open_source(folder.pins.apply(recipe), folder.base_model)
         one_rank = Placement(schema.Cluster(), schema.Rollout())
         with closing(start_workers(one_rank, settings, source, here=CpuPlatform())) as workers:
             spec = TrainerSpec(source, settings, None)

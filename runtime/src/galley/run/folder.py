@@ -16,6 +16,7 @@ from galley.files import read_json, write_json, write_text
 from galley.recipe import Recipe, load_recipe
 from galley.recipe.files import dump_yaml
 from galley.recipe.identity import differences
+from galley.run.revisions import Pins
 
 logger = logging.getLogger(__name__)
 
@@ -111,6 +112,12 @@ class RunFolder:
         except (KeyError, TypeError) as error:
             raise InputError(f"{self._record_file} is damaged: {error!r}") from None
 
+    @property
+    def pins(self) -> Pins:
+        """The Hub commits that the run started from. A start that failed binds it to none."""
+        is_recorded = self.has_begun and self.inputs_file.exists()
+        return Pins.read(self.inputs_file) if is_recorded else Pins()
+
     def read_recipe(self) -> Recipe:
         self.record  # noqa: B018 - a newer format is refused before its recipe confuses us
         return load_recipe(self.recipe_file)
@@ -122,9 +129,26 @@ class RunFolder:
         write_json(self._record_file, asdict(replace(self.record, exported_step=step)))
 
     def _refuse_other_recipe(self, recipe: Recipe) -> None:
-        if changed := differences(self.read_recipe(), recipe):
+        changed = differences(self.read_recipe(), recipe)
+        # A revision may be spelt anew while it names the same files. A trimmed model is never read
+        # again, and a finished run reads nothing, so there only a recorded commit could tell.
+        keys = ("data.revision",) if recipe.model.trim else ("data.revision", "model.revision")
+        if changed and all(key.startswith(keys) for key in changed):
+            recorded = self.pins
+            if recorded.pins or (self.record.exported_step or 0) < recipe.run.steps:
+                asked = recorded.resolve(recipe, has_trimmed_model=self.base_model.exists())
+                recorded.refuse_other_commits(asked, self.path)
+                return
+        if changed:
             lines = "".join(f"\n  {key}: {old!r} -> {new!r}" for key, (old, new) in changed.items())
             raise InputError(
                 f"{self.path} holds a run of a different recipe:{lines}\n"
                 "Choose another run.dir, or pass --fresh to set that run aside."
             )
+
+
+def with_recorded_commits(recipe: Recipe) -> Recipe:
+    """Returns the recipe at the Hub commits of the run in its `run.dir`, if there is such a run."""
+    if recipe.run.dir is None:
+        return recipe
+    return RunFolder(Path(recipe.run.dir).expanduser()).pins.apply(recipe)

@@ -14,6 +14,7 @@ from galley.errors import InputError
 from galley.files import read_json, write_text
 from galley.model.source import SourceModel
 from galley.recipe import Recipe
+from galley.run.revisions import Pins
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +23,12 @@ MODEL_FILES = ("config.json", "generation_config.json", "tokenizer*", "chat_temp
 
 
 def hold_inputs(
-    file: Path, resumes: bool, recipe: Recipe, source: SourceModel, parts: Sequence[PromptSet]
+    file: Path,
+    resumes: bool,
+    recipe: Recipe,
+    source: SourceModel,
+    parts: Sequence[PromptSet],
+    pins: Pins,
 ) -> None:
     """Refuses inputs that differ from those in `file`, if the run resumes; then records them."""
     tables = {part.source.source: part for part in parts if part.source.source not in TASKS}
@@ -32,6 +38,7 @@ def hold_inputs(
         "model_files": {p.name: _of_file(p) for g in MODEL_FILES for p in source.folder.glob(g)},
         "data": {name: _of_table(part) for name, part in tables.items()},
         "rewards": {path.name: _of_file(path) for path in code if path.is_file()},
+        "hub": pins.as_json(),
     }
     if resumes and file.exists():
         before = read_json(file)
@@ -48,6 +55,12 @@ def hold_inputs(
         changes += [f"{source.folder / name}: it is not the same" for name in changed]
         if changes:
             lines = "".join(f"\n  {change}." for change in changes)
+            if pins.pins and "hub" not in before:
+                lines += (
+                    "\nThe run recorded no Hub commits. If a branch has moved since it started, "
+                    "set model.revision or data.revision to the commit of that time, and run.dir "
+                    "to this folder."
+                )
             raise InputError(
                 f"The inputs of the run in {file.parent} have changed:{lines}\n"
                 "Restore them, choose another run.dir, or pass --fresh to set that run aside."

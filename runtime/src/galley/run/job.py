@@ -21,6 +21,7 @@ from galley.rewards.scorer import Scorer
 from galley.run.checkpoints import saved_checkpoints
 from galley.run.folder import RunFolder
 from galley.run.inputs import hold_inputs
+from galley.run.revisions import Pins
 from galley.trainer.adaptation import adapt
 from galley.trainer.workers import start_workers
 
@@ -28,13 +29,14 @@ from galley.trainer.workers import start_workers
 def open_source(recipe: Recipe, trimmed_folder: Path, *, revealing: bool = False) -> SourceModel:
     model = recipe.model
     if model.trim is None:
-        return SourceModel.open(model.path)
+        return SourceModel.open(model.path, model.revision)
     if not trimmed_folder.exists():
         seed, division = recipe.run.seed, recipe.division
         trim_model(
             model.path,
             model.trim,
             trimmed_folder,
+            revision=model.revision,
             seed=seed,
             division=division,
             revealing=revealing,
@@ -54,22 +56,26 @@ def open_job(
         scorer = stack.enter_context(closing(Scorer(recipe.reward)))
         if not isinstance(recipe.algorithm, Offline):
             scorer.start()
+        recorded = folder.pins if folder else Pins()
         if recipe.model.trim and trimmed_folder.exists():  # perhaps trimmed for another layout
             untrimmed = recipe.model.model_copy(update={"trim": None})
             check_recipe(
                 recipe.model_copy(update={"model": untrimmed}), read_config(trimmed_folder)
             )
         else:
-            check_recipe(recipe, model_config(recipe.model.path))
-        source = open_source(recipe, trimmed_folder)
+            model = recorded.apply(recipe).model
+            check_recipe(recipe, model_config(model.path, model.revision))
+        pins = recorded.resolve(recipe, has_trimmed_model=trimmed_folder.exists())
+        pinned = pins.apply(recipe)
+        source = open_source(pinned, trimmed_folder)
         tokenizer = ChatTokenizer(source, recipe.data.chat_template_kwargs)
-        train, held_out = open_prompts(recipe, tokenizer)
+        train, held_out = open_prompts(pinned, tokenizer)
         validation = audit(train, held_out, scorer.check)
         if folder:
             resumes = bool(saved_checkpoints(folder.checkpoints))
             if not resumes:  # it starts again, perhaps from another model
                 folder.reference_file.unlink(missing_ok=True)
-            hold_inputs(folder.inputs_file, resumes, recipe, source, [*train, *held_out])
+            hold_inputs(folder.inputs_file, resumes, recipe, source, [*train, *held_out], pins)
         workers = start_workers(
             Placement.of(recipe),
             recipe.trainer,

@@ -15,18 +15,20 @@ from galley.model.tokenizer import ChatTokenizer
 from galley.recipe import Recipe
 from galley.rewards.scorer import Scorer
 from galley.rewards.text import reference_answer
+from galley.run.folder import with_recorded_commits
 
 THOUGHT = "</think>"
 
 
 def survey_data(recipe: Recipe) -> dict[str, Any]:
+    recipe = with_recorded_commits(recipe)
     with TemporaryDirectory() as scratch, closing(Scorer(recipe.reward)) as scorer:
-        folder, trim = Path(scratch), recipe.model.trim
+        folder, model, trim = Path(scratch), recipe.model, recipe.model.trim
         if trim and (trim.weights == "random" or trim.params):
             write_chatml_tokenizer(folder)
-            write_json(folder / "config.json", model_config(recipe.model.path))
+            write_json(folder / "config.json", model_config(model.path, model.revision))
         else:
-            folder = model_folder(recipe.model.path, COMPANION_FILES)
+            folder = model_folder(model.path, COMPANION_FILES, revision=model.revision)
         tokenizer = ChatTokenizer(SourceModel(folder), recipe.data.chat_template_kwargs)
 
         def score(prompts: list[Prompt]) -> list[bool]:

@@ -1,0 +1,61 @@
+"""Downloads from the Hugging Face Hub into its client's cache."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+from galley.errors import InputError
+
+RepoType = Literal["model", "dataset"]
+
+COMMIT = re.compile("[0-9a-f]{40}")
+# The first download of each library, so a cache that either one filled resolves offline.
+FIRST_FILE = {"model": "config.json", "dataset": "README.md"}
+
+
+def snapshot(name: str, repo_type: RepoType, revision: str | None, patterns: Sequence[str]) -> Path:
+    """Returns the cache's folder for a revision, with the top-level files that match."""
+    from huggingface_hub import snapshot_download
+
+    with explaining_hub_errors(name, repo_type, revision):
+        folder = snapshot_download(
+            name,
+            repo_type=repo_type,
+            revision=revision,
+            allow_patterns=list(patterns),
+            ignore_patterns="*/*",
+        )
+    return Path(folder)
+
+
+def resolve_commit(name: str, repo_type: RepoType, revision: str | None) -> str:
+    """Returns the commit that a revision names now or, offline, when the cache last saw it."""
+    if revision and COMMIT.fullmatch(revision):
+        return revision
+    return snapshot(name, repo_type, revision, [FIRST_FILE[repo_type]]).name
+
+
+@contextmanager
+def explaining_hub_errors(name: str, repo_type: RepoType, revision: str | None) -> Iterator[None]:
+    """Turns whatever the Hub's clients raise into an InputError with their whole message."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # the clients' errors share no base class
+        reason = str(error).strip()
+        # A refused download is reported as a miss in the cache, with the refusal as its cause.
+        if (cause := str(error.__cause__ or "").strip()) not in reason:
+            reason += f"\n{cause}"
+        named = f"'{name}' at the revision {revision}" if revision else f"'{name}'"
+        if repo_type == "model":
+            raise InputError(
+                f"The model {named} is not a folder here, and the Hugging Face Hub did not supply "
+                f"it: {reason}\nCheck the name, the network and HF_TOKEN, or name a local folder."
+            ) from None
+        raise InputError(
+            f"The Hugging Face Hub did not supply the dataset {named}: {reason}\n"
+            "Write owner/name[:config][@split], check the network and HF_TOKEN, or name a file."
+        ) from None

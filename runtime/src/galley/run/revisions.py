@@ -1,0 +1,93 @@
+"""The Hub commits that a run started from, and to which it keeps when their branches move on."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from galley.errors import InputError
+from galley.family.discovery import published_config
+from galley.files import read_json
+from galley.hub import RepoType, resolve_commit
+from galley.recipe import Recipe
+from galley.recipe.hub_names import is_hub_model
+
+REVISION_KEYS: dict[RepoType, str] = {"model": "model.revision", "dataset": "data.revision"}
+
+
+@dataclass(frozen=True)
+class Pin:
+    """A Hub repository, the revision that the recipe asked for, and the commit that this was."""
+
+    repo_type: RepoType
+    name: str
+    revision: str | None
+    commit: str
+
+
+@dataclass(frozen=True)
+class Pins:
+    """The commits of a recipe's Hub model and datasets."""
+
+    pins: tuple[Pin, ...] = ()
+
+    @classmethod
+    def read(cls, inputs_file: Path) -> Self:
+        """Reads a run's commits. A run that an earlier release started has none."""
+        try:
+            return cls(tuple(Pin(**pin) for pin in read_json(inputs_file).get("hub", [])))
+        except (AttributeError, TypeError) as error:
+            raise InputError(f"{inputs_file} is damaged: {error!r}") from None
+
+    def as_json(self) -> list[dict[str, Any]]:
+        return [asdict(pin) for pin in self.pins]
+
+    def resolve(self, recipe: Recipe, *, has_trimmed_model: bool) -> Self:
+        """Returns the recipe's commits, and asks the Hub only for those not among these."""
+        model, pins = recipe.model, []
+        is_random = model.trim and model.trim.weights == "random"
+        # Such a model is not read from the Hub, so its run must not need a network.
+        is_local = (model.trim and has_trimmed_model) or (
+            is_random and not model.revision and published_config(model.path)
+        )
+        wanted: list[tuple[RepoType, str, str | None]] = [
+            *([("model", model.path, model.revision)] if is_hub_model(model.path) else []),
+            *(("dataset", name, revision) for name, revision in recipe.data.revisions.items()),
+        ]
+        for repo_type, name, revision in wanted:
+            commit = self._commit(repo_type, name, revision)
+            if commit or not (repo_type == "model" and is_local):
+                commit = commit or resolve_commit(name, repo_type, revision)
+                pins.append(Pin(repo_type, name, revision, commit))
+        return type(self)(tuple(pins))
+
+    def apply(self, recipe: Recipe) -> Recipe:
+        """Returns the recipe with these commits in place of the revisions that they stand for."""
+        model, data = recipe.model, recipe.data
+        of_model = self._commit("model", model.path, model.revision) or model.revision
+        of_data = {
+            name: pinned
+            for name, revision in data.revisions.items()
+            if (pinned := self._commit("dataset", name, revision) or revision)
+        }
+        return recipe.model_copy(
+            update={
+                "model": model.model_copy(update={"revision": of_model}),
+                "data": data.model_copy(update={"revision": of_data or None}),
+            }
+        )
+
+    def refuse_other_commits(self, new: Self, run: Path) -> None:
+        """Lets a run's revision be spelt anew, as long as it still names the run's commit."""
+        commits = {(pin.repo_type, pin.name): pin.commit for pin in self.pins}
+        for pin in new.pins:
+            if (commit := commits.get((pin.repo_type, pin.name), pin.commit)) != pin.commit:
+                raise InputError(
+                    f"The run in {run} started from the commit {commit} of {pin.name}, and "
+                    f"'{pin.revision or 'main'}' is {pin.commit}. Set "
+                    f"{REVISION_KEYS[pin.repo_type]} to the run's commit, choose another run.dir, "
+                    "or pass --fresh to set that run aside."
+                )
+
+    def _commit(self, repo_type: RepoType, name: str, revision: str | None) -> str | None:
+        commits = {(pin.repo_type, pin.name, pin.revision): pin.commit for pin in self.pins}
+        return commits.get((repo_type, name, revision))
