@@ -13,15 +13,25 @@ from galley.algorithms.losses import LikelihoodLoss
 from galley.family.discovery import family_named
 from galley.packing.batch import Sample
 from galley.plan.fit import Device
+from galley.plan.summary import as_text, summarise
 from galley.platform import PLATFORMS
+from galley.rollout.builtin import engine
+from galley.rollout.builtin.sampler import BuiltinSampler
+from galley.rollout.sampler import Request, Sampling
 from galley.run.at_hand import default_recipe, device_named, fit_of
 from galley.run.job import open_job
 from galley.run.survey import survey_data
 from support.memory import TensorPeak
-from support.runs import train, write_jsonl
+from support.runs import small_recipe, train, write_jsonl
+from support.transit import peak_of_gathering
 
 FLAGSHIP = "grpo-qwen3.8-27b-2n8d-megatron-tp4pp2cp2"
+MOE = "grpo-qwen3-30b-a3b-2n8d-megatron-tp2ep8"
 H100 = device_named("h100")
+
+
+def fit_on_h100(name, *keys):
+    return fit_of(galley.load_recipe(name, keys), H100)
 
 
 def test_the_flagships_plan_needs_no_torch():
@@ -111,6 +121,100 @@ def test_the_estimate_is_within_15_percent_of_the_tensor_peak(
     estimate = max(sum(parts.values()) for parts in phases.values())
     print(f"estimate {estimate / 2**20:.0f} MiB, measured {memory.peak / 2**20:.0f} MiB")
     assert estimate == pytest.approx(memory.peak, rel=0.15)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("qwen3", "trainer.backend=megatron trainer.tp=2"),
+        ("qwen3_moe", "trainer.backend=megatron trainer.ep=2"),
+        ("qwen3_8", "trainer.backend=megatron trainer.tp=2"),
+        ("qwen3_8", "trainer.backend=fsdp cluster.devices_per_node=4"),
+    ],
+)
+def test_the_tensors_that_a_save_gathers_are_within_15_percent(family, keys, tmp_path):
+    keys = ["model.trim.params=20M", "cluster.devices_per_node=2", *keys.split()]
+    recipe = galley.load_recipe(f"{family}/tiny-sft", [*keys, "trainer.dtype=bfloat16"])
+    with open_job(recipe, tmp_path / "base") as job:
+        job.start_trainer(POLICY)
+        measured = max(job.workers.call("measuring", peak_of_gathering))
+    estimate = fit_of(recipe, H100).phases["checkpoint"]["gathered"]
+    print(f"estimate {estimate / 2**20:.1f} MiB, measured {measured / 2**20:.1f} MiB")
+    assert estimate == pytest.approx(measured, rel=0.15)
+
+
+def test_a_save_can_be_what_does_not_fit():
+    """It brings the optimizer back, and assembles the float32 embedding on every rank."""
+    fit = fit_of(galley.load_recipe(FLAGSHIP), Device("smaller", 55 * 2**30))
+    assert [problem.split()[0] for problem in fit.problems] == ["checkpoint"]
+    assert fit.phases["checkpoint"]["gathered"] == 4.25 * 4 * 248_320 * 5120
+
+
+def test_a_split_sync_adds_to_all_that_the_trainer_holds():
+    phases = fit_on_h100(MOE, "rollout.placement=split").phases
+    assert phases["weight sync"].items() > phases["optimizer step"].items()
+    offloading = fit_on_h100(MOE, "rollout.placement=split", "trainer.offload_optimizer=true")
+    assert "optimizer" not in offloading.phases["weight sync"]
+    assert "optimizer" in offloading.phases["checkpoint"]
+    full = fit_on_h100(MOE, "rollout.placement=split", "rollout.memory_fraction=0.999")
+    assert any(problem.startswith("vLLM's end of the sync") for problem in full.problems)
+
+
+def test_a_narrow_fit_gets_a_warning():
+    recipe = galley.load_recipe("grpo-qwen3.8-27b-2n8d-fsdp")
+    narrow = summarise(fit_of(recipe, device_named("ascend-a2")))
+    assert narrow["fits"]
+    assert [warning.split()[0] for warning in narrow["warnings"]] == ["backward"]
+    assert "Warning: backward needs about" in as_text(narrow)
+    assert not fit_of(recipe, H100).warnings
+
+
+@pytest.mark.parametrize(
+    ("keys", "sequences"),
+    [
+        ("", 64),  # 256 samples on four replicas
+        ("rollout.prompts_per_step=5 data.validation=null", 16),  # groups are not divided
+        ("validation.rows=1000", 250),
+        ("rollout.prompts_per_step=4096", 1024),
+        ("rollout.vllm_arguments={max_num_batched_tokens:48}", 48),
+        ("rollout.vllm_arguments={max_num_seqs:300}", 300),
+        ("rollout.vllm_arguments={kv_cache_memory_bytes:400000000}", 10),
+        ("rollout.tp=1 rollout.prompts_per_step=4096", 16),  # 2.4 GiB, in states of 147 MiB
+    ],
+)
+def test_vllm_runs_a_replicas_samples_as_far_as_their_states_fit(keys, sequences):
+    fit = fit_on_h100(FLAGSHIP, *(key.replace(":", ": ") for key in keys.split()))
+    assert summarise(fit)["max_num_seqs"] == sequences
+    assert not any("max_num_seqs" in warning for warning in fit.warnings)
+
+
+def test_a_max_num_seqs_above_the_states_is_kept_with_a_warning():
+    fit = fit_on_h100(FLAGSHIP, "rollout.tp=1", "rollout.vllm_arguments={max_num_seqs: 1024}")
+    assert fit.sampler.max_num_seqs == 1024
+    assert any("may refuse to start" in warning for warning in fit.warnings)
+
+
+def test_one_samples_state_must_fit_either_sampler():
+    sampler = fit_on_h100(FLAGSHIP).sampler
+    assert 4 * sampler.state == 48 * (48 * 128 * 128 * 4 + 10240 * 3 * 2)
+    share = (sampler.weights + sampler.least_cache - sampler.state / 2) / H100.memory_bytes
+    (problem,) = fit_on_h100(FLAGSHIP, f"rollout.memory_fraction={share}").problems
+    assert problem.startswith("sampling needs")
+    keys = ["model.path=Qwen/Qwen3.5-9B", "model.trim=null", "rollout.cache_gib=0.05"]
+    assert fit_on_h100("qwen3_8/tiny", *keys).problems[-1].startswith("one sample's cache")
+
+
+def test_the_built_in_samplers_cache_is_as_planned(tmp_path, monkeypatch):
+    caches, make = [], engine.Cache
+    monkeypatch.setattr(engine, "Cache", lambda shape: caches.append(make(shape)) or caches[-1])
+    recipe = small_recipe(tmp_path, "validation.rows=1", recipe="qwen3_8/tiny")
+    requests = [Request((5,) * recipe.data.max_prompt_tokens, 4, seed) for seed in range(4)]
+    with open_job(recipe, tmp_path / "base") as job:
+        sampler = BuiltinSampler(job.workers, job.start_trainer(POLICY), recipe.rollout.cache_gib)
+        list(sampler.generate(requests, Sampling(recipe.rollout.max_new_tokens, frozenset())))
+    planned = fit_of(recipe, Device("any", 2**40, is_host=True)).phases["sampling"]
+    assert planned["sampler cache"] == caches[-1].bytes_at(caches[-1].shape)
 
 
 def test_the_survey_finds_what_is_wrong_with_the_rows(tmp_path):

@@ -1,6 +1,7 @@
 """Whether a recipe fits a kind of device, and which layouts would."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -9,9 +10,11 @@ from typing import Any
 from galley.family import Config, ModelFamily, expert_count
 from galley.plan.dimensions import Dimensions
 from galley.plan.layout import layout_problems, placement_problems
-from galley.plan.memory import Parts, memory_by_phase
+from galley.plan.memory import Parts, largest_bucket, memory_by_phase
 from galley.plan.placement import Placement
+from galley.plan.sampler_memory import MARGIN, SamplerMemory
 from galley.recipe import Recipe
+from galley.recipe.algorithms import Offline
 
 USABLE_SHARE = 0.9  # the rest goes to the runtime, communication buffers and fragmentation
 MOST_SUGGESTIONS = 4
@@ -29,6 +32,26 @@ class Device:
         """A host's ranks have one memory between them."""
         sharers = recipe.cluster.devices_per_node if self.is_host else 1
         return replace(self, memory_bytes=self.memory_bytes / sharers)
+
+
+@dataclass(frozen=True)
+class _Demand:
+    """The bytes that something needs of a device, and the most that it can have."""
+
+    subject: str
+    needed: float
+    limit: float
+    limited_by: str = "the usable memory is"
+
+    @property
+    def is_met(self) -> bool:
+        return round(self.needed) <= round(self.limit)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.subject} needs about {self.needed / 2**30:.1f} GiB a device, and "
+            f"{self.limited_by} {self.limit / 2**30:.1f} GiB"
+        )
 
 
 @dataclass(frozen=True)
@@ -50,6 +73,28 @@ class Fit:
     @cached_property
     def problems(self) -> list[str]:
         return self._problems(self.recipe)
+
+    @cached_property
+    def sampler(self) -> SamplerMemory:
+        return self._sampler(self.recipe)
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        """What fits by this estimate, but so narrowly that it may fail on a device."""
+        warnings = [
+            f"{demand}, which leaves less than {MARGIN:.0%} to spare"
+            for demand in self._demands(self.recipe)
+            if demand.is_met and demand.needed > (1 - MARGIN) * demand.limit
+        ]
+        if self.recipe.rollout.engine == "vllm":
+            sequences, states = self.sampler.max_num_seqs, self.sampler.most_states
+            if states and sequences > states:
+                warnings.append(
+                    f"rollout.vllm_arguments sets max_num_seqs to {sequences}, and vLLM's cache "
+                    f"holds the recurrent states of about {states} samples, so vLLM may refuse "
+                    "to start"
+                )
+        return warnings
 
     def alternatives(self) -> list[str]:
         """Overrides that fit on the same devices, those that change least first."""
@@ -97,11 +142,17 @@ class Fit:
             or any(placement_problems(placement, self.config))
         )
 
+    @property
+    def _width(self) -> int:
+        dtype = self.recipe.trainer.dtype
+        return 4 if dtype == "float32" or (dtype == "auto" and self.device.is_host) else 2
+
+    def _sampler(self, recipe: Recipe) -> SamplerMemory:
+        return SamplerMemory(recipe, self.dimensions, self._width, self.device.memory_bytes)
+
     def _phases(self, recipe: Recipe) -> dict[str, Parts]:
-        dtype = recipe.trainer.dtype
-        width = 4 if dtype == "float32" or (dtype == "auto" and self.device.is_host) else 2
         return memory_by_phase(
-            recipe, self.dimensions, width, self.device.memory_bytes, self.device.is_host
+            recipe, self.dimensions, self._width, self.device.memory_bytes, self.device.is_host
         )
 
     def _problems(self, recipe: Recipe) -> list[str]:
@@ -111,17 +162,23 @@ class Fit:
                 f"rollout.memory_fraction is above the {USABLE_SHARE} that a trainer's "
                 "process leaves free"
             )
+        return problems + [str(demand) for demand in self._demands(recipe) if not demand.is_met]
+
+    def _demands(self, recipe: Recipe) -> Iterator[_Demand]:
+        rollout, sampler, memory = recipe.rollout, self._sampler(recipe), self.device.memory_bytes
+        share = rollout.memory_fraction * memory
         for phase, parts in self._phases(recipe).items():
-            is_vllm = phase == "sampling" and recipe.rollout.engine == "vllm"
-            share = recipe.rollout.memory_fraction if is_vllm else USABLE_SHARE
-            needed, limit = sum(parts.values()), share * self.device.memory_bytes
-            if round(needed) > round(limit):
-                room = "rollout.memory_fraction gives it" if is_vllm else "the usable memory is"
-                problems.append(
-                    f"{phase} needs about {needed / 2**30:.1f} GiB a device, and {room} "
-                    f"{limit / 2**30:.1f} GiB"
-                )
-        return problems
+            if phase == "sampling" and rollout.engine == "vllm":  # it makes do with one sample
+                needed = sampler.weights + sampler.least_cache
+                yield _Demand(phase, needed, share, "rollout.memory_fraction gives it")
+            else:
+                yield _Demand(phase, sum(parts.values()), USABLE_SHARE * memory)
+        if rollout.placement == "split":  # vLLM keeps its cache while a bucket arrives
+            bucket, room = largest_bucket(self.dimensions, self._width), memory - share
+            yield _Demand("vLLM's end of the sync", bucket, room, "rollout.memory_fraction leaves")
+        if rollout.engine == "builtin" and not isinstance(recipe.algorithm, Offline):
+            budget = rollout.cache_gib * 2**30
+            yield _Demand("one sample's cache", sampler.least_cache, budget, "rollout.cache_gib is")
 
 
 def _changed(recipe: Recipe, changes: dict[tuple[str, str], Any]) -> Recipe:

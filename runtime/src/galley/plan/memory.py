@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from galley.plan.dimensions import Dimensions
+from galley.plan.dimensions import FLOAT32, Dimensions
 from galley.plan.placement import Placement
+from galley.plan.sampler_memory import SamplerMemory
 from galley.recipe import Recipe
 from galley.recipe.algorithms import Offline, PolicyGradient, Ppo
 
-FLOAT32 = 4
 # Each chunk of logits adds to the whole head's gradient, so a device needs hundreds of rows in one.
 HOST_LOGIT_CHUNK, DEVICE_LOGIT_CHUNK, LOGIT_COPIES = 2**25, 2**27, 2
 SYNC_BUCKET_BYTES = 2**29
@@ -53,26 +53,58 @@ def memory_by_phase(
     if settings.offload_optimizer or returns_late:
         del passing["optimizer"]
     phases = {"backward": passing | others, "optimizer step": resting | others}
+    # A save brings an offloaded optimizer back, and releases the gradients' buffers.
+    saving = {"weights": held.weights, "optimizer": held.optimizer}
+    gathered = FLOAT32 * _gathered_values(recipe, model, ranks)
+    checkpoint = {"checkpoint": saving | others | {"gathered": gathered}}
     if not samples:
-        return phases
+        return phases | checkpoint
 
-    copy = width * model.parameters / rollout.tp
-    token_bytes = width * model.cache_values(rollout.tp)
-    if rollout.engine == "vllm":
-        longest = recipe.data.max_prompt_tokens + rollout.max_new_tokens
-        cache = max(rollout.memory_fraction * device_bytes - copy, longest * token_bytes)
-    else:
-        group = recipe.data.max_prompt_tokens + rollout.samples_per_prompt * rollout.max_new_tokens
-        tokens = -(-rollout.prompts_per_step // ranks) * group
-        cache = min(rollout.cache_gib * 2**30, tokens * token_bytes)
-    sampling = {"sampler weights": copy, "sampler cache": cache}
+    sampler = SamplerMemory(recipe, model, width, device_bytes)
+    sampling = {"sampler weights": sampler.weights, "sampler cache": sampler.cache}
+    bucket = largest_bucket(model, width)
+    gathering = width * _gathered_values(recipe, model, ranks)
     if takes_turns:
-        largest = max(SYNC_BUCKET_BYTES, width * model.embedding)
-        buckets = 3 * min(largest, width * model.parameters)  # gathered, packed, received
-        phases["weight sync"] = {"weights": held.weights, "sampler weights": copy + buckets}
-    elif rollout.placement != "split":
-        sampling = resting | others | {"sampler cache": cache}
-    return phases | {"sampling": sampling}
+        in_transit = max(gathering, 3 * bucket)  # gathered, packed, received
+        phases["weight sync"] = {
+            "weights": held.weights,
+            "sampler weights": sampler.weights + in_transit,
+        }
+    elif rollout.placement == "split":  # nothing makes way, since the sampler has its own devices
+        staying = dict(resting)
+        if settings.offload_optimizer:
+            del staying["optimizer"]
+        if settings.backend != "megatron":  # only Megatron keeps its buffers between updates
+            del staying["gradients"]
+        phases["weight sync"] = staying | others | {"gathered": max(gathering, 2 * bucket)}
+    else:
+        sampling = resting | others | {"sampler cache": sampler.cache}
+    return phases | {"sampling": sampling} | checkpoint
+
+
+def largest_bucket(model: Dimensions, width: int) -> int:
+    """Returns the bytes of a sync's largest bucket. A tensor larger than a bucket is not cut."""
+    return min(max(SYNC_BUCKET_BYTES, width * model.embedding), width * model.parameters)
+
+
+def _gathered_values(recipe: Recipe, model: Dimensions, ranks: int) -> float:
+    """Returns the most values that a rank holds while it assembles whole tensors, one by one."""
+    t = recipe.trainer
+    if t.backend != "megatron":
+        if ranks == 1 and not t.offload_params:
+            return 0
+        # The rank's own rows, the whole tensor, and the one before it, which is still in use.
+        return (2 + 1 / ranks) * model.largest_tensor
+
+    def copies(parts: int) -> float:
+        """All ranks' shards, joined, then reordered; and the rank's own, if it is only a part."""
+        return 3 + (1 / parts if parts > 1 else 0)
+
+    # A save goes through the model three times, so an untied head is in use as the embedding comes.
+    return max(
+        (copies(t.tp) + (not model.tied)) * model.embedding,
+        copies(t.etp if model.layer_experts else t.tp) * model.largest_in_layer,
+    )
 
 
 def _megatron(recipe: Recipe, model: Dimensions, width: int, ranks: int) -> _Trainer:

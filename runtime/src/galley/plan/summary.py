@@ -25,8 +25,10 @@ def summarise(fit: Fit) -> dict[str, Any]:
             phase: {part: size / 2**30 for part, size in parts.items()}
             for phase, parts in fit.phases.items()
         },
+        "max_num_seqs": fit.sampler.max_num_seqs if placement.replicas else None,
         "fits": not fit.problems,
         "problems": fit.problems,
+        "warnings": fit.warnings,
         "alternatives": fit.alternatives() if fit.problems else [],
     }
 
@@ -70,6 +72,8 @@ def as_text(plan: dict[str, Any]) -> str:
         "        samples of up to {longest_sample_tokens} tokens, micro-batches of "
         "{tokens_per_microbatch}, padded to a multiple of {length_multiple}".format(**batch),
     ]
+    if plan["max_num_seqs"]:
+        lines.append(f"        a vLLM replica runs up to {plan['max_num_seqs']} samples at once")
     labels = {"ranks": "ranks", "stages": "pipeline stages", "replicas": "vLLM replicas"}
     for number, node in enumerate(plan["nodes"]):
         held = (f"{labels[kind]} {_span(numbers)}" for kind, numbers in node.items() if numbers)
@@ -82,6 +86,8 @@ def as_text(plan: dict[str, Any]) -> str:
     for part, sizes in table.items():
         cells = (f"{'-' if size is None else format(size, '.2f'):>16}" for size in sizes)
         lines.append(f"{part:16}{''.join(cells)}")
+    if plan["warnings"]:
+        lines += ["", *(f"Warning: {warning}." for warning in plan["warnings"])]
     device = f"{plan['device']} ({plan['device_gib']:.0f} GiB)"
     if plan["fits"]:
         return "\n".join([*lines, "", f"By this estimate it fits {device}."])

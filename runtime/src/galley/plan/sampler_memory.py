@@ -1,0 +1,108 @@
+"""What the sampler holds on one device, and how many samples vLLM may run at once."""
+
+import math
+from dataclasses import dataclass
+
+from galley.plan.dimensions import Dimensions
+from galley.plan.placement import Placement
+from galley.recipe import Recipe
+
+MARGIN = 0.05
+"""The share of a memory limit that the estimate is too rough to count on."""
+# vLLM's own default on its largest devices. More would cost memory for logits, and gain no speed.
+MOST_SEQUENCES = 1024
+# vLLM limits a batch to max_num_seqs x max_model_len tokens, and 0.23 refuses to start if that is
+# less than one block of a hybrid model's cache.
+LEAST_BATCH_TOKENS = 4096
+
+
+@dataclass(frozen=True)
+class SamplerMemory:
+    """Sizes are in bytes, on one of the sampler's devices."""
+
+    recipe: Recipe
+    model: Dimensions
+    width: int
+    """The bytes of the dtype that the model computes in."""
+    device_bytes: float
+
+    @property
+    def weights(self) -> float:
+        return self.width * self.model.parameters / self.recipe.rollout.tp
+
+    @property
+    def state(self) -> float:
+        """The recurrent state of one sample, which is the same at any length."""
+        return self.model.state_bytes(self.width) / self.recipe.rollout.tp
+
+    @property
+    def least_cache(self) -> float:
+        """The cache that one sample of the greatest length needs."""
+        if self.recipe.rollout.engine == "vllm":
+            return self._longest * self._token_bytes + self.state
+        return self._builtin_cache(1, 1)
+
+    @property
+    def cache(self) -> float:
+        """vLLM takes all of its share. The built-in sampler takes what its samples need."""
+        rollout = self.recipe.rollout
+        if rollout.engine == "vllm":
+            return max(rollout.memory_fraction * self.device_bytes - self.weights, self.least_cache)
+        wanted = max(self._builtin_cache(prompts, size) for prompts, size in self._batches)
+        return min(rollout.cache_gib * 2**30, wanted)
+
+    @property
+    def most_states(self) -> int | None:
+        """How many samples' recurrent states vLLM's cache holds; None if the model has none.
+
+        vLLM refuses a `max_num_seqs` above its cache's count of blocks. A state takes at least
+        one block, so this number is safe.
+        """
+        if not self.state:
+            return None
+        share = self.recipe.rollout.memory_fraction * self.device_bytes
+        # The margin is for vLLM's activations and graphs, which come out of the same share.
+        room = self._given("kv_cache_memory_bytes") or (1 - MARGIN) * share - self.weights
+        return max(int(room // self.state), 1)
+
+    @property
+    def max_num_seqs(self) -> int:
+        """The recipe's own value, or else a replica's samples, as far as their states fit.
+
+        Further samples wait in vLLM's queue.
+        """
+        samples = max(prompts * size for prompts, size in self._batches)
+        wanted = max(samples, math.ceil(LEAST_BATCH_TOKENS / self._longest))
+        limits = (MOST_SEQUENCES, self.most_states, self._given("max_num_batched_tokens"))
+        return self._given("max_num_seqs") or min(wanted, *filter(None, limits))
+
+    @property
+    def _batches(self) -> list[tuple[int, int]]:
+        """The prompts that one engine gets at once, and the samples of each.
+
+        Each further round of dynamic sampling is a batch like the step's first.
+        """
+        recipe, placement = self.recipe, Placement.of(self.recipe)
+        engines = len(placement.replicas) or placement.trainer_devices
+        batches = [(recipe.rollout.prompts_per_step, recipe.rollout.samples_per_prompt)]
+        if recipe.data.validation:
+            batches.append((recipe.validation.rows, 1))
+        return [(math.ceil(prompts / engines), size) for prompts, size in batches]
+
+    @property
+    def _longest(self) -> int:
+        return self.recipe.data.max_prompt_tokens + self.recipe.rollout.max_new_tokens
+
+    @property
+    def _token_bytes(self) -> int:
+        return self.width * self.model.cache_values(self.recipe.rollout.tp)
+
+    def _builtin_cache(self, prompts: int, size: int) -> float:
+        """A group shares its prompt's keys. The prompt and each sample have a state each."""
+        own_tokens = self.recipe.rollout.max_new_tokens - 1  # the last token is never read
+        tokens = self.recipe.data.max_prompt_tokens + size * own_tokens
+        return prompts * (tokens * self._token_bytes + (1 + size) * self.state)
+
+    def _given(self, argument: str) -> int | None:
+        value = self.recipe.rollout.vllm_arguments.get(argument)
+        return value if isinstance(value, int) else None  # vLLM itself refuses what is no number
