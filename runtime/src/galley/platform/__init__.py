@@ -3,7 +3,7 @@
 import os
 
 from galley.errors import InputError, suggest
-from galley.platform.ascend import AscendPlatform
+from galley.platform.ascend import AscendPlatform, require_torch_npu
 from galley.platform.base import LOOPBACK, Network, Platform
 from galley.platform.cpu import CpuPlatform
 from galley.platform.cuda import CudaPlatform
@@ -27,6 +27,8 @@ def detect_platform() -> Platform:
     """The platform that GALLEY_PLATFORM names, or else the first that has a device."""
     if not (named := named_platform()):
         return next(platform for platform in PLATFORMS.values() if platform.device_count())
+    if isinstance(named, AscendPlatform):
+        require_torch_npu()
     if not named.device_count():
         raise InputError(f"GALLEY_PLATFORM={named.name}, but torch finds no such device here.")
     return named

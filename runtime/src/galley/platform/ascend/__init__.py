@@ -16,6 +16,7 @@ from torch._C._distributed_c10d import Store
 from galley.errors import InputError
 from galley.platform.accelerator import Accelerator
 from galley.platform.ascend.mindspeed import prepare_mindspeed
+from galley.platform.ascend.vllm_ascend import apply_logprobs_mode
 from galley.platform.base import LOOPBACK, Network
 from galley.platform.kernel import Kernel, Missing
 from galley.recipe.schema import Trainer
@@ -108,6 +109,9 @@ class AscendPlatform(Accelerator):
         options._timeout, options.group_id = timeout, "galley-side"
         return group_class(store, rank, size, options)
 
+    def prepare_vllm_worker(self, worker: Any) -> None:
+        apply_logprobs_mode(worker)
+
     def prepare_megatron(self, layout: Trainer) -> None:
         prepare_mindspeed(layout)
 
@@ -118,10 +122,19 @@ class AscendPlatform(Accelerator):
         return ascend_kernels(dtype)
 
 
+def require_torch_npu() -> None:
+    if find_spec("torch_npu") is None:
+        raise InputError(
+            "The ascend platform needs torch_npu, which is missing from this Python. In Galley's "
+            f"checkout, on a host with CANN, run: {AscendPlatform.install_hint}\n{OR_THE_CPU}"
+        ) from None
+
+
 def _torch_npu() -> Any:
     try:
         return importlib.import_module("torch_npu")
     except (ImportError, OSError, RuntimeError) as error:
+        require_torch_npu()  # a Ray worker gets here without having looked for devices
         raise InputError(
             f"torch_npu does not load: {error}\nSource CANN's set_env.sh, and check that torch "
             f"and torch_npu have one version. {OR_THE_CPU}"
