@@ -3,20 +3,32 @@
 import os
 import re
 import signal
+import subprocess
+import sys
+import zipfile
 from dataclasses import replace
+from functools import partial
+from importlib import metadata
 
+import numpy as np
 import pytest
+import torch
+import transformers
 
 from galley.algorithms.base import POLICY
 from galley.cluster.group import WorkerGroup
+from galley.environment import environment
 from galley.errors import InputError, RunError
 from galley.family import Quirk
+from galley.plan.dimensions import Dimensions
+from galley.plan.sampler_memory import MARGIN
+from galley.platform import PLATFORMS
 from galley.rollout.sampler import Request, Sampling
 from galley.rollout.vllm import sampler as vllm_sampler
 from galley.rollout.vllm.sampler import VllmSampler
 from galley.run.job import open_job
 from galley.trainer.driver import Trainer
-from support import faults
+from support import faults, vllm_workers
 from support.runs import cli, small_recipe, train
 
 pytestmark = pytest.mark.vllm
@@ -163,6 +175,140 @@ def test_a_killed_vllm_worker_ends_the_run_while_the_trainer_works(tmp_path):
         job.workers.fleet.timeout_seconds = 60
         with pytest.raises(RunError, match="vLLM replica 0 died during the update"):
             job.workers.call("the update", faults.stall_on_rank_1)
+
+
+@full
+def test_samples_beyond_the_recurrent_states_wait_their_turn(tmp_path):
+    """The plan's size of a state is also held to vLLM's own."""
+    recipe = small_recipe(tmp_path, *HOT, "rollout.samples_per_prompt=8", recipe="qwen3_8/tiny")
+    with open_job(recipe, tmp_path / "base") as job:
+        size = Dimensions.of(job.source.family, job.source.text_config)
+        share = (4 * size.parameters + 5.5 * size.state_bytes(4)) / (1 - MARGIN)
+        job.workers.call("planting", partial(vllm_workers.claim_memory, share / 0.6))
+        sampler = VllmSampler(job.workers, job.start_trainer(POLICY), recipe)
+        replicas = WorkerGroup(job.workers.fleet, "replica")
+        assert replicas.call("asking", faults.vllm_settings) == [(0.6, 5)]
+        assert replicas.call("asking", vllm_workers.state_bytes) == [size.state_bytes(4)]
+        sampler.wake_weights()
+        sampler.load_weights(0)
+        sampler.wake_cache()
+        requests = [Request((5, 6, 7), 8, seed) for seed in range(4)]
+        found = sampler.generate(requests, Sampling(4, frozenset()))
+        assert len({(trajectory.request, trajectory.index) for trajectory in found}) == 32
+
+
+@full
+@pytest.mark.parametrize(("level", "others_show"), [(None, False), ("WARNING", True)])
+def test_flashinfers_warning_reaches_the_user(level, others_show, tmp_path, monkeypatch, capfd):
+    if metadata.version("vllm").startswith("0.23."):
+        pytest.skip("vLLM 0.23 has no such warning")
+    if level:
+        monkeypatch.setenv("VLLM_LOGGING_LEVEL", level)
+    recipe = small_recipe(tmp_path, *HOT, "rollout.tp=2", "cluster.devices_per_node=2")
+    with open_job(recipe, tmp_path / "base") as job:
+        VllmSampler(job.workers, job.start_trainer(POLICY), recipe)
+        checking = partial(vllm_workers.in_workers, "miss_flashinfers_kernels")
+        WorkerGroup(job.workers.fleet, "replica").call("checking", checking)
+    output = "".join(capfd.readouterr())
+    assert output.count("Run `vllm download-kernels`") == 1
+    assert ("Enforce eager set" in output) == others_show
+
+
+@full
+def test_one_seed_a_replica_repeats_itself_and_no_other_replica(tmp_path):
+    keys = ["rollout.per_sample_seeds=false", "cluster.devices_per_node=2"]
+    recipe = small_recipe(tmp_path, *HOT, *keys)
+    with open_job(recipe, tmp_path / "base") as job:
+        sampler = VllmSampler(job.workers, job.start_trainer(POLICY), recipe)
+        sampler.wake_weights()
+        sampler.load_weights(0)
+        sampler.wake_cache()
+
+        def drawn(*seeds):
+            requests = [Request((5, 6, 7), 6, seed) for seed in seeds]
+            found = sampler.generate(requests, Sampling(8, frozenset()))
+            return {(t.request, t.index): tuple(t.response) for t in found}
+
+        first, second = drawn(1, 2), drawn(3, 4)
+        assert len({*first.values(), *second.values()}) == 24
+        assert drawn(1, 2) == first
+        # The first request now shares its replica, and its seed with it.
+        assert drawn(1, 2, 3)[0, 0] != first[0, 0]
+
+
+@pytest.fixture(scope="module")
+def ascend_wheel(tmp_path_factory):
+    """Unpacks vllm-ascend's wheel, whose sampler is made for the vLLM of the same version."""
+    version, folder = PLATFORMS["ascend"].stack["vllm-ascend"], tmp_path_factory.mktemp("wheel")
+    if metadata.version("vllm") != version:
+        pytest.skip("for hatch run ascend-versions:test-full")
+    download = [sys.executable, "-m", "pip", "download", "--no-deps", f"vllm-ascend=={version}"]
+    subprocess.run([*download, "--only-binary=:all:"], cwd=folder, check=True)
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        # Without its metadata, or vLLM would load it as a platform.
+        wheel.extractall(folder, [n for n in wheel.namelist() if n.endswith(".py")])
+    with environment({vllm_workers.WHEEL_VARIABLE: str(folder)}):
+        yield folder
+
+
+@full
+@pytest.mark.parametrize(
+    ("platform", "agrees"),
+    [(vllm_workers.WithAscendsSampler(), False), (vllm_workers.PreparedAsAscend(), True)],
+    ids=["as it comes", "prepared"],
+)
+def test_vllm_ascends_sampler_reports_what_it_sampled_from(
+    platform, agrees, ascend_wheel, tmp_path
+):
+    runner = (ascend_wheel / "vllm_ascend/worker/model_runner_v1.py").read_text()
+    assert "self.sampler = AscendSampler()" in runner
+    keys = ["rollout.top_k=40", "rollout.top_p=0.9", SPLIT, "cluster.devices_per_node=2"]
+    recipe = small_recipe(tmp_path, *HOT, *keys)
+    with open_job(recipe, tmp_path / "base") as job:
+        replicas = WorkerGroup(job.workers.fleet, "replica")
+        replicas.call("planting", partial(vllm_workers.use_platform, platform))
+        sampler = VllmSampler(job.workers, job.start_trainer(POLICY), recipe)
+        sampler.load_weights(0)
+        sampling = Sampling(8, frozenset(), temperature=0.7, top_k=40, top_p=0.9)
+        found = list(sampler.generate([Request((5, 6, 7), 6, 1)], sampling))
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base").double()
+    processing = transformers.LogitsProcessorList(
+        [
+            transformers.TemperatureLogitsWarper(0.7),
+            transformers.TopKLogitsWarper(40),
+            transformers.TopPLogitsWarper(0.9),
+        ]
+    )
+    for trajectory in found:
+        tokens = torch.tensor([[*trajectory.prompt, *trajectory.response]])
+        logits = processing(None, model(tokens).logits[0, 2:-1].detach())
+        expected = logits.log_softmax(-1)[range(8), trajectory.response]
+        assert np.allclose(trajectory.log_probs, expected, rtol=0, atol=2e-4) == agrees
+
+
+@full
+def test_vllm_ascend_draws_noise_once_for_each_seeded_sample(ascend_wheel):
+    """This is the cost that rollout.per_sample_seeds=false saves, for every token."""
+    random_sample = vllm_workers.ascend_sampler().random_sample
+
+    def draws(generators):
+        with torch.profiler.profile() as profile:
+            random_sample(torch.rand(64, 100), generators)
+        return sum(event.name == "aten::exponential_" for event in profile.events())
+
+    assert draws({row: torch.Generator() for row in range(64)}) == 64
+    assert draws({}) == 1
+
+
+@full
+def test_a_workers_refusal_is_an_input_error(tmp_path):
+    reduced = "rollout.vllm_arguments={additional_config: {enable_reduce_sample: true}}"
+    recipe = small_recipe(tmp_path, *HOT, reduced, "rollout.tp=2", "cluster.devices_per_node=2")
+    with open_job(recipe, tmp_path / "base") as job:
+        planting = partial(vllm_workers.use_platform, vllm_workers.RefusingAsAscend())
+        WorkerGroup(job.workers.fleet, "replica").call("planting", planting)
+        with pytest.raises(InputError, match="enable_reduce_sample"):
+            VllmSampler(job.workers, job.start_trainer(POLICY), recipe)
 
 
 @full

@@ -210,7 +210,15 @@ class Reward(Section):
 
 ENGINE_KEYS = {
     "builtin": ("cache_gib",),
-    "vllm": ("tp", "placement", "devices", "memory_fraction", "eager", "vllm_arguments"),
+    "vllm": (
+        "tp",
+        "placement",
+        "devices",
+        "memory_fraction",
+        "eager",
+        "per_sample_seeds",
+        "vllm_arguments",
+    ),
 }
 RESERVED_VLLM_ARGUMENTS = {
     "model": "model.path",
@@ -257,6 +265,8 @@ class Rollout(Section):
     """The share of each device's memory that vLLM takes while awake, its weights included."""
     eager: bool = False
     """vLLM neither compiles nor captures graphs: it starts sooner, and samples more slowly."""
+    per_sample_seeds: bool = True
+    """Off, a vLLM replica draws its batch's noise in one call, and samples depend on the batch."""
     vllm_arguments: dict[str, JsonValue] = {}
     """Further engine arguments, passed as they are. Their meaning is your vLLM version's."""
 

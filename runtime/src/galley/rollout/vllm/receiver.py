@@ -13,7 +13,9 @@ import torch
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.weight_transfer import WeightTransferEngineFactory, base
 from vllm.model_executor.model_loader import reload
+from vllm.utils.torch_utils import set_random_seed
 
+from galley.errors import InputError
 from galley.platform import Platform
 from galley.rollout.vllm.buckets import Manifest, Named
 from galley.rollout.vllm.link import Link, LinkPlan
@@ -78,6 +80,18 @@ class Extension:
     """vLLM mixes this into its workers, and so imports this module in each."""
 
     weight_transfer_engine: Receiver
+
+    def galley_prepare(self, platform: Platform) -> str | None:
+        """Adapts the worker. Returns a refusal as text, since vLLM's RPC drops an error's type."""
+        try:
+            platform.prepare_vllm_worker(self)
+        except InputError as refusal:
+            return str(refusal)
+        return None
+
+    def galley_seed(self, seed: int) -> None:
+        """Seeds the generators that samples without a seed of their own draw from."""
+        set_random_seed(seed % 2**32)  # numpy takes no more bits
 
     def galley_apply(self, function: str) -> None:
         resolve_name(function)(self.weight_transfer_engine.model)

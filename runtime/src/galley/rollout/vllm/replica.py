@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import wait
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,10 @@ DEFAULT_VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
 }
+# It shows errors, and FlashInfer's warnings, which explain a start that takes minutes or needs the
+# network. vLLM's other warnings include tracebacks of things that do not matter here.
+LOGGING_CONFIG = Path(__file__).with_name("logging.json")
+USERS_LOGGING = ("VLLM_LOGGING_", "VLLM_CONFIGURE_LOGGING")
 
 
 @dataclass(frozen=True)
@@ -38,9 +43,15 @@ class Parcel:
 
 class Replica:
     def __init__(
-        self, arguments: Mapping[str, Any], quirks: Sequence[Quirk], worker: Worker
+        self,
+        arguments: Mapping[str, Any],
+        quirks: Sequence[Quirk],
+        per_sample_seeds: bool,
+        worker: Worker,
     ) -> None:
         require_extra("vllm", "vllm", "rollout.engine=vllm")
+        if not any(name.startswith(USERS_LOGGING) for name in os.environ):
+            os.environ["VLLM_LOGGING_CONFIG_PATH"] = str(LOGGING_CONFIG)
         os.environ.update(DEFAULT_VARIABLES | dict(os.environ) | REQUIRED_VARIABLES)
         for quirk in quirks:
             os.environ.update(quirk.vllm_environment)
@@ -58,9 +69,12 @@ class Replica:
             weight_transfer_config={"backend": BACKEND},
             worker_extension_cls=f"{Extension.__module__}.{Extension.__name__}",
         )
-        self._closing = False
+        self._per_sample_seeds, self._closing = per_sample_seeds, False
         if workers := multiprocessing.active_children():
             threading.Thread(target=self._end_with, args=(workers,), daemon=True).start()
+        for refusal in self._llm.collective_rpc("galley_prepare", args=(worker.platform,)):
+            if refusal:
+                raise InputError(refusal)
 
     def connect(self, link_members: int | None) -> None:
         worker, link = self._worker, None
@@ -96,11 +110,15 @@ class Replica:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         engine, sampling = self._llm.llm_engine, order.sampling
+        if not self._per_sample_seeds:
+            # From the requests, so that replicas differ and a resumed run draws the same noise.
+            seed = derive_seed(*(request.seed for request in order.requests.values()))
+            self._llm.collective_rpc("galley_seed", args=(seed,))
         for number, request in order.requests.items():
             # One request a sample: with n > 1, vLLM's seeds are seed + i, and groups overlap.
             for index in range(request.samples):
                 settings = SamplingParams(
-                    seed=derive_seed(request.seed, index),
+                    seed=derive_seed(request.seed, index) if self._per_sample_seeds else None,
                     max_tokens=sampling.max_new_tokens,
                     temperature=sampling.temperature,
                     top_k=sampling.top_k or 0,

@@ -6,8 +6,9 @@ from functools import partial
 from typing import Any
 
 from galley.cluster.group import Remote, WorkerGroup
-from galley.cluster.worker import Task
+from galley.cluster.worker import Task, Worker
 from galley.family import Quirk
+from galley.plan.fit import Fit
 from galley.plan.memory import SYNC_BUCKET_BYTES
 from galley.plan.placement import Slot
 from galley.recipe import Recipe
@@ -29,9 +30,13 @@ class VllmSampler(Sampler):
         self._names = [p.stored_name for name in source.tensors for p in source.pieces(name)]
         self._version: int | None = None
         group = WorkerGroup(workers.fleet, "replica")
-        arguments = {name: v for quirk in quirks for name, v in quirk.vllm_arguments.items()}
+        device = workers.call("measuring memory", Worker.describe_device)[0].shared_by(recipe)
+        fit = Fit(recipe, source.family, source.text_config, device)
+        arguments: dict[str, Any] = {"max_num_seqs": fit.sampler.max_num_seqs}
+        arguments |= {name: v for quirk in quirks for name, v in quirk.vllm_arguments.items()}
         arguments |= _engine_arguments(recipe, policy) | workers.platform.vllm_arguments()
-        self._replicas = Remote(group, "sampler", partial(Replica, arguments, quirks))
+        start = partial(Replica, arguments, quirks, recipe.rollout.per_sample_seeds)
+        self._replicas = Remote(group, "sampler", start)
         self._senders = Remote(workers, "sync", partial(Sender, policy.role))
         if self.takes_turns:
             self._replicas.call(Replica.connect, None)

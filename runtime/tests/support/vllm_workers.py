@@ -1,0 +1,97 @@
+"""What tests run inside a vLLM replica, and inside its workers."""
+
+import math
+import os
+import sys
+from contextlib import nullcontext
+from types import ModuleType, SimpleNamespace
+from unittest import mock
+
+import torch
+
+from galley.platform import PLATFORMS
+from galley.platform.cpu import CpuPlatform
+
+WHEEL_VARIABLE = "UNPACKED_VLLM_ASCEND"
+
+
+def in_workers(function, worker):
+    """Calls `function` of this module in each of a replica's workers."""
+    worker.residents["sampler"]._llm.collective_rpc(
+        "galley_apply", args=(f"{__name__}:{function}",)
+    )
+
+
+def state_bytes(worker):
+    """Returns the size of one sample's recurrent state, by the shapes that vLLM's layers give."""
+    return sum(worker.residents["sampler"]._llm.apply_model(_state_bytes))
+
+
+def _state_bytes(model):
+    return sum(
+        math.prod(shape) * dtype.itemsize
+        for layer in model.modules()
+        if hasattr(layer, "get_state_shape")
+        for shape, dtype in zip(layer.get_state_shape(), layer.get_state_dtype(), strict=True)
+    )
+
+
+def miss_flashinfers_kernels(model):
+    """Runs vLLM's own check, as on a Hopper GPU that has FlashInfer and none of its kernels."""
+    from vllm.utils import flashinfer
+
+    with mock.patch.multiple(
+        flashinfer,
+        current_platform=mock.Mock(),
+        has_flashinfer=lambda: True,
+        _installed_version={"flashinfer-python": "0.6"}.get,
+    ):
+        flashinfer.warn_if_flashinfer_kernels_missing()
+
+
+def ascend_sampler():
+    """Imports vllm-ascend's real sampler module, with what it needs of an NPU replaced."""
+    import vllm.v1.sample.sampler  # noqa: F401 - first, or transformers would find a torch_npu
+
+    sys.path.append(os.environ[WHEEL_VARIABLE])
+    settings = SimpleNamespace(enable_reduce_sample=False, enable_async_exponential=False)
+    replaced = {
+        "torch_npu": ModuleType("torch_npu"),
+        "vllm_ascend.ascend_config": mock.Mock(get_ascend_config=lambda: settings),
+        "vllm_ascend.sample.penalties": mock.Mock(),
+        # An unknown chip gets top-k and top-p in plain torch, in place of torch_npu's operator.
+        "vllm_ascend.utils": mock.Mock(npu_stream_switch=lambda stream: nullcontext()),
+    }
+    sys.modules.update(replaced)
+    from vllm_ascend.sample import sampler
+
+    for name in replaced:
+        del sys.modules[name]
+    sys.path.pop()
+    sampler.torch = mock.Mock(wraps=torch, float32=torch.float32, long=torch.long, npu=mock.Mock())
+    return sampler
+
+
+class WithAscendsSampler(CpuPlatform):
+    """A CPU whose vLLM workers have the sampler that vllm-ascend's model runner builds."""
+
+    def prepare_vllm_worker(self, worker):
+        worker.model_runner.sampler = ascend_sampler().AscendSampler()
+
+
+class PreparedAsAscend(WithAscendsSampler):
+    def prepare_vllm_worker(self, worker):
+        super().prepare_vllm_worker(worker)
+        PLATFORMS["ascend"].prepare_vllm_worker(worker)
+
+
+class RefusingAsAscend(CpuPlatform):
+    prepare_vllm_worker = PLATFORMS["ascend"].prepare_vllm_worker
+
+
+def use_platform(platform, worker):
+    worker.platform = platform
+
+
+def claim_memory(size, worker):
+    worker.platform.total_memory_bytes = lambda: size
