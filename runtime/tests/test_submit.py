@@ -93,9 +93,12 @@ def test_the_name_follows_the_shape(recipe_file):
     assert "2n4d" not in script
 
 
-def test_the_sbatch_script_is_clean_and_expands_nothing(recipe_file, tmp_path):
+def test_the_sbatch_script_is_clean_and_expands_nothing(recipe_file, tmp_path, monkeypatch):
+    mirror = "https://mirror.example/a;touch hit"
+    monkeypatch.setenv("HF_ENDPOINT", mirror)
     script, programs = tmp_path / "job.sbatch", tmp_path / "bin"
     script.write_text(cli("submit", recipe_file, "--slurm", cwd=tmp_path).stdout)
+    monkeypatch.delenv("HF_ENDPOINT")
     subprocess.run([Path(sys.executable).with_name("shellcheck"), script], check=True)
     programs.mkdir()
     for name, body in {
@@ -103,7 +106,7 @@ def test_the_sbatch_script_is_clean_and_expands_nothing(recipe_file, tmp_path):
         "getent": "false",
         "hostname": "echo 127.0.0.1",
         "sleep": "true",
-        "srun": 'echo "$*" >> steps',
+        "srun": 'echo "$*" >> steps; echo "$GALLEY_PLATFORM $HF_ENDPOINT" > variables',
         "python": 'cp -r "$(dirname "$4")" unpacked; /bin/sleep 1; exit 3',
     }.items():
         (programs / name).write_text(f"#!/bin/sh\n{body}\n")
@@ -115,6 +118,7 @@ def test_the_sbatch_script_is_clean_and_expands_nothing(recipe_file, tmp_path):
         variables = os.environ | slurm | {"PATH": f"{programs}:{os.environ['PATH']}"}
         assert subprocess.run(["bash", script], cwd=tmp_path, env=variables).returncode == 3
     assert not list(tmp_path.rglob("hit"))
+    assert (tmp_path / "variables").read_text() == f"cuda {mirror}\n"
     assert assert_unpacked(tmp_path / "unpacked", recipe_file).run.max_minutes == 24 * 60 - 20
     first, second = sorted((tmp_path / "steps").read_text().splitlines())
     assert "--nodelist=first" in first

@@ -27,6 +27,10 @@ class Hardware:
     slurm_resource: str
     host_paths: tuple[str, ...] = ()
     """What a container needs of its host, besides the devices."""
+    entrypoint_commands: tuple[str, ...] = ()
+    """The shell commands by which the vendor's image sets up its environment."""
+    needs_rdma_resource: bool = False
+    """True if the network cards are apart from the devices, so that a pod must ask for them."""
 
 
 def _nvidia(memory_gib: float, bfloat16_tflops: float) -> Hardware:
@@ -38,6 +42,7 @@ def _nvidia(memory_gib: float, bfloat16_tflops: float) -> Hardware:
         ray_resource="GPU",
         kubernetes_resource="nvidia.com/gpu",
         slurm_resource="gpu",
+        needs_rdma_resource=True,
     )
 
 
@@ -51,6 +56,11 @@ def _ascend(devices_per_node: int) -> Hardware:
         kubernetes_resource="huawei.com/Ascend910",
         slurm_resource="npu",
         host_paths=("/usr/local/Ascend/driver",),
+        entrypoint_commands=(
+            "source /usr/local/Ascend/ascend-toolkit/set_env.sh",
+            'source "$ASCEND_HOME_PATH/share/info/ascendnpu-ir/bin/set_env.sh"',
+            'source /usr/local/Ascend/nnal/atb/set_env.sh --cxx_abi="${ATB_CXX_ABI:-1}"',
+        ),
     )
 
 

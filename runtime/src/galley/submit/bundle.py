@@ -3,8 +3,8 @@
 import ast
 import hashlib
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from galley.errors import InputError
@@ -25,6 +25,8 @@ class Bundle:
     run_dir: Path
     files: dict[str, str]
     """Text by relative path."""
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """Environment variables for the job's processes. None is a secret."""
 
     @property
     def name(self) -> str:

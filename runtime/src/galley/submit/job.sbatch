@@ -9,7 +9,7 @@
 #SBATCH --output=%x-%j.log
 # Submit this from the environment that has Galley. Tokens and keys are inherited from it.
 set -euo pipefail
-export GALLEY_PLATFORM=@platform RAY_USAGE_STATS_ENABLED=0
+export @variables RAY_USAGE_STATS_ENABLED=0
 # Only this job's processes may talk to its cluster.
 RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN

@@ -18,12 +18,13 @@ def sbatch_script(job: Bundle, hardware: Hardware, resource: str | None, minutes
     cluster = job.recipe.cluster
     devices = cluster.devices_per_node
     custom = f"--resources={json.dumps({hardware.ray_resource: devices})}"
+    variables = {**job.variables, "GALLEY_PLATFORM": hardware.platform}
     return _Script(files(__package__).joinpath("job.sbatch").read_text()).substitute(
         name=job.name,
         nodes=cluster.nodes,
         gres=shlex.quote(f"{resource or hardware.slurm_resource}:{devices}"),
         minutes=minutes,
-        platform=hardware.platform,
+        variables=" ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items()),
         devices=shlex.quote(f"--num-gpus={devices}" if hardware.ray_resource == "GPU" else custom),
         files="\n".join(_writing(path, text) for path, text in job.files.items()),
         recipe=RECIPE_FILE,

@@ -24,6 +24,7 @@ def run_job(
     name: str,
     command: str,
     files: Mapping[str, str],
+    variables: Mapping[str, str],
     show: Callable[[str], None],
 ) -> int:
     """Ray puts `files` on every node that needs them. Returns the command's exit status."""
@@ -33,7 +34,7 @@ def run_job(
         for path, text in files.items():
             Path(folder, path).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, path).write_text(text, encoding="utf-8")
-        runtime = {"working_dir": folder, "env_vars": {"PYTHONUNBUFFERED": "1"}}
+        runtime = {"working_dir": folder, "env_vars": {**variables, "PYTHONUNBUFFERED": "1"}}
         client.submit_job(entrypoint=command, submission_id=job, runtime_env=runtime)
     leftover = (
         f"It may still run: 'ray job logs -f {job}' follows it, 'ray job stop {job}' ends it."
