@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+import galley
 from galley.cluster.group import WorkerGroup
 from galley.errors import InputError, RunError
 from galley.journal import read_journal
@@ -19,7 +21,7 @@ from galley.plan.placement import Placement
 from galley.recipe import schema
 from galley.trainer.workers import start_workers
 from support import faults
-from support.ray_cluster import kill_tree, ray_cluster, two_hosts, wait_for
+from support.ray_cluster import free_port, kill_tree, ray_cluster, two_hosts, wait_for
 from support.runs import SMALL, cli, train, without_timing
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
@@ -63,13 +65,17 @@ def test_a_job_spans_two_network_namespaces(tmp_path):
 
 def submit_ppo(nodes, tmp_path, prefix=()):
     (tmp_path / "letters.py").write_text("def count(text):\n    return sum(map(ord, text)) % 7\n")
+    forwarded = {"GALLEY_PLATFORM": "cpu", "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
     (tmp_path / "mine.py").write_text(
+        f"import os\nassert {forwarded}.items() <= os.environ.items()\n"
         "from letters import count\n\ndef reward(response, row):\n    return count(response)\n"
     )
     keys = [*SMALL, "reward.function=mine.py:reward", "cluster.nodes=2", "run.dir=run"]
     command = [*prefix, sys.executable, "-m", "galley", "submit", "qwen3/tiny-ppo", *keys]
     command += ["algorithm.critic_warmup_steps=0", f"--address={nodes.dashboard}"]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as submitter:
+    with subprocess.Popen(
+        command, cwd=tmp_path, env=os.environ | forwarded, stdout=subprocess.PIPE, text=True
+    ) as submitter:
         output = ""
         while "Training" not in output:
             line = submitter.stdout.readline()
@@ -131,6 +137,47 @@ def test_a_small_cluster_is_reported_with_what_it_has(attached, checkpoint):
     expected = r"Needed: 3 x 2 CPU .* There: 2 at 127.0.0.1, 2 at 127.0.0.1; 4 free"
     with pytest.raises(InputError, match=expected):
         on_ray(checkpoint, nodes=3, devices_per_node=2, wait_minutes=0.02)
+
+
+def test_a_recipe_for_devices_does_not_take_a_cluster_of_cpus(attached, checkpoint, monkeypatch):
+    monkeypatch.delenv("GALLEY_PLATFORM")
+    with pytest.raises(InputError, match=r"declares a device.* GALLEY_PLATFORM=ascend"):
+        on_ray(checkpoint, platforms=["ascend"])
+    monkeypatch.setenv("GALLEY_PLATFORM", "cpu")
+    with pytest.raises(InputError, match="Needed: 3 x 1 CPU"):
+        on_ray(checkpoint, platforms=["ascend"], nodes=3, wait_minutes=0.001)
+
+
+def test_a_node_with_other_source_is_refused(attached, checkpoint, tmp_path, monkeypatch):
+    shutil.copytree(Path(galley.__file__).parent, tmp_path / "galley")
+    with (tmp_path / "galley/trainer/driver.py").open("a") as file:
+        file.write("CHANGED = True\n")
+    monkeypatch.setattr(galley, "__file__", str(tmp_path / "galley/__init__.py"))
+    with pytest.raises(InputError, match=r"differs.\n  127.0.0.1 has galley \w+, and the .*\nUse"):
+        on_ray(checkpoint)
+
+
+@pytest.mark.full
+def test_the_nightly_script_gives_the_nodes_its_own_checkout(attached, tmp_path):
+    root, checkout = Path(__file__).parents[2], tmp_path / "checkout"
+    for folder in ("runtime/src", "models/qwen3/src"):
+        shutil.copytree(root / folder, checkout / folder)
+    (checkout / "ci").mkdir()
+    shutil.copy(root / "ci/nightly", checkout / "ci")
+    (checkout / "runs/nightly").mkdir(parents=True)
+    (checkout / "runs/nightly/summary.md").touch()
+    with (checkout / "models/qwen3/src/galley_qwen3/__init__.py").open("a") as file:
+        file.write("CHANGED = True\n")
+    train = [sys.executable, "-m", "galley", "train", "qwen3/tiny", *SMALL, "cluster.launcher=ray"]
+    (tmp_path / "hatch").write_text(
+        f'#!/bin/sh\nif [ "$4" = run ]; then {shlex.join(train)}; else echo driver; fi\n'
+    )
+    (tmp_path / "hatch").chmod(0o755)
+    variables = os.environ | {"CHOICE": "--suite=x", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    subprocess.run([checkout / "ci/nightly"], env=variables, check=True)
+    only_the_driver = variables | {"PYTHONPATH": str(checkout / "models/qwen3/src")}
+    mixed = subprocess.run(train, cwd=tmp_path, env=only_the_driver, capture_output=True, text=True)
+    assert "127.0.0.1 has galley_qwen3 " in mixed.stderr
 
 
 @pytest.mark.full
@@ -201,12 +248,13 @@ def test_declared_devices_choose_the_platform_and_go_to_the_replicas(
 ):
     rollout = schema.Rollout(engine="vllm", placement="split", tp=2, devices=4)
     monkeypatch.delenv("GALLEY_PLATFORM")
+    monkeypatch.setenv(variable, "6,7,8,9,10,11")  # Ray then shuffles them
     with ray_cluster(f"--num-cpus=0 {option}") as cluster:
         monkeypatch.setenv("RAY_ADDRESS", cluster.address)
         with on_ray(checkpoint, rollout, devices_per_node=6) as workers:
             assert workers.platform.name == platform
             seen = WorkerGroup(workers.fleet, "replica").call("asking", faults.variables)
-    assert [variables[variable] for variables in seen] == ["2,3", "4,5"]
+    assert [variables[variable] for variables in seen] == ["8,9", "10,11"]
 
 
 @pytest.mark.full

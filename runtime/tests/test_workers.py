@@ -1,3 +1,4 @@
+import os
 import pickle
 import subprocess
 import sys
@@ -6,8 +7,12 @@ import psutil
 import pytest
 import torch
 
+from galley.cluster import serve, threads
+from galley.cluster.in_process import InProcessFleet
 from galley.cluster.wire import encode
 from galley.errors import RunError
+from galley.plan.placement import Slot
+from galley.platform import PLATFORMS
 from support import faults
 from support.models import start_trainer
 from support.runs import SMALL
@@ -71,3 +76,59 @@ def test_tensors_cross_the_wire_whole_and_a_view_goes_without_its_storage():
     received = pickle.loads(encode(others))
     torch.testing.assert_close(received, others, rtol=0, atol=0)
     assert received[1].requires_grad
+
+
+@pytest.fixture
+def cgroups(tmp_path, monkeypatch):
+    """A host that lets this process use 48 cores. Returns a function that writes its cgroups."""
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(48), raising=False)
+    monkeypatch.setattr(threads, "CGROUPS", tmp_path)
+    monkeypatch.setattr(threads, "OWN_CGROUPS", tmp_path / "own")
+
+    def write(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text + "\n")
+
+    return write
+
+
+V1 = {"own": "3:cpuset:/other\n2:cpu,cpuacct:/unseen/pod", "cpu/cpu.cfs_period_us": "100000"}
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 48),
+        ({"own": "0::/", "cpu.max": "max 100000"}, 48),
+        ({"own": "0::/", "cpu.max": "6400000 100000"}, 48),
+        ({"own": "0::/", "cpu.max": "1650000 100000"}, 16),
+        ({"own": "0::/pod/ray", "pod/cpu.max": "400000 50000", "pod/ray/cpu.max": "max 1"}, 8),
+        (V1 | {"cpu/cpu.cfs_quota_us": "1200000"}, 12),
+        (V1 | {"cpu/cpu.cfs_quota_us": "-1"}, 48),
+    ],
+)
+def test_usable_cores_respect_affinity_and_a_containers_limit(cgroups, files, cores):
+    cgroups(files)
+    assert threads.usable_cores() == cores
+
+
+@pytest.mark.parametrize(
+    ("name", "variable", "expected"),
+    [("cuda", "1", [12, 48]), ("ascend", None, [12, 48]), ("cuda", "5", []), ("cpu", "1", [])],
+)
+def test_an_accelerators_rank_gets_its_share_of_the_cores(
+    cgroups, name, variable, expected, monkeypatch
+):
+    platform, counts = PLATFORMS[name], []
+    monkeypatch.setattr(type(platform), "claim_device", lambda *_: torch.device("cpu"))
+    monkeypatch.setattr(torch, "set_num_threads", counts.append)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    if variable:
+        monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    # Node 0 has four devices: two ranks with a colocated replica, and a replica of its own.
+    ranks = [Slot("rank", n, n // 2, range(n % 2, n % 2 + 1)) for n in range(4)]
+    replicas = [Slot("replica", n, 0, range(2 * n, 2 * n + 2)) for n in range(2)]
+    serve._join(serve.Launch(platform, [*ranks, *replicas], False, ()), ranks[0], None)
+    InProcessFleet(platform)
+    assert counts == expected

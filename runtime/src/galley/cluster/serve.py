@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection
 import torch
 import torch.distributed as dist
 
+from galley.cluster.threads import set_rank_threads
 from galley.cluster.wire import encode
 from galley.cluster.worker import Rendezvous, Worker
 from galley.errors import InputError
@@ -87,6 +88,8 @@ def _join(launch: Launch, slot: Slot, rendezvous: Rendezvous) -> Worker:
     ranks = [other for other in launch.slots if other.role == "rank"]
     neighbours = sum(other.node == slot.node for other in ranks)
     device = platform.claim_device(slot.devices.start, neighbours)
+    devices = {n for other in launch.slots if other.node == slot.node for n in other.devices}
+    set_rank_threads(platform, len(devices))
     if launch.distributed:
         dist.init_process_group(
             platform.collective_backend,

@@ -12,7 +12,7 @@ from galley.cluster.serve import Launch
 from galley.errors import InputError, require_extra
 from galley.model.source import SourceModel
 from galley.plan.placement import Placement
-from galley.platform import Platform, detect_platform
+from galley.platform import Platform, detect_platform, named_platform
 from galley.recipe import schema
 
 PRELOAD = ("galley.trainer.driver", "galley.rollout.builtin.sampler", "torch._dynamo")
@@ -86,6 +86,13 @@ def _on_ray(
         if address := None if here else running_cluster():
             connection.enter_context(session.attached(address))
             platform = session.cluster_platform()
+            if platform.name == "cpu" and cluster.platforms and not named_platform():
+                raise InputError(
+                    f"The recipe is made for {' or '.join(cluster.platforms)}, and no node of the "
+                    "Ray cluster declares a device. If such nodes start on demand, set "
+                    f"GALLEY_PLATFORM={cluster.platforms[0]} and raise cluster.wait_minutes. "
+                    "GALLEY_PLATFORM=cpu runs it on the CPUs."
+                )
         else:
             platform = _this_host(cluster, here)
             connection.enter_context(session.private(platform, cluster.devices))

@@ -16,6 +16,7 @@ from galley.cluster.host import SHUTDOWN_SECONDS, Event
 from galley.cluster.hosted import HostedFleet
 from galley.cluster.ray.node import Node
 from galley.cluster.ray.session import as_ray_options, devices_by_node
+from galley.cluster.ray.source_hash import source_hashes
 from galley.cluster.serve import Kind, Launch
 from galley.errors import InputError, RunError
 from galley.plan.placement import Slot
@@ -42,12 +43,13 @@ class RayFleet(HostedFleet):
         self._polls: dict[Any, int] = {}
         try:
             self._reserve(cluster)
+            self._check_source()
             self._probe(shared)
             self._start(launch)
         except RayError as error:
             self.close()
             raise RunError(
-                f"A node could not start. Is Galley installed on each?\n{error}"
+                f"A node could not start. Does each have the driver's version of Galley?\n{error}"
             ) from None
         except BaseException:
             self.close()
@@ -106,6 +108,21 @@ class RayFleet(HostedFleet):
             f"cluster.devices_per_node). There: {present}; "
             f"{ray.available_resources().get(resource, 0):g} free in all."
         )
+
+    def _check_source(self) -> None:
+        """Refuses nodes whose ranks would run other code than the driver's."""
+        theirs = self._ask([node.source_hashes.remote() for node in self._nodes])
+        ours = source_hashes()
+        if lines := "".join(
+            f"\n  {address} has {module} {found}, and the driver has {ours[module]}"
+            for address, hashes in zip(self._addresses, theirs, strict=True)
+            for module, found in hashes.items()
+            if ours.get(module, found) != found  # a family that the job does not use may be absent
+        ):
+            raise InputError(
+                f"The nodes must run the same source as the driver, and its hash differs.{lines}\n"
+                "Use one image, or install the same commit, on every node."
+            )
 
     def _probe(self, shared: Sequence[Path]) -> None:
         deadline = time.monotonic() + SHARED_FILE_SECONDS

@@ -11,10 +11,12 @@ import psutil
 import ray
 
 from galley.cluster.host import Event, Host
+from galley.cluster.ray.source_hash import source_hashes
 from galley.cluster.serve import Launch
 from galley.cluster.worker import Rendezvous, serve_rendezvous
 from galley.plan.placement import Slot
-from galley.platform import LOOPBACK, Network
+from galley.platform import LOOPBACK, Network, Platform
+from galley.platform.accelerator import Accelerator
 
 
 class Node:
@@ -27,6 +29,9 @@ class Node:
     def identity(self) -> tuple[str, str]:
         return ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id()
 
+    def source_hashes(self) -> dict[str, str]:
+        return source_hashes()
+
     def unseen(self, files: Sequence[Path]) -> list[Path]:
         return [file for file in files if not os.access(file, os.R_OK)]
 
@@ -37,6 +42,7 @@ class Node:
         return Rendezvous(address, self._store.port, patience)
 
     def start(self, launch: Launch, node: int, rendezvous: Rendezvous, address: str) -> None:
+        _sort_visible_devices(launch.platform)
         self._host = Host(launch, node, rendezvous, _network_of(address))
 
     def send(self, tasks: Mapping[Slot, bytes]) -> None:
@@ -53,6 +59,15 @@ class Node:
             if host:
                 host.close(idle=idle)
         self._scratch.cleanup()
+
+
+def _sort_visible_devices(platform: Platform) -> None:
+    """Ray lists an actor's devices in any order, and CANN finds none unless they ascend."""
+    if isinstance(platform, Accelerator):
+        variable = platform.visible_devices_variable
+        if listed := os.environ.get(variable):
+            # Sorting by length first puts numbers in order, and also takes UUIDs.
+            os.environ[variable] = ",".join(sorted(listed.split(","), key=lambda n: (len(n), n)))
 
 
 def _network_of(address: str) -> Network:
