@@ -1,7 +1,9 @@
 """Recipe upkeep, drivers, suites and the scripts of the workflows."""
 
+import json
 import math
 import shutil
+import subprocess
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -16,6 +18,7 @@ from galley.errors import InputError
 from galley.family import discovery
 from galley.nightly.checks import Check
 from galley.nightly.driver import installed_drivers
+from galley.nightly.results import source_commit
 from galley.nightly.running import judge
 from galley.recipe.minimize import minimize
 from pull_request import title_problem, touched_families
@@ -109,7 +112,8 @@ def test_the_flagships_driver_shares_its_parents_checks():
     assert failures(**{"train/loss": math.nan}) == ["train/loss"]
 
 
-def test_a_failed_threshold_fails_a_real_run(package):
+def test_a_failed_threshold_fails_a_real_run(package, monkeypatch):
+    monkeypatch.setattr("galley.nightly.results.source_commit", lambda: "abc123")
     (package / "nightly/probe.yaml").write_text(
         "{recipe: tiny, platform: cpu, steps: 1, minutes: 5, "
         "overrides: [rollout.prompts_per_step=2],"
@@ -120,7 +124,25 @@ def test_a_failed_threshold_fails_a_real_run(package):
     cases = ElementTree.parse("out/junit.xml").iter("testcase")
     assert [case.get("name") for case in cases if len(case)] == ["max(train/reward) > 2.0"]
     assert "FAILED: `qwen3_8/probe`" in Path("out/summary.md").read_text()
-    assert '"passed": false' in Path("results.json").read_text()
+    record = json.loads(Path("results.json").read_text())["qwen3_8/tiny"]["cpu"]
+    assert (record["passed"], record["commit"]) == (False, "abc123")
+
+
+def test_the_recorded_commit_is_that_of_the_imported_source(tmp_path):
+    def git(*arguments):
+        command = ["git", "-c", "user.name=a", "-c", "user.email=a@example.com", *arguments]
+        return subprocess.check_output(command, cwd=tmp_path, text=True).strip()
+
+    package, family, installed = (tmp_path / name for name in ("galley", "models", "venv"))
+    for folder in (package, family, installed):
+        folder.mkdir()
+        (folder / "code.py").touch()
+    git("init", "--quiet")
+    git("add", "galley", "models")
+    git("commit", "--quiet", "--message=first")
+    assert (source_commit(package), source_commit(installed)) == (git("rev-parse", "HEAD"), None)
+    (family / "code.py").write_text("changed = True\n")
+    assert source_commit(package) == git("rev-parse", "HEAD") + "-dirty"
 
 
 @pytest.mark.parametrize(

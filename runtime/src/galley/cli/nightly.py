@@ -72,12 +72,13 @@ def run(
         if rehearse
         else partial(running.run_for_real, out)
     )
+    commit = results.source_commit()  # the checkout may move on during the runs
     found = [running.timed(driver, way) for driver in chosen]
     mode = "a dry run" if dry_run else "a rehearsal on the CPU" if rehearse else "on their platform"
     results.write_junit(found, out / "junit.xml")
     (out / "summary.md").write_text(text := results.summary(found, mode), encoding="utf-8")
     if record:
-        results.record(found, record, rehearsed=rehearse)
+        results.record(found, record, commit, rehearsed=rehearse)
     typer.echo(text, nl=False)
     if not all(result.passed for result in found):
         raise typer.Exit(1)

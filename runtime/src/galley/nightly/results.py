@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import subprocess
 from collections.abc import Sequence
 from datetime import date
 from pathlib import Path
@@ -51,8 +52,27 @@ def fingerprint(recipe: Recipe) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def record(results: Sequence[Result], path: Path, *, rehearsed: bool) -> None:
-    """The latest result of each recipe, as a rehearsal and on each platform."""
+def source_commit(package: Path = Path(__file__).parents[1]) -> str | None:
+    """Returns the commit that Galley is imported from, or None if that is not a checkout.
+
+    It ends in `-dirty` if the runtime or a family has changes that are not committed.
+    """
+
+    def git(*arguments: str) -> str:
+        return subprocess.check_output(
+            ["git", *arguments], cwd=package, text=True, stderr=subprocess.DEVNULL
+        ).strip()
+
+    try:
+        git("ls-files", "--error-unmatch", ".")  # an environment may lie in another project's tree
+        changes = git("status", "--porcelain", "--", ".", ":/models")
+        return git("rev-parse", "HEAD") + ("-dirty" if changes else "")
+    except (OSError, subprocess.CalledProcessError):
+        return None
+
+
+def record(results: Sequence[Result], path: Path, commit: str | None, *, rehearsed: bool) -> None:
+    """Stores the latest result of each recipe, as a rehearsal and on each platform."""
     known = read_json(path) if path.exists() else {}
     for result in results:
         name = result.driver.recipe_name
@@ -60,5 +80,6 @@ def record(results: Sequence[Result], path: Path, *, rehearsed: bool) -> None:
             "passed": result.passed,
             "date": date.today().isoformat(),
             "recipe": fingerprint(load_recipe(name)),
+            "commit": commit,
         }
     write_json(path, dict(sorted(known.items())))
