@@ -43,9 +43,10 @@ def read_patch(file: Path) -> dict[str, Any]:
 def merge(base: Any, patch: Any, path: tuple[str, ...] = ()) -> Any:
     """Returns `base` with `patch` applied, and changes neither."""
     key = _merge_key(path)
-    expected = list if key else type(base)
-    if expected in (dict, list) and not isinstance(patch, expected):
-        raise _error(path, f"must be a {'mapping' if expected is dict else 'list'}")
+    if (key or isinstance(base, list)) and not isinstance(patch, list):
+        raise _error(path, "must be a list")
+    if isinstance(base, dict) and not isinstance(patch, dict):
+        raise _error(path, "must be a mapping")
     if isinstance(patch, dict):
         return _merge_mapping(base if isinstance(base, dict) else {}, patch, path)
     if not isinstance(patch, list):
