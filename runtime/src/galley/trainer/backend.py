@@ -19,8 +19,8 @@ from galley.model.source import SourceModel
 from galley.packing.log_probs import Cutoff
 from galley.recipe import schema
 from galley.trainer.microbatch import Microbatch, MicrobatchResult
-from galley.trainer.parking import Parking
-from galley.trainer.state_files import save_state
+from galley.trainer.offloading import Offloader
+from galley.trainer.state_files import SavedState, save_state
 
 Part = Literal["weights", "gradients", "optimizer"]
 PARTS: tuple[Part, ...] = get_args(Part)
@@ -48,7 +48,7 @@ class Backend(ABC):
     def __init__(self, spec: TrainerSpec, worker: Worker) -> None:
         self.spec, self.worker = spec, worker
         self.dtype = worker.platform.compute_dtype(spec.settings.dtype)
-        self._parking = {part: Parking() for part in PARTS}
+        self._offloaders = {part: Offloader(frozen=spec.optimizer is None) for part in PARTS}
 
     @abstractmethod
     def data_rank(self) -> int:
@@ -85,7 +85,12 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def load(self, folder: Path) -> None: ...
+    def _load(self, saved: SavedState) -> None: ...
+
+    def load(self, folder: Path) -> None:
+        self._load(SavedState(folder, self.spec.source.tensors))
+        if self.spec.optimizer is None:
+            self._offloaders["weights"].drop_host_copy()
 
     def save(self, folder: Path, background: bool) -> None:
         """In the background, it returns once training can no longer change what is written."""
@@ -114,14 +119,14 @@ class Backend(ABC):
 
     def offload(self, parts: Sequence[Part], has_gradient: bool) -> None:
         for part in parts:
-            self._parking[part].release(
+            self._offloaders[part].offload(
                 self.tensors(part), keep=has_gradient or part != "gradients"
             )
         self.worker.platform.release_memory()
 
     def onload(self, parts: Sequence[Part]) -> None:
         for part in parts:
-            self._parking[part].restore()
+            self._offloaders[part].onload()
 
     def export(self, folder: Path, dtype: torch.dtype | None) -> None:
         stream = self.weights(masters=True)

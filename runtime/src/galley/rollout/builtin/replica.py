@@ -4,7 +4,7 @@ from galley.cluster.worker import Worker
 from galley.model.causal import CausalModel
 from galley.model.joined import join_projections
 from galley.trainer.backend import Backend
-from galley.trainer.parking import Parking
+from galley.trainer.offloading import Offloader
 
 
 class Replica:
@@ -12,7 +12,7 @@ class Replica:
 
     def __init__(self, role: str, worker: Worker) -> None:
         self._trainer: Backend = worker.residents[role]
-        self._platform, self._parking = worker.platform, Parking()
+        self._platform, self._offloader = worker.platform, Offloader()
         self.model = CausalModel(self._trainer.spec.source, worker.platform, self._trainer.dtype)
         self.model.cast_parameters(self._trainer.dtype)
         self.model.materialize(worker.device)
@@ -20,11 +20,11 @@ class Replica:
         self.sleep()
 
     def sleep(self) -> None:
-        self._parking.release(self.model.parameters(), keep=False)
+        self._offloader.offload(self.model.parameters(), keep=False)
         self._platform.release_memory()
 
     def wake(self) -> None:
-        self._parking.restore()
+        self._offloader.onload()
 
     def load_weights(self) -> None:
         waiting = dict(self.model.named_parameters())

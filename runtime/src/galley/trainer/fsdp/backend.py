@@ -1,7 +1,5 @@
 """Trains a transformers model: plain in the driver's process, with FSDP2 in a process group."""
 
-from pathlib import Path
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -114,8 +112,7 @@ class FsdpBackend(Backend):
         shards = {key: shard.to("cpu", copy=copy) for key, shard in self._state().items()}
         return shards, self._optimizer.updates
 
-    def load(self, folder: Path) -> None:
-        saved = SavedState(folder, self.spec.source.tensors)
+    def _load(self, saved: SavedState) -> None:
         for key, shard in self._state().items():
             kind, _, name = key.partition("/")
             shard.copy_(

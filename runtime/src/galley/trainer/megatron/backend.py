@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -146,8 +145,7 @@ class MegatronBackend(Backend):
                 )
         return shards, self._optimizer.updates
 
-    def load(self, folder: Path) -> None:
-        saved = SavedState(folder, self.spec.source.tensors)
+    def _load(self, saved: SavedState) -> None:
         self._read_weights(partial(saved.read, WEIGHT))
         if self._optimizer:
             for kind in MOMENTS:
