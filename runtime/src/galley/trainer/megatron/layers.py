@@ -12,6 +12,7 @@ from megatron.core.transformer import ModuleSpec
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe.experts import SequentialMLP
+from megatron.core.transformer.moe.moe_layer import MoELayer
 from torch import Tensor, nn
 
 from galley.packing.mixer import Mixer
@@ -108,6 +109,9 @@ def use_platform(stage: nn.Module, platform: Platform) -> None:
             module.platform = platform
         elif isinstance(module, SequentialMLP):
             module.forward = partial(_experts, platform, module.local_experts)
+        elif isinstance(module, MoELayer):
+            dispatcher = module.token_dispatcher
+            dispatcher.combine_postprocess = partial(_sum_experts, dispatcher)
         elif isinstance(module, MLP):
             module.forward = partial(_feed_forward, platform, module)
 
@@ -124,3 +128,16 @@ def _experts(
     down = torch.stack([expert.linear_fc2.weight for expert in experts])
     output = platform.sorted_experts(rows, counts, gate_up, down)
     return (output * shares[:, None]).to(rows.dtype), None
+
+
+def _sum_experts(dispatcher: Any, rows: Tensor) -> Tensor:
+    """Sums each token's rows, which arrive sorted by expert, in the order of the experts.
+
+    Megatron's own `scatter_add_` rounds in an order that varies on a device, so two passes over
+    the same weights would give later routers different inputs.
+    """
+    tokens = dispatcher.reversed_local_input_permutation_mapping
+    order = tokens.float().argsort(stable=True)  # some devices sort integers slowly
+    by_token = rows.index_select(0, order).unflatten(0, (-1, dispatcher.config.moe_router_topk))
+    summed: Tensor = by_token.sum(1).view(dispatcher.hidden_shape)
+    return summed
