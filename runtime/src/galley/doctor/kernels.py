@@ -18,6 +18,7 @@ LENGTHS = (511, 512, 513, 2047, 2048, 2049)
 # On the largest difference over the largest value. bfloat16 has 8 bits, or steps of 0.8%.
 LIMITS = {torch.bfloat16: 3e-2, torch.float32: 1e-4}
 WIDTH = 128
+HEAD_WIDTHS = (128, 256)  # flash attention has a kernel for each
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,8 @@ def _cases(operation: str, length: int) -> list[Case]:
         padded = Segments((length, length), (None, None), padding=(0, length // 3))
         real = torch.arange(2 * length) < 2 * length - length // 3
         return [
-            Case([random(sum(s.lengths), h, WIDTH) for h in (4, 2, 2)], (s, 0.07), counted=counted)
+            Case([random(sum(s.lengths), h, width) for h in (4, 2, 2)], (s, 0.07), counted=counted)
+            for width in HEAD_WIDTHS
             for s, counted in ((packed, None), (padded, real))
         ]
     if operation == "delta rule":

@@ -78,7 +78,8 @@ def _broadcast_on_the_side(worker: Worker) -> bool:
 
 
 def _share(worker: Worker) -> bytes:
-    worker.residents["shared"] = values = _pattern(worker.device)
+    with worker.platform.shareable_memory():
+        worker.residents["shared"] = values = _pattern(worker.device)
     return worker.platform.share(values) if worker.rank == 0 else b""
 
 

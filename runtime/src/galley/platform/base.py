@@ -3,7 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
@@ -27,6 +27,14 @@ class Network:
 
     address: str
     interface: str | None
+
+
+@dataclass(frozen=True)
+class Transport:
+    """The network that carries collectives between nodes."""
+
+    name: str
+    is_tcp: bool
 
 
 LOOPBACK = Network("127.0.0.1", "lo0" if sys.platform == "darwin" else "lo")
@@ -79,10 +87,21 @@ class Platform(ABC):
 
     @abstractmethod
     def share(self, tensor: Tensor) -> bytes:
-        """A handle by which one other process on the same device can read the tensor."""
+        """Returns a handle by which one other process on the same device can read the tensor.
+
+        The tensor must have been allocated under `shareable_memory`.
+        """
 
     @abstractmethod
     def open_shared(self, handle: bytes, device: torch.device) -> Tensor: ...
+
+    def shareable_memory(self) -> AbstractContextManager[object]:
+        """Returns a context whose new tensors can be passed to `share`."""
+        return nullcontext()
+
+    def connect_ranks(self, device: torch.device) -> Transport | None:
+        """Returns the ranks' network, if the platform tells. It precedes any other collective."""
+        return None
 
     def hardware(self) -> str | None:
         """The devices' name in `galley.hardware`, if they have one."""
@@ -116,6 +135,9 @@ class Platform(ABC):
     def vllm_problem(self) -> str | None:
         """Why the vLLM at hand cannot run on this platform."""
         return None
+
+    def prepare_vllm_worker(self, worker: Any) -> None:  # noqa: B027 - most platforms need nothing
+        """Adapts one of vLLM's workers to this platform, once its model is loaded."""
 
     def prepare_megatron(self, layout: Trainer) -> None:  # noqa: B027 - most platforms need nothing
         """Runs in a worker before it imports anything of Megatron's."""

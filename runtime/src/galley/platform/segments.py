@@ -54,6 +54,16 @@ class Sequences:
     tokens: Tensor
     is_whole_row: bool
 
+    @cached_property
+    def long_bounds(self) -> tuple[Tensor, Tensor]:
+        """The bounds as int64, on the device and on the host.
+
+        flash-linear-attention caches its indices by these tensors' identity, so every layer must
+        pass the same ones. It does not cache tensors that were made in inference mode.
+        """
+        with torch.inference_mode(False):
+            return self.bounds.long(), torch.tensor([0, *accumulate(self.lengths)])
+
     def gather(self, row: Tensor) -> Tensor:
         return row if self.is_whole_row else row.index_select(0, self.tokens)
 

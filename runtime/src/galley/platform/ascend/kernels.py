@@ -162,11 +162,12 @@ def delta_rule(
     """Each segment runs behind its parent again: an initial state would get no gradient."""
     columns = (query.to(value.dtype), key.to(value.dtype), value, log_decay, beta.to(value.dtype))
     seen, gives_states = segments.with_parents, not segments.children.lengths
+    bounds, _ = seen.long_bounds
     output, states = kernel(
         *(seen.gather(column)[None] for column in columns),
         scale=1.0,
         output_final_state=gives_states and not torch.is_grad_enabled(),
-        cu_seqlens=seen.bounds.long(),
+        cu_seqlens=bounds,
     )
-    inherited = seen.bounds[:-1].long()[segments.of_token]
+    inherited = bounds[segments.of_token]
     return output[0].index_select(0, inherited + segments.positions), states

@@ -1,6 +1,9 @@
 """NVIDIA GPUs."""
 
-from collections.abc import Callable, Mapping
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import timedelta
 from types import MappingProxyType
 from typing import Any
@@ -13,11 +16,14 @@ from torch.profiler import ProfilerActivity
 
 from galley.hardware import HARDWARE
 from galley.platform.accelerator import Accelerator
-from galley.platform.base import Network
+from galley.platform.base import Network, Transport
 from galley.platform.cuda.kernels import cuda_kernels
+from galley.platform.cuda.nccl import connect_over_nccl
 from galley.platform.kernel import Kernel, Missing
 
 HOPPER = 9
+ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # torch reads the first set
+EXPANDABLE_SEGMENTS = re.compile(r"expandable_segments\s*:\s*True")
 
 
 class CudaPlatform(Accelerator):
@@ -46,6 +52,9 @@ class CudaPlatform(Accelerator):
         return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
     def claim_device(self, local_rank: int, local_ranks: int) -> torch.device:
+        # On Hopper, flash-linear-attention would compile a fast-math TileLang kernel at the first
+        # backward pass, to work around a fault that the stack's triton no longer has.
+        os.environ.setdefault("FLA_TILELANG", "0")
         torch.cuda.set_device(local_rank)
         return torch.device("cuda", local_rank)
 
@@ -57,6 +66,26 @@ class CudaPlatform(Accelerator):
         if network.interface:
             variables["NCCL_SOCKET_IFNAME"] = f"={network.interface}"  # else it is a prefix
         return variables
+
+    @contextmanager
+    def shareable_memory(self) -> Iterator[None]:
+        """Turns expandable segments off: sharing them needs a system call that containers deny."""
+        settings = next(
+            (os.environ[name] for name in ALLOCATOR_VARIABLES if name in os.environ), ""
+        )
+        if not EXPANDABLE_SEGMENTS.search(settings):
+            yield
+            return
+        # The whole string is given each time, since torch resets the options that it leaves out.
+        configure = torch._C._accelerator_setAllocatorSettings
+        configure(EXPANDABLE_SEGMENTS.sub("expandable_segments:False", settings))
+        try:
+            yield
+        finally:
+            configure(settings)
+
+    def connect_ranks(self, device: torch.device) -> Transport | None:
+        return connect_over_nccl(device)
 
     def side_group(self, store: Store, rank: int, size: int, timeout: timedelta) -> Any:
         options = dist.ProcessGroupNCCL.Options()

@@ -13,7 +13,7 @@ from torch.nn.attention import varlen
 from galley.platform import pointwise
 from galley.platform.experts import sequential_linear
 from galley.platform.kernel import Kernel, Missing
-from galley.platform.segments import Segments
+from galley.platform.segments import Segments, Sequences
 
 AMPERE = 8
 ALIGNMENT_BYTES = 16
@@ -95,19 +95,15 @@ def fused_delta_rule(
     """The parents in one call, then their children from the states that it left."""
     columns = (query.to(value.dtype), key.to(value.dtype), value, log_decay, beta.to(value.dtype))
     roots, children = segments.roots, segments.children
-    output, states = kernel(
-        *(roots.gather(column)[None] for column in columns),
-        scale=1.0,
-        output_final_state=True,
-        cu_seqlens=roots.bounds.long(),
-    )
+
+    def run(sequences: Sequences, **options: Any) -> tuple[Tensor, Tensor]:
+        on_device, on_host = sequences.long_bounds
+        rows = (sequences.gather(column)[None] for column in columns)
+        return kernel(*rows, scale=1.0, cu_seqlens=on_device, cu_seqlens_cpu=on_host, **options)
+
+    output, states = run(roots, output_final_state=True)
     if not children.lengths:
         return output[0], states
-    continued, _ = kernel(
-        *(children.gather(column)[None] for column in columns),
-        scale=1.0,
-        initial_state=states.index_select(0, segments.parents_among_roots),
-        cu_seqlens=children.bounds.long(),
-    )
+    continued, _ = run(children, initial_state=states.index_select(0, segments.parents_among_roots))
     order = torch.cat([roots.tokens, children.tokens]).argsort()
     return torch.cat([output[0], continued[0]]).index_select(0, order), states

@@ -1,6 +1,7 @@
 """Weights in transit: many tensors in one buffer, under the names that a checkpoint gives them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from math import prod
 
@@ -38,22 +39,29 @@ class Manifest:
         return [(entry.name, entry.within(buffer)) for entry in self.entries]
 
 
-def in_buckets(tensors: Iterable[Named], bucket_bytes: int) -> Iterator[tuple[Manifest, Tensor]]:
-    """A larger tensor has a bucket to itself."""
+def in_buckets(
+    tensors: Iterable[Named],
+    bucket_bytes: int,
+    allocating: Callable[[], AbstractContextManager[object]] = nullcontext,
+) -> Iterator[tuple[Manifest, Tensor]]:
+    """Packs the tensors into buffers made under `allocating`. A larger tensor gets its own."""
     pending: list[Named] = []
     size = 0
     for name, tensor in tensors:
         if pending and size + _aligned(tensor) > bucket_bytes:
-            yield _pack(pending, size)
+            yield _pack(pending, size, allocating())
             pending, size = [], 0
         pending.append((name, tensor))
         size += _aligned(tensor)
     if pending:
-        yield _pack(pending, size)
+        yield _pack(pending, size, allocating())
 
 
-def _pack(tensors: Sequence[Named], size: int) -> tuple[Manifest, Tensor]:
-    buffer = torch.zeros(size, dtype=torch.uint8, device=tensors[0][1].device)
+def _pack(
+    tensors: Sequence[Named], size: int, allocating: AbstractContextManager[object]
+) -> tuple[Manifest, Tensor]:
+    with allocating:
+        buffer = torch.zeros(size, dtype=torch.uint8, device=tensors[0][1].device)
     entries, offset = [], 0
     for name, tensor in tensors:
         entries.append(Entry(name, tensor.dtype, tuple(tensor.shape), offset))

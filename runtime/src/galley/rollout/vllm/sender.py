@@ -23,7 +23,8 @@ class Sender:
         self._link = Link(self._worker.platform, LinkPlan(self._worker.rendezvous, members, 0))
 
     def begin(self, bucket_bytes: int) -> None:
-        self._buckets = in_buckets(self._stored_tensors(), bucket_bytes)
+        allocating = self._worker.platform.shareable_memory
+        self._buckets = in_buckets(self._stored_tensors(), bucket_bytes, allocating)
 
     def fill(self, share: bool) -> tuple[Manifest | None, bytes | None]:
         """Gathers the next bucket. With `share`, gives a handle for a process on this device."""
