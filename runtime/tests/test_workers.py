@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from galley.cluster import serve, threads
-from galley.cluster.in_process import InProcessFleet
 from galley.cluster.wire import encode
 from galley.errors import RunError
 from galley.plan.placement import Slot
@@ -115,7 +114,7 @@ def test_usable_cores_respect_affinity_and_a_containers_limit(cgroups, files, co
 
 @pytest.mark.parametrize(
     ("name", "variable", "expected"),
-    [("cuda", "1", [12, 48]), ("ascend", None, [12, 48]), ("cuda", "5", []), ("cpu", "1", [])],
+    [("cuda", "1", [12]), ("ascend", None, [12]), ("cuda", "5", []), ("cpu", "1", [])],
 )
 def test_an_accelerators_rank_gets_its_share_of_the_cores(
     cgroups, name, variable, expected, monkeypatch
@@ -130,5 +129,4 @@ def test_an_accelerators_rank_gets_its_share_of_the_cores(
     ranks = [Slot("rank", n, n // 2, range(n % 2, n % 2 + 1)) for n in range(4)]
     replicas = [Slot("replica", n, 0, range(2 * n, 2 * n + 2)) for n in range(2)]
     serve._join(serve.Launch(platform, [*ranks, *replicas], False, ()), ranks[0], None)
-    InProcessFleet(platform)
     assert counts == expected

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from galley.cluster.group import Fleet
-from galley.cluster.threads import set_rank_threads
 from galley.cluster.worker import Task, Worker
 from galley.exhaustion import exhaustion
 from galley.plan.placement import Slot
@@ -19,7 +18,6 @@ class InProcessFleet(Fleet):
     def __init__(self, platform: Platform) -> None:
         self.platform = platform
         self._worker = Worker(0, platform, platform.claim_device(0, 1), distributed=False)
-        set_rank_threads(platform, 1)
 
     def run(self, phase: str, tasks: Mapping[Slot, Task]) -> Iterator[tuple[Slot, Any]]:
         ((slot, task),) = tasks.items()
