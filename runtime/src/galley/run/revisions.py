@@ -10,6 +10,7 @@ from galley.files import read_json
 from galley.hub import RepoType, resolve_commit
 from galley.recipe import Recipe
 from galley.recipe.hub_names import is_hub_model
+from galley.recipe.schema import Model
 
 REVISION_KEYS: dict[RepoType, str] = {"model": "model.revision", "dataset": "data.revision"}
 
@@ -44,20 +45,15 @@ class Pins:
     def resolve(self, recipe: Recipe, *, has_trimmed_model: bool) -> Self:
         """Returns the recipe's commits, and asks the Hub only for those not among these."""
         model, pins = recipe.model, []
-        is_random = model.trim and model.trim.weights == "random"
-        # Such a model is not read from the Hub, so its run must not need a network.
-        is_local = (model.trim and has_trimmed_model) or (
-            is_random and not model.revision and published_config(model.path)
-        )
-        wanted: list[tuple[RepoType, str, str | None]] = [
-            *([("model", model.path, model.revision)] if is_hub_model(model.path) else []),
-            *(("dataset", name, revision) for name, revision in recipe.data.revisions.items()),
-        ]
-        for repo_type, name, revision in wanted:
-            commit = self._commit(repo_type, name, revision)
-            if commit or not (repo_type == "model" and is_local):
-                commit = commit or resolve_commit(name, repo_type, revision)
-                pins.append(Pin(repo_type, name, revision, commit))
+        commit = self._commit("model", model.path, model.revision)
+        if not commit and _reads_model_from_hub(model, has_trimmed_model):
+            commit = resolve_commit(model.path, "model", model.revision)
+        if commit:
+            pins.append(Pin("model", model.path, model.revision, commit))
+        for name, revision in recipe.data.revisions.items():
+            known = self._commit("dataset", name, revision)
+            commit = known or resolve_commit(name, "dataset", revision)
+            pins.append(Pin("dataset", name, revision, commit))
         return type(self)(tuple(pins))
 
     def apply(self, recipe: Recipe) -> Recipe:
@@ -91,3 +87,11 @@ class Pins:
     def _commit(self, repo_type: RepoType, name: str, revision: str | None) -> str | None:
         commits = {(pin.repo_type, pin.name, pin.revision): pin.commit for pin in self.pins}
         return commits.get((repo_type, name, revision))
+
+
+def _reads_model_from_hub(model: Model, has_trimmed_model: bool) -> bool:
+    if not is_hub_model(model.path) or (model.trim and has_trimmed_model):
+        return False
+    # Random weights need only a config, and a family holds those of its published models.
+    is_random = model.trim and model.trim.weights == "random"
+    return not (is_random and not model.revision and published_config(model.path))
