@@ -205,6 +205,7 @@ def test_one_samples_state_must_fit_either_sampler():
     assert fit_on_h100("qwen3_8/tiny", *keys).problems[-1].startswith("one sample's cache")
 
 
+@pytest.mark.full
 def test_the_built_in_samplers_cache_is_as_planned(tmp_path, monkeypatch):
     caches, make = [], engine.Cache
     monkeypatch.setattr(engine, "Cache", lambda shape: caches.append(make(shape)) or caches[-1])

@@ -4,7 +4,7 @@ import math
 import os
 import sys
 from contextlib import nullcontext
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -49,6 +49,16 @@ def miss_flashinfers_kernels(model):
         flashinfer.warn_if_flashinfer_kernels_missing()
 
 
+def _npu_top_k_top_p(logits, p, k):
+    """Follows the formula in torch_npu's documentation of the operator."""
+    ascending, order = logits.sort(stable=True)
+    least = ascending.gather(1, logits.shape[1] - k.long()[:, None])
+    ascending[ascending < least] = -torch.inf
+    outside = ascending.softmax(-1).cumsum(-1) <= 1 - p[:, None]
+    outside[:, -1] = False
+    return logits.scatter(1, order, ascending.masked_fill(outside, -torch.inf))
+
+
 def ascend_sampler():
     """Imports vllm-ascend's real sampler module, with what it needs of an NPU replaced."""
     import vllm.v1.sample.sampler  # noqa: F401 - first, or transformers would find a torch_npu
@@ -56,11 +66,14 @@ def ascend_sampler():
     sys.path.append(os.environ[WHEEL_VARIABLE])
     settings = SimpleNamespace(enable_reduce_sample=False, enable_async_exponential=False)
     replaced = {
-        "torch_npu": ModuleType("torch_npu"),
+        "torch_npu": SimpleNamespace(npu_top_k_top_p=_npu_top_k_top_p),
         "vllm_ascend.ascend_config": mock.Mock(get_ascend_config=lambda: settings),
         "vllm_ascend.sample.penalties": mock.Mock(),
-        # An unknown chip gets top-k and top-p in plain torch, in place of torch_npu's operator.
-        "vllm_ascend.utils": mock.Mock(npu_stream_switch=lambda stream: nullcontext()),
+        "vllm_ascend.utils": mock.Mock(
+            AscendDeviceType=SimpleNamespace(A2="A2", A3="A3"),
+            get_ascend_device_type=lambda: "A2",
+            npu_stream_switch=lambda stream: nullcontext(),
+        ),
     }
     sys.modules.update(replaced)
     from vllm_ascend.sample import sampler
@@ -69,6 +82,8 @@ def ascend_sampler():
         del sys.modules[name]
     sys.path.pop()
     sampler.torch = mock.Mock(wraps=torch, float32=torch.float32, long=torch.long, npu=mock.Mock())
+    # vLLM chooses this method on an NPU. On a CPU it would pass over vllm-ascend's code.
+    sampler.AscendTopKTopPSampler.forward_cpu = sampler.AscendTopKTopPSampler.forward_native
     return sampler
 
 
