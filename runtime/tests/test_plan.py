@@ -151,6 +151,30 @@ def test_a_save_can_be_what_does_not_fit():
     assert fit.phases["checkpoint"]["gathered"] == 4.25 * 4 * 248_320 * 5120
 
 
+def test_a_save_and_an_export_release_the_gradients_as_planned(tmp_path):
+    recipe = galley.load_recipe("qwen3/tiny-sft")
+    sample = Sample(prompt=(5, 6), response=np.array([7, 8]), loss_mask=np.ones(2, bool))
+    with open_job(recipe, tmp_path / "base") as job:
+        trainer = job.start_trainer(POLICY)
+        (backend,) = job.workers.call("asking", lambda worker: worker.residents[POLICY])
+        for write in (
+            lambda: trainer.save(tmp_path / "saved", background=False),
+            lambda: trainer.export(tmp_path, None),
+        ):
+            trainer.accumulate([sample], LikelihoodLoss([None], 2))
+            gradients = backend.tensors("gradients")
+            write()
+            assert {tensor.untyped_storage().nbytes() for tensor in gradients} == {0}
+
+
+def test_train_warns_of_a_narrow_fit(tmp_path, monkeypatch, capsys):
+    phases = fit_of(small_recipe(tmp_path), Device("any", 2**40, is_host=True)).phases
+    needed = max(sum(parts.values()) for parts in phases.values())
+    monkeypatch.setattr(PLATFORMS["cpu"], "total_memory_bytes", lambda: needed / 0.89)
+    train(tmp_path, "run.steps=0")
+    assert "Memory is tight" in capsys.readouterr().out
+
+
 def test_a_split_sync_adds_to_all_that_the_trainer_holds():
     phases = fit_on_h100(MOE, "rollout.placement=split").phases
     assert phases["weight sync"].items() > phases["optimizer step"].items()

@@ -105,7 +105,7 @@ def test_colocated_phases_come_in_the_order_that_saves_memory(tmp_path, monkeypa
     for name in ("wake_weights", "load_weights", "wake_cache", "generate", "sleep"):
         record(VllmSampler, name)
     train(tmp_path, *HOT, "run.steps=1")
-    assert calls[-7:] == [
+    assert calls[-9:] == [
         "offload gradients optimizer",
         "wake_weights",
         "load_weights",
@@ -113,6 +113,8 @@ def test_colocated_phases_come_in_the_order_that_saves_memory(tmp_path, monkeypa
         "wake_cache",
         "generate",
         "sleep",
+        "offload gradients",  # for the last step's checkpoint
+        "offload gradients",  # and for the export
     ]
 
 

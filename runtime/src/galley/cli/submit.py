@@ -97,8 +97,9 @@ def submit(
     recipe = recipe_from(arguments, family, for_elsewhere=True)
     hardware = hardware or usual_hardware(recipe.cluster.platforms, recipe.cluster.devices_per_node)
     nodes = hardware_named(hardware)
-    if scheduled and published_config(recipe.model.path):
-        for problem in fit_of(recipe, device_named(hardware.lower())).problems:
+    if scheduled and not recipe.model.revision and published_config(recipe.model.path):
+        fit = fit_of(recipe, device_named(hardware.lower()))
+        for problem in (*fit.problems, *fit.warnings):
             _warn(f"on {hardware}, {problem}. See 'galley plan'.")
     job = bundle(recipe, SHARED if kuberay else Path.cwd(), minutes if scheduled else None)
     job = replace(job, variables=forwarded_variables(_warn))

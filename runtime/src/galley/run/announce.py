@@ -66,3 +66,5 @@ def _warn_of_misfit(job: Job, device: Device) -> None:
     if fit.problems:
         advice = "".join(f" This would fit: {keys}" for keys in fit.alternatives()[:1])
         logger.warning("Memory may run out: %s.%s", "; ".join(fit.problems), advice)
+    for warning in fit.warnings:
+        logger.warning("Memory is tight: %s.", warning)

@@ -116,7 +116,7 @@ class Trainer:
     def save(self, folder: Path, *, background: bool) -> None:
         """`finish_writing` tells whether it worked."""
         folder.mkdir()
-        self.onload(*PARTS)
+        self._make_room_to_gather()
         self._ranks.call(Backend.save, folder.resolve(), background)
         self._rest()
 
@@ -134,8 +134,13 @@ class Trainer:
         self._rest()
 
     def export(self, folder: Path, dtype: torch.dtype | None) -> None:
-        self.onload("weights", "optimizer")
+        self._make_room_to_gather()
         self._ranks.call(Backend.export, folder.resolve(), dtype)
+
+    def _make_room_to_gather(self) -> None:
+        """Frees the gradients' buffers, since whole float32 tensors are about to be assembled."""
+        self.offload("gradients")
+        self.onload("weights", "optimizer")
 
     def _rest(self) -> None:
         if self.spec.settings.offload_optimizer:
