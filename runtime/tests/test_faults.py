@@ -307,7 +307,10 @@ def test_wandb_gets_each_step_once_across_a_crash_and_a_failing_call(
     def start_wandb(recipe, folder):
         (folder.path / "wandb").mkdir(exist_ok=True)
         return SimpleNamespace(
-            log=log, finish=list, offline=offline, step=0 if offline else len(sent)
+            log=log,
+            finish=lambda exit_code: None,
+            offline=offline,
+            step=0 if offline else len(sent),
         )
 
     monkeypatch.setattr(trackers, "_start_wandb", start_wandb)

@@ -12,6 +12,7 @@ from galley.model.locate import model_config
 from galley.plan.checks import check_recipe
 from galley.plan.fit import Device, Fit
 from galley.recipe import Recipe, load_recipe
+from galley.run.folder import with_recorded_commits
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ def device_named(name: str) -> Device:
 
 def fit_of(recipe: Recipe, device: Device) -> Fit:
     """Raises if a rule is broken."""
-    family, config = check_recipe(recipe, model_config(recipe.model.path))
+    model = with_recorded_commits(recipe).model
+    family, config = check_recipe(recipe, model_config(model.path, model.revision))
     return Fit(recipe, family, config, device.shared_by(recipe))
 
 

@@ -6,11 +6,13 @@ from galley.plan.miniature import miniature
 from galley.plan.placement import Placement
 from galley.recipe import Recipe
 from galley.recipe.schema import ENGINE_KEYS, Cluster, Rollout
+from galley.run.folder import with_recorded_commits
 
 
 def stand_in(recipe: Recipe) -> Recipe:
     """The layout is checked against the real model first, which the small one could flatter."""
-    config = model_config(recipe.model.path)
+    recipe = with_recorded_commits(recipe)
+    config = model_config(recipe.model.path, recipe.model.revision)
     check_recipe(recipe, config)
     small = miniature(recipe, config)
     return small.model_copy(update={"cluster": small.cluster.model_copy(update={"platforms": []})})
