@@ -8,16 +8,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 import torch_npu
 from galley.platform.experts import sequential_linear
 from galley.platform.kernel import Kernel, Missing
+from galley.platform.recurrent import packed_delta_rule
 from galley.platform.segments import Segments
 
 # npu_fusion_attention's sparse modes, and the limits of one variable-length call.
 WHOLE_MASK, BOTTOM_RIGHT_CAUSAL = 1, 3
 MOST_SEQUENCES, MOST_TOKENS = 1000, 10**6
 TRIANGLE_SIDE = 2048
+DELTA_WIDTH = 128  # fla_npu takes keys of this width, and values of it or of twice it
 BY_ROWS, BY_INNER_AXIS = 0, 2
 
 
@@ -140,7 +143,7 @@ def _grouped(left: Tensor, right: Tensor, ends: Tensor, axis: int) -> Tensor:
 
 def _delta_rule_kernel(dtype: torch.dtype) -> Kernel | Missing:
     if find_spec("fla_npu") is None:
-        return Missing("fla_npu (flash-linear-attention-npu) is not installed")
+        return Missing("fla_npu is not installed; ci/stacks/install-fla-npu builds it")
     if dtype == torch.float32:
         return Missing("fla_npu has no float32")
     try:
@@ -151,7 +154,7 @@ def _delta_rule_kernel(dtype: torch.dtype) -> Kernel | Missing:
 
 
 def delta_rule(
-    kernel: Callable[..., tuple[Tensor, Tensor]],
+    kernel: Callable[..., tuple[Tensor, Tensor | None]],
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -160,7 +163,15 @@ def delta_rule(
     segments: Segments,
 ) -> tuple[Tensor, Tensor | None]:
     """Each segment runs behind its parent again: an initial state would get no gradient."""
-    columns = (query.to(value.dtype), key.to(value.dtype), value, log_decay, beta.to(value.dtype))
+    key_width, value_width = key.shape[-1], value.shape[-1]
+    if key_width > DELTA_WIDTH or value_width > 2 * DELTA_WIDTH:
+        return packed_delta_rule(query, key, value, log_decay, beta, segments)
+    # The narrow heads of a trimmed model are padded with zeros, which change no other column.
+    heads = (x.to(value.dtype) for x in (query, key, value))
+    widened = (
+        pad(x, (0, -x.shape[-1] % DELTA_WIDTH)) if x.shape[-1] % DELTA_WIDTH else x for x in heads
+    )
+    columns = (*widened, log_decay, beta.to(value.dtype))
     seen, gives_states = segments.with_parents, not segments.children.lengths
     bounds, _ = seen.long_bounds
     output, states = kernel(
@@ -170,4 +181,5 @@ def delta_rule(
         cu_seqlens=bounds,
     )
     inherited = bounds[segments.of_token]
-    return output[0].index_select(0, inherited + segments.positions), states
+    own = output[0, ..., :value_width].index_select(0, inherited + segments.positions)
+    return own, None if states is None else states[..., :key_width, :value_width]
