@@ -1,5 +1,6 @@
 """One batch through a recipe's layout, and through transformers in one process."""
 
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,10 +22,12 @@ from galley.trainer.driver import Trainer
 from galley.trainer.workers import start_workers
 from galley.verify.cases import Case, cases
 from galley.verify.reference import (
+    largest,
     plain_gradients,
     plain_model_of,
     plain_scores,
     relative_errors,
+    root_mean_square,
 )
 from galley.verify.stand_in import stand_in, without_ray, without_vllm
 
@@ -77,11 +80,15 @@ def verify(recipe: Recipe) -> Verdict:
             kernels = adapt(workers, source, settings.dtype).kernels
             for case in cases(recipe, source):
                 exact = _in_transformers(recipe, case, torch.float32)
-                limits = [LOG_PROB_TOLERANCE, GRADIENT_TOLERANCE]
+                limits, size = [LOG_PROB_TOLERANCE, GRADIENT_TOLERANCE], largest
                 if dtype != torch.float32:
-                    rounded = _checks(case, _in_transformers(recipe, case, dtype), exact, 0, 0)
+                    # The largest error of one rounding can be several times that of another.
+                    size = root_mean_square
+                    rounded = _checks(
+                        case, _in_transformers(recipe, case, dtype), exact, size, 0, 0
+                    )
                     limits = [BFLOAT16_ALLOWANCE * check.error for check in rounded[:2]]
-                checks += _checks(case, _in_layout(recipe, case, workers), exact, *limits)
+                checks += _checks(case, _in_layout(recipe, case, workers), exact, size, *limits)
         setting = (
             f"{recipe.algorithm.name.upper()}, {describe_layout(settings, devices)}, {devices} rank"
             f"{'s' * (devices > 1)} on {platform.name}, {str(dtype).removeprefix('torch.')}; "
@@ -107,15 +114,20 @@ def _in_layout(recipe: Recipe, case: Case, workers: WorkerGroup) -> Computed:
 
 
 def _checks(
-    case: Case, actual: Computed, exact: Computed, output_limit: float, gradient_limit: float
+    case: Case,
+    actual: Computed,
+    exact: Computed,
+    size: Callable[[Tensor], Tensor],
+    output_limit: float,
+    gradient_limit: float,
 ) -> list[Check]:
-    errors = relative_errors(actual.gradients, exact.gradients)
+    errors = relative_errors(actual.gradients, exact.gradients, size)
     worst = max(errors, key=errors.__getitem__)
     outputs, owner = (
         ("values", "critic ") if case.source.predicts_values else ("log-probabilities", "")
     )
     return [
-        Check(owner + outputs, (actual.outputs - exact.outputs).abs().max().item(), output_limit),
+        Check(owner + outputs, size(actual.outputs - exact.outputs).item(), output_limit),
         Check(f"{owner}gradients", errors[worst], gradient_limit, worst),
         Check(f"{owner}gradient norm", abs(actual.norm / exact.norm - 1), gradient_limit),
     ]

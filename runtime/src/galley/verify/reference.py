@@ -1,8 +1,12 @@
 """Plain transformers, one sequence at a time: what Galley's own computations are held to."""
 
-from collections.abc import Mapping, Sequence
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -42,7 +46,8 @@ def plain_scores(model: Any, samples: Sequence[Sample], temperature: float = 1.0
     chosen, entropy = [], []
     for sample in samples:
         tokens = torch.tensor([*sample.prompt, *sample.response])
-        logits = model(tokens[None], use_cache=False).logits[0, len(sample.prompt) - 1 : -1]
+        with _without_device_kernels(model):
+            logits = model(tokens[None], use_cache=False).logits[0, len(sample.prompt) - 1 : -1]
         scored = torch.from_numpy(sample.loss_mask)
         if logits.shape[1] == 1:  # a critic's values
             chosen.append(logits[scored, 0].double())
@@ -54,19 +59,38 @@ def plain_scores(model: Any, samples: Sequence[Sample], temperature: float = 1.0
     return Scores(torch.cat(chosen), torch.cat(entropy), tuple(map(len, chosen)))
 
 
+def _without_device_kernels(model: Any) -> AbstractContextManager[object]:
+    """Unwraps the model's functions, around which transformers puts a kernel that is installed.
+
+    Version 5.17 calls flash-linear-attention even for tensors on the host.
+    """
+    module = sys.modules[type(model).__module__]
+    functions = inspect.getmembers(module, inspect.isfunction)
+    own = {name: inspect.unwrap(f) for name, f in functions if f.__module__ == module.__name__}
+    return patch.dict(vars(module), own)
+
+
 def plain_gradients(model: Any) -> dict[str, Tensor]:
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
+def largest(values: Tensor) -> Tensor:
+    return values.abs().max()
+
+
+def root_mean_square(values: Tensor) -> Tensor:
+    return values.square().mean().sqrt()
+
+
 def relative_errors(
-    actual: Mapping[str, Tensor], expected: Mapping[str, Tensor]
+    actual: Mapping[str, Tensor],
+    expected: Mapping[str, Tensor],
+    size: Callable[[Tensor], Tensor] = largest,
 ) -> dict[str, float]:
-    """For each tensor, its largest error over its largest expected magnitude."""
+    """Returns, for each tensor, the size of its error over the size of its expected values."""
     if actual.keys() != expected.keys():
         raise KeyError(f"only one side has {sorted(actual.keys() ^ expected.keys())}")
-    errors = {
-        n: (actual[n] - tensor).abs().max() / tensor.abs().max() for n, tensor in expected.items()
-    }
+    errors = {name: size(actual[name] - exact) / size(exact) for name, exact in expected.items()}
     return {name: error.nan_to_num(torch.inf).item() for name, error in errors.items()}
 
 
