@@ -4,10 +4,14 @@ import sys
 
 import pytest
 
+STAND_IN = os.environ.get("GALLEY_STAND_IN")
+MARKERS = {"cuda": "gpu", "ascend": "npu"}
+collect_ignore = [] if STAND_IN else ["runtime/tests/on_stand_in"]
+
 # Tests contact nothing, and each takes one core so that they can run side by side.
 os.environ.update(
     DO_NOT_TRACK="1",
-    GALLEY_PLATFORM="cpu",
+    GALLEY_PLATFORM=STAND_IN or "cpu",
     GLOO_SOCKET_IFNAME="lo",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_UPDATE_DOWNLOAD_COUNTS="0",
@@ -22,6 +26,12 @@ os.environ.update(
 )
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_runtest_setup(item):
+    for vendor, marker in MARKERS.items():
+        if STAND_IN not in (None, vendor) and item.get_closest_marker(marker):
+            pytest.skip(f"this is for {vendor}")
 
 
 @pytest.fixture(autouse=True)

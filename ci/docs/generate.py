@@ -1,5 +1,6 @@
 """Rewrites what the docs take from the code and from recorded results."""
 
+import html
 import json
 import re
 from pathlib import Path
@@ -11,6 +12,7 @@ from galley.recipe.naming import is_cluster_recipe
 from keys import key_reference
 
 ROOT = Path(__file__).resolve().parents[2]
+DEVICE_RECORDS = ROOT / "ci/device_check/records"
 GENERATED = re.compile(r"(?s)(<!-- generated: (\w+) -->\n).*?(<!-- end -->)")
 PLATFORMS = {"cuda": "NVIDIA", "ascend": "Ascend"}
 
@@ -62,6 +64,31 @@ def support_matrix() -> str:
     return table(["Recipe", "Rehearsed on a CPU", *PLATFORMS.values()], rows)
 
 
+def device_checks() -> str:
+    """Returns a column for each record of ci/device-check, with those of real hardware first."""
+    records = [json.loads(path.read_text()) for path in sorted(DEVICE_RECORDS.glob("*.json"))]
+    records.sort(key=lambda record: record["is_stand_in"])
+    lines = []
+    for platform, vendor in PLATFORMS.items():
+        if not any(r["platform"] == platform and not r["is_stand_in"] for r in records):
+            lines.append(f"It has not run on {vendor} hardware.")
+    header = ["Part"]
+    for record in records:
+        where = "over the stand-in, on a CPU" if record["is_stand_in"] else f"on {record['device']}"
+        versions = ", ".join(map(" ".join, record["versions"].items()))
+        header.append(f"{PLATFORMS[record['platform']]}, {where}")
+        lines.append(f"{header[-1]}: {record['date']}, in {record['seconds']} s, with {versions}.")
+    names = dict.fromkeys(name for record in records for name in record["parts"])
+    rows = [[name, *(_outcome(record["parts"].get(name)) for record in records)] for name in names]
+    return "".join(f"- {line}\n" for line in lines) + "\n" + table(header, rows)
+
+
+def _outcome(part: dict[str, str] | None) -> str:
+    if part is None:
+        return "not run"
+    return f"{part['status']}: {html.escape(part['details'], quote=False).replace('|', '&#124;')}"
+
+
 def quirk_table() -> str:
     rows = [
         [f"`{family.name}`", PLATFORMS[quirk.platform], f"`{quirk.name}`", quirk.reason]
@@ -78,6 +105,7 @@ def generated_pages() -> dict[Path, str]:
             "recipes": lambda family=page.parent.name: recipe_tables(family),
             "support": support_matrix,
             "quirks": quirk_table,
+            "devices": device_checks,
         }
         if GENERATED.search(text := page.read_text()):
             pages[page] = GENERATED.sub(lambda m, by=makers: f"{m[1]}\n{by[m[2]]()}\n{m[3]}", text)

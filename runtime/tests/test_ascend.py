@@ -1,4 +1,4 @@
-"""The Ascend platform, over the stand-ins of ci/ascend_stand_in. Nothing here runs on an NPU."""
+"""The Ascend platform, over the stand-ins of ci/stand_in. Nothing here runs on an NPU."""
 
 import ast
 import re
@@ -12,8 +12,8 @@ import torch
 import galley
 from galley.journal import read_journal
 from galley.platform import PLATFORMS, Network
-from support.ascend import STAND_INS, on_stand_in
 from support.runs import SMALL
+from support.stand_in import ASCEND_LIBRARIES, on_stand_in
 
 full = pytest.mark.full
 
@@ -24,10 +24,11 @@ FLOAT32 = "trainer.dtype=float32"
 
 
 def verify(recipe, keys, fault=""):
-    script = f"import sys, support.ascend\n{fault}\nsupport.ascend.verify(*sys.argv[1:])"
+    script = f"import sys, support.stand_in\n{fault}\nsupport.stand_in.verify(*sys.argv[1:])"
     return on_stand_in("-c", script, recipe, *keys.split())
 
 
+@full
 @pytest.mark.parametrize(
     ("recipe", "keys", "operators"),
     [
@@ -36,20 +37,18 @@ def verify(recipe, keys, fault=""):
             f"{FLOAT32} {MEGATRON} trainer.ep=2 cluster.devices_per_node=2",
             EVERY_FAMILY | {"npu_grouped_matmul"},
         ),
-        ("qwen3_8/tiny", "", EVERY_FAMILY | {"fla_npu"}),
-        pytest.param("qwen3_moe/tiny", FLOAT32, EVERY_FAMILY | {"npu_grouped_matmul"}, marks=full),
-        pytest.param("qwen3/tiny-dpo", f"{FLOAT32} {TP2_PP2}", EVERY_FAMILY, marks=full),
-        pytest.param(
+        ("qwen3_8/tiny", "", EVERY_FAMILY | {"flash_gated_delta_rule"}),
+        ("qwen3_moe/tiny", FLOAT32, EVERY_FAMILY | {"npu_grouped_matmul"}),
+        ("qwen3/tiny-dpo", f"{FLOAT32} {TP2_PP2}", EVERY_FAMILY),
+        (
             "qwen3_8/tiny",
             f"{FLOAT32} {MEGATRON} trainer.cp=2 cluster.devices_per_node=4",
             EVERY_FAMILY,
-            marks=full,
         ),
-        pytest.param(
+        (
             "qwen3/tiny-ppo",
             f"{FLOAT32} trainer.packing=false cluster.devices_per_node=2",
             {"npu_fusion_attention BSND"},
-            marks=full,
         ),
     ],
     ids=lambda value: re.sub(r"\w+\.(?=[a-z])", "", value) if isinstance(value, str) else "",
@@ -159,8 +158,8 @@ def test_more_sequences_than_one_call_takes():
         + """
 from galley.platform.kernel import PORTABLE
 from galley.platform.segments import Segments
-row = Segments((5, *[2] * 1500), (None, *[0] * 1500))
-heads = torch.randn(3, sum(row.lengths), 2, 8)
+row = Segments((5, *[2] * 1500), (None, *[0] * 1500), torch.device("npu"))
+heads = torch.randn(3, sum(row.lengths), 2, 8, device="npu")
 expected = PORTABLE["attention"].function(*heads, row, 0.3)
 torch.testing.assert_close(kernels.fusion_attention(*heads, row, 0.3), expected)
 """
@@ -196,7 +195,7 @@ def test_the_stand_in_has_the_signatures_of_the_real_wheel(tmp_path):
     wheel = zipfile.ZipFile(next(tmp_path.glob("*.whl")))
 
     table = wheel.read("torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml").decode()
-    operators = functions_in((STAND_INS / "torch_npu/operators.py").read_text())
+    operators = functions_in((ASCEND_LIBRARIES / "torch_npu/operators.py").read_text())
     operators = {name: ours for name, ours in operators.items() if name.startswith("npu_")}
     assert len(operators) == 5
     for name, ours in operators.items():
@@ -212,7 +211,7 @@ def test_the_stand_in_has_the_signatures_of_the_real_wheel(tmp_path):
 
     source = wheel.read("torch_npu/profiler/profiler.py")
     ours, real = (
-        functions_in((STAND_INS / "torch_npu/profiler.py").read_text()),
+        functions_in((ASCEND_LIBRARIES / "torch_npu/profiler.py").read_text()),
         functions_in(source),
     )
     names = [[a.arg for a in side["tensorboard_trace_handler"].args] for side in (ours, real)]
@@ -230,6 +229,8 @@ def test_the_stand_in_has_the_signatures_of_the_real_wheel(tmp_path):
             names = {alias.name for alias in node.names}
             exported |= defined.keys() if "*" in names else names
             real = defined | real
-    for name, ours in functions_in((STAND_INS / "torch_npu/npu.py").read_text()).items():
+    shared = {"device_count", "empty_cache", "ipc_collect", "is_available", "set_device"}
+    assert shared | {"max_memory_allocated", "synchronize"} <= exported
+    for name, ours in functions_in((ASCEND_LIBRARIES / "torch_npu/npu.py").read_text()).items():
         assert name in exported
         assert ast.unparse(ours) == re.sub(r": [^=,]+", "", ast.unparse(real[name])), name

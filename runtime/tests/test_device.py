@@ -1,11 +1,10 @@
-"""What needs an accelerator. ci/device-check runs these."""
+"""Layouts and samplers on a node of accelerators, which is more than ci/device-check tries."""
 
 from importlib.util import find_spec
 
 import pytest
 
 import galley
-from galley.doctor.kernels import examine_kernels
 from galley.platform import PLATFORMS
 from galley.verify.comparison import verify
 from support.runs import train
@@ -31,10 +30,6 @@ def platform(request, monkeypatch):
 def require(platform, devices, *modules):
     if not platform.holds(devices) or not all(map(find_spec, modules)):
         pytest.skip(f"needs {devices} devices and {modules}")
-
-
-def test_fused_kernels(platform):
-    assert not [finding for finding in examine_kernels(platform) if finding.verdict == "FAILED"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

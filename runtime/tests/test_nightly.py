@@ -128,6 +128,13 @@ def test_a_failed_threshold_fails_a_real_run(package, monkeypatch):
     assert (record["passed"], record["commit"]) == (False, "abc123")
 
 
+def test_a_run_on_a_stand_in_is_never_recorded(package, monkeypatch):
+    monkeypatch.setenv("GALLEY_STAND_IN", "cuda")
+    result = run("nightly", "run", "--platform=cuda", "--record=results.json")
+    assert "stand-in" in str(result.exception)
+    assert not Path("results.json").exists()
+
+
 def test_the_recorded_commit_is_that_of_the_imported_source(tmp_path):
     def git(*arguments):
         command = ["git", "-c", "user.name=a", "-c", "user.email=a@example.com", *arguments]

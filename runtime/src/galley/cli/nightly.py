@@ -1,3 +1,4 @@
+import os
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -53,6 +54,8 @@ def run(
     """Run drivers. Without names or a suite, a real run takes the suite 'nightly'."""
     from galley.nightly import results, running
 
+    if record and "GALLEY_STAND_IN" in os.environ:
+        raise InputError("--record would show a run on a stand-in device as one on hardware.")
     if dry_run and (rehearse or record):
         raise InputError("--dry-run runs nothing, so it goes with neither --rehearse nor --record.")
     is_real = not (dry_run or rehearse)
@@ -74,7 +77,7 @@ def run(
     )
     commit = results.source_commit()  # the checkout may move on during the runs
     found = [running.timed(driver, way) for driver in chosen]
-    mode = "a dry run" if dry_run else "a rehearsal on the CPU" if rehearse else "on their platform"
+    mode = "a dry run" if dry_run else "a rehearsal" if rehearse else "on their platform"
     results.write_junit(found, out / "junit.xml")
     (out / "summary.md").write_text(text := results.summary(found, mode), encoding="utf-8")
     if record:

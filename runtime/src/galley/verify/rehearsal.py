@@ -1,16 +1,17 @@
-"""A recipe's whole life on a CPU, at its real layout: steps, sync, save, resume and export."""
+"""A recipe's whole life on one host, at its real layout: steps, sync, save, resume and export."""
 
+import os
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from galley.errors import RunError
+from galley.errors import InputError, RunError, suggest
 from galley.journal import read_journal
 from galley.model.source import SourceModel
 from galley.plan.layout import describe_layout
 from galley.plan.placement import Placement
-from galley.platform.cpu import CpuPlatform
+from galley.platform import PLATFORMS, Platform
 from galley.recipe import Recipe, schema
 from galley.recipe.algorithms import DynamicSampling, Offline, Ppo
 from galley.rewards.pool import RewardPool
@@ -23,26 +24,46 @@ from galley.verify.stand_in import stand_in, without_ray, without_vllm
 
 STEPS_BEFORE_RESUMING, STEPS = 2, 3
 NEW_TOKENS, MOST_SAMPLES = 6, 4
+PLATFORM_VARIABLE = "GALLEY_REHEARSAL_PLATFORM"
 
 
 def rehearse(recipe: Recipe) -> list[dict[str, float]]:
     """Returns the metrics of its steps."""
-    small = _with_what_is_installed(stand_in(recipe))
+    platform = _rehearsal_platform()
+    small = _with_what_is_installed(stand_in(recipe), platform)
+    if not platform.holds(small.cluster.devices):
+        raise InputError(
+            f"The rehearsal needs {small.cluster.devices} devices on this host, which has "
+            f"{platform.device_count()} of {platform.name}. Unset {PLATFORM_VARIABLE} for the CPU."
+        )
     RewardPool(recipe.reward).close()  # it is not called, but it must load
     with TemporaryDirectory(prefix="galley-rehearsal-") as scratch, Display() as display:
         for steps in (STEPS_BEFORE_RESUMING, STEPS):
             shortened = _shortened(small, Path(scratch, "run"), steps)
             with RunFolder.claim(shortened, fresh=False) as folder:
-                run_training(shortened, folder, display, Stopping(None), CpuPlatform())
+                run_training(shortened, folder, display, Stopping(None), platform)
         metrics = [step for step in read_journal(folder.metrics_file) if step["step"]]
         _judge(metrics)
         plain_model(folder.model)
-        display.say(_account(recipe, shortened, SourceModel(folder.base_model), metrics))
+        model = SourceModel(folder.base_model)
+        display.say(_account(recipe, shortened, platform, model, metrics))
     return metrics
 
 
-def _with_what_is_installed(recipe: Recipe) -> Recipe:
-    recipe = without_vllm(recipe) if CpuPlatform().vllm_problem() else recipe
+def _rehearsal_platform() -> Platform:
+    """Returns the CPU unless another is named, so that a rehearsal takes nobody's devices."""
+    name = os.environ.get(PLATFORM_VARIABLE) or "cpu"
+    if name not in PLATFORMS:
+        raise InputError(f"{PLATFORM_VARIABLE}={name} is not supported. {suggest(name, PLATFORMS)}")
+    return type(PLATFORMS[name])()
+
+
+def _why_not_vllm(platform: Platform) -> str | None:
+    return platform.vllm_problem() or (None if find_spec("vllm") else "it is not installed")
+
+
+def _with_what_is_installed(recipe: Recipe, platform: Platform) -> Recipe:
+    recipe = without_vllm(recipe) if _why_not_vllm(platform) else recipe
     return recipe if find_spec("ray") else without_ray(recipe)
 
 
@@ -94,21 +115,27 @@ def _judge(metrics: list[dict[str, float]]) -> None:
 
 
 def _account(
-    recipe: Recipe, small: Recipe, model: SourceModel, metrics: list[dict[str, float]]
+    recipe: Recipe,
+    small: Recipe,
+    platform: Platform,
+    model: SourceModel,
+    metrics: list[dict[str, float]],
 ) -> str:
     devices, rollout, algorithm = (
         Placement.of(small).trainer_devices,
         small.rollout,
         small.algorithm,
     )
-    dtype = str(CpuPlatform().compute_dtype(recipe.trainer.dtype)).removeprefix("torch.")
+    dtype = str(platform.compute_dtype(recipe.trainer.dtype)).removeprefix("torch.")
     real = [
         f"{algorithm.name.upper()} and the optimizer",
         f"{describe_layout(recipe.trainer, devices)}, on {devices} rank{'s' * (devices > 1)}",
         f"{STEPS} steps, a save and a resume, and an export that transformers loads",
     ]
     substituted = [
-        f"this host's CPU in {dtype}, with portable kernels, for the devices",
+        f"this host's CPU in {dtype}, with portable kernels, for the devices"
+        if platform.name == "cpu"
+        else f"this host's {platform.device_name()} in {dtype}, for the cluster's devices",
         f"random weights for {recipe.model.path}: {model.describe()}",
         "a generated task and chat template, for "
         f"{', '.join(source.source for source in recipe.data.sources)}",
@@ -118,7 +145,7 @@ def _account(
     elif recipe.cluster.launcher == "ray":
         substituted.append("local processes for Ray, which is not installed")
     if recipe.rollout.engine != rollout.engine:
-        substituted.append(f"the built-in sampler for vLLM: {CpuPlatform().vllm_problem()}")
+        substituted.append(f"the built-in sampler for vLLM: {_why_not_vllm(platform)}")
     if isinstance(algorithm, Offline):
         substituted.append(f"{algorithm.rows_per_step} rows a step")
     else:

@@ -1,42 +1,32 @@
-"""What tests do in processes that have the Ascend stand-ins on their path."""
+"""What tests do in processes that run over a stand-in device."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
 
-import torch
-from torch.overrides import TorchFunctionMode
+from launch import stand_in_environment
 
-STAND_INS = Path(__file__).parents[3] / "ci/ascend_stand_in"
+ASCEND_LIBRARIES = Path(__file__).parents[3] / "ci/stand_in/libraries/ascend"
 
 
-def on_stand_in(*arguments, path=(), **variables):
-    """Runs Python in a process of its own, since the stand-ins patch torch for good."""
-    folders = [*path, STAND_INS, Path(__file__).parents[1], os.environ.get("PYTHONPATH", "")]
-    inherited = {name: value for name, value in os.environ.items() if name != "GALLEY_PLATFORM"}
-    variables |= {"PYTHONPATH": ":".join(map(str, folders)), "PYTHONWARNINGS": "ignore"}
+def on_stand_in(*arguments, vendor="ascend", path=(), **variables):
+    """Runs Python in a process of its own, which detects the platform by itself."""
+    inherited = stand_in_environment(vendor)
+    del inherited["GALLEY_PLATFORM"]
+    folders = [*path, inherited["PYTHONPATH"], Path(__file__).parents[1]]
+    variables |= {"PYTHONPATH": ":".join(map(str, folders))}
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, env=inherited | variables, capture_output=True, text=True)
 
 
-class _NoFloat64(TorchFunctionMode):
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        if isinstance(result, torch.Tensor) and result.dtype == torch.float64:
-            raise TypeError(f"{function} made a float64 tensor on the device")
-        return result
-
-
-def prepare_worker(worker):
+def add_arguments_for_mindspeed_to_find(worker):
     sys.argv.extend(["--fp32-residual-connection", "--num-layers-at-start-in-bf16", "x", "--fp16"])
-    _NoFloat64().__enter__()
 
 
 def operators_called(worker):
-    from torch_npu.operators import CALLS
+    from strict_device.kernels import calls
 
-    return sorted(CALLS)
+    return sorted(calls)
 
 
 def verify(recipe, *overrides):
@@ -49,7 +39,7 @@ def verify(recipe, *overrides):
     def start_and_watch(*arguments, **options):
         workers = start(*arguments, **options)
         if workers.distributed:
-            workers.call("preparing", prepare_worker)
+            workers.call("preparing", add_arguments_for_mindspeed_to_find)
         close = workers.close
         workers.close = lambda: (
             print(*workers.call("asking", operators_called)[-1], sep=","),

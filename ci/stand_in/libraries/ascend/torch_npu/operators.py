@@ -1,26 +1,22 @@
 """The fused operators, from their definitions. Each refuses what its documentation rules out."""
 
-from collections import Counter
 from itertools import pairwise
 
 import torch
 
-CALLS = Counter()
+from strict_device.kernels import calls, kernel
+from strict_device.state import require
+
 UNLIMITED = 2**31 - 1
 
 
-def _require(condition, rule):
-    if not condition:
-        raise RuntimeError(f"torch_npu would refuse this, or be wrong: {rule}")
+def _check_inputs(*tensors):
+    require(len({tensor.dtype for tensor in tensors}) == 1, "all inputs have one dtype")
+    require(tensors[0].dtype in (torch.float16, torch.bfloat16, torch.float32), "no float64")
+    require(all(tensor.numel() for tensor in tensors), "no input is empty")
 
 
-def _called(name, *tensors):
-    CALLS[name] += 1
-    _require(len({tensor.dtype for tensor in tensors}) == 1, "all inputs have one dtype")
-    _require(tensors[0].dtype in (torch.float16, torch.bfloat16, torch.float32), "no float64")
-    _require(all(tensor.numel() for tensor in tensors), "no input is empty")
-
-
+@kernel
 def npu_fusion_attention(
     query,
     key,
@@ -40,30 +36,29 @@ def npu_fusion_attention(
     actual_seq_kvlen=None,
     sparse_mode=0,
 ):
-    _called(f"npu_fusion_attention {input_layout}", query, key, value)
+    calls[f"npu_fusion_attention {input_layout}"] += 1
+    _check_inputs(query, key, value)
     others = (pse, padding_mask, prefix, keep_prob, pre_tockens, next_tockens, inner_precise)
     if others != (None, None, None, 1.0, UNLIMITED, UNLIMITED, 0) or sparse_mode > 3:
         raise NotImplementedError("The stand-in does not model these arguments.")
-    _require(query.shape[-2] == head_num, "head_num is the query's")
-    _require(head_num % key.shape[-2] == 0, "the key heads divide the query's")
-    _require(query.shape[-1] <= 768, "heads are at most 768 wide")
+    require(query.shape[-2] == head_num, "head_num is the query's")
+    require(head_num % key.shape[-2] == 0, "the key heads divide the query's")
+    require(query.shape[-1] <= 768, "heads are at most 768 wide")
     if atten_mask is not None:
-        _require(atten_mask.dtype in (torch.bool, torch.uint8), "the mask is bool or uint8")
+        require(atten_mask.dtype in (torch.bool, torch.uint8), "the mask is bool or uint8")
         if sparse_mode >= 2:
             triangle = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
-            _require(atten_mask.bool().equal(triangle), "causal modes take the 2048 triangle")
+            require(atten_mask.bool().equal(triangle), "causal modes take the 2048 triangle")
     if input_layout == "TND":
-        _require(atten_mask is None or atten_mask.ndim == 2, "a packed mask is [S, S]")
+        require(atten_mask is None or atten_mask.ndim == 2, "a packed mask is [S, S]")
         for ends, tokens in ((actual_seq_qlen, query), (actual_seq_kvlen, key)):
-            _require(
-                isinstance(ends, list) and ends[-1] == len(tokens), "lengths are lists of ends"
-            )
-            _require(len(ends) <= 1024 and len(tokens) <= 2**20, "1K sequences and 1M tokens")
+            require(isinstance(ends, list) and ends[-1] == len(tokens), "lengths are lists of ends")
+            require(len(ends) <= 1024 and len(tokens) <= 2**20, "1K sequences and 1M tokens")
         spans = zip(pairwise([0, *actual_seq_qlen]), pairwise([0, *actual_seq_kvlen]), strict=True)
         rows = [(query[a:b], key[c:d], value[c:d], atten_mask) for (a, b), (c, d) in spans]
         output = torch.cat([_attend(*row, scale, sparse_mode) for row in rows])
     else:
-        _require(input_layout == "BSND" and query.ndim == 4, "the stand-in has TND and BSND")
+        require(input_layout == "BSND" and query.ndim == 4, "the stand-in has TND and BSND")
         masks = [atten_mask] * len(query)
         if atten_mask is not None and atten_mask.ndim == 4:
             masks = atten_mask.expand(len(query), -1, query.shape[1], key.shape[1])
@@ -80,47 +75,55 @@ def _attend(query, key, value, mask, scale, mode):
             shift = len(key) - len(query) if mode == 3 else 0
             mask = torch.ones(len(query), len(key)).triu(shift + 1)
         mask = mask.bool()[..., : len(query), : len(key)]
-        _require(not mask.all(-1).any(), "no row is wholly masked")
+        require(not mask.all(-1).any(), "no row is wholly masked")
         scores = scores.masked_fill(mask, -torch.inf)
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), value.float()).to(query.dtype)
 
 
+@kernel
 def npu_rms_norm(input, gamma, epsilon=1e-6):
-    _called("npu_rms_norm", input, gamma)
+    _check_inputs(input, gamma)
     reciprocal = (input.float().square().mean(-1, keepdim=True) + epsilon).rsqrt()
     return (input.float() * reciprocal * gamma.float()).to(input.dtype), reciprocal
 
 
+@kernel
 def npu_swiglu(input, dim=-1):
-    _called("npu_swiglu", input)
-    _require(input.shape[dim] % 2 == 0, "the axis is even")
+    _check_inputs(input)
+    require(input.shape[dim] % 2 == 0, "the axis is even")
     first, second = input.float().chunk(2, dim)
     return (first * first.sigmoid() * second).to(input.dtype)
 
 
+@kernel
 def npu_rotary_mul(input, r1, r2, rotary_mode="half"):
-    _called("npu_rotary_mul", input, r1, r2)
-    _require(rotary_mode == "half" and input.ndim == r1.ndim == r2.ndim == 4, "inputs are 4-D")
+    _check_inputs(input, r1, r2)
+    require(rotary_mode == "half" and input.ndim == r1.ndim == r2.ndim == 4, "inputs are 4-D")
     batch, length, heads, width = input.shape
-    _require(r1.shape == r2.shape == (1, length, 1, width), "beside BSND, cos and sin are 1S1D")
-    _require(max(batch, heads) < 1000 and width < 896 and width % 2 == 0, "the sizes' limits")
+    require(r1.shape == r2.shape == (1, length, 1, width), "beside BSND, cos and sin are 1S1D")
+    require(max(batch, heads) < 1000 and width < 896 and width % 2 == 0, "the sizes' limits")
     first, second = input.float().chunk(2, -1)
     return (input.float() * r1 + torch.cat([-second, first], -1) * r2).to(input.dtype)
 
 
+@kernel
 @torch.no_grad()  # the real one has no gradient either
 def npu_grouped_matmul(
     x, weight, *, group_list=None, split_item=0, group_type=None, group_list_type=0
 ):
-    _require(len(x) == len(weight) == 1 and split_item in (2, 3), "one tensor in, one out")
+    require(len(x) == len(weight) == 1 and split_item in (2, 3), "one tensor in, one out")
     (left,), (right,) = x, weight
-    _called("npu_grouped_matmul", left, right)
-    _require(group_list.dtype == torch.int64, "group_list is an int64 tensor")
+    _check_inputs(left, right)
+    require(group_list.dtype == torch.int64, "group_list is an int64 tensor")
     ends = (group_list.cumsum(0) if group_list_type else group_list).tolist()
     spans = list(pairwise([0, *ends]))
     if group_type == 0:
-        _require(left.is_contiguous() and ends[-1] == len(left), "rows divide, untransposed")
-        return [torch.cat([left[a:b] @ w for (a, b), w in zip(spans, right, strict=True)])]
-    _require(group_type == 2 and ends[-1] == len(right), "group_type is 0 or 2")
-    _require(left.T.is_contiguous() and right.is_contiguous(), "only x is transposed")
-    return [torch.stack([left[:, a:b] @ right[a:b] for a, b in spans])]
+        require(left.is_contiguous() and ends[-1] == len(left), "rows divide, untransposed")
+        return [torch.cat([_times(left[a:b], w) for (a, b), w in zip(spans, right, strict=True)])]
+    require(group_type == 2 and ends[-1] == len(right), "group_type is 0 or 2")
+    require(left.T.is_contiguous() and right.is_contiguous(), "only x is transposed")
+    return [torch.stack([_times(left[:, a:b], right[a:b]) for a, b in spans])]
+
+
+def _times(left, right):
+    return (left.float() @ right.float()).to(left.dtype)

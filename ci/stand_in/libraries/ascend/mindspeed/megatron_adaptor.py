@@ -8,7 +8,8 @@ from types import ModuleType
 import torch
 import torch.distributed as dist
 
-from galley.platform.cpu.megatron import redirect_megatron_to_cpu
+from strict_device import runtime
+from strict_device.state import process
 
 if "megatron.core" in sys.modules:
     raise RuntimeError("Megatron has already bound the names that MindSpeed would replace.")
@@ -76,7 +77,9 @@ torch.compile = lambda function=None, **options: function or (lambda decorated: 
 sys.modules["apex"] = ModuleType("apex")
 sys.modules["apex.optimizers"] = optimizers = ModuleType("apex.optimizers")
 optimizers.FusedAdam, optimizers.FusedSGD = FusedAdam, torch.optim.SGD
-redirect_megatron_to_cpu()  # where the real one redirects torch.cuda to the NPU
+# torch_npu's transfer_to_npu makes all that is called cuda mean the NPU.
+process.aliases.add("cuda")
+runtime.serve_as(torch.cuda)
 
 from megatron.core import parallel_state  # noqa: E402
 from megatron.core.transformer import TransformerConfig  # noqa: E402

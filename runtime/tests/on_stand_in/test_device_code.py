@@ -1,0 +1,207 @@
+"""What Galley does only on a device: kernels' callers, offload, graphs, IPC and the network."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import galley
+from galley.cluster.worker import Worker
+from galley.doctor.kernels import examine_kernels
+from galley.platform.base import Transport
+from galley.platform.recurrent import packed_delta_rule
+from galley.platform.segments import Segments
+from galley.rollout.vllm.sender import Sender
+from galley.run.job import open_source
+from galley.trainer import offloading
+from galley.trainer.driver import Trainer
+from galley.trainer.fsdp.backend import FsdpBackend
+from galley.trainer.offloading import Offloader
+from galley.verify.reference import make_samples
+from galley.verify.stand_in import stand_in
+from strict_device import flash_attention, runtime
+from strict_device.graphs import Graph
+from strict_device.state import Refused
+from support.models import start_trainer
+from support.runs import train
+
+gpu = pytest.mark.gpu
+
+
+def test_the_fused_kernels_agree_with_the_portable_ones(platform):
+    findings = list(examine_kernels(platform, lengths=[75]))
+    assert not [finding for finding in findings if finding.verdict == "FAILED"]
+    passed = {finding.subject for finding in findings if finding.verdict == "ok"}
+    assert passed >= {f"{op}, bfloat16" for op in ("attention", "delta rule", "experts", "norm")}
+
+
+@pytest.mark.parametrize(("keys", "values"), [(8, 24), (128, 136), (256, 16)])
+@torch.no_grad()
+def test_the_delta_rule_takes_heads_of_any_width(platform, device, keys, values):
+    generator = torch.Generator().manual_seed(0)
+    query, key, value = (torch.randn(9, 2, n, generator=generator) for n in (keys, keys, values))
+    heads = [(x * x.shape[-1] ** -0.5).bfloat16() for x in (query, key, value)]
+    columns = [*heads, torch.full((9, 2), -0.25), torch.full((9, 2), 0.5)]
+    segments = Segments((5, 4), (None, None))
+    expected = packed_delta_rule(*columns, segments)
+    actual = platform.delta_rule(*(x.to(device) for x in columns), replace(segments, device=device))
+    torch.testing.assert_close([x.cpu() for x in actual], list(expected))
+
+
+@gpu
+def test_the_doctor_finds_a_fault_in_the_attention_of_wide_heads(platform, monkeypatch):
+    attend = flash_attention._attend
+
+    def wrong_at_256(query, *rest, **options):
+        return attend(query * (2 if query.shape[-1] == 256 else 1), *rest, **options)
+
+    monkeypatch.setattr(flash_attention, "_attend", wrong_at_256)
+    first = next(examine_kernels(platform, lengths=[75]))
+    assert (first.subject, first.verdict) == ("attention, bfloat16", "FAILED")
+
+
+@gpu
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_only_the_first_layer_of_the_delta_rule_waits(platform, device, waits, mode):
+    with mode():
+        heads = torch.zeros(3, 9, 2, 16, dtype=torch.bfloat16, device=device)
+        gates = torch.zeros(2, 9, 2, device=device)
+        segments = Segments((4, 3, 2), (None, 0, 0), device)
+        platform.delta_rule(*heads, *gates, segments)
+        assert set(waits()) == {"upload"}
+        platform.delta_rule(*heads, *gates, segments)
+        assert waits() == []
+
+
+@gpu
+@pytest.mark.parametrize(("given", "used"), [(None, "0"), ("1", "1")])
+def test_tilelang_is_off_unless_the_user_asks(platform, monkeypatch, given, used):
+    monkeypatch.delenv("FLA_TILELANG", raising=False)
+    if given:
+        monkeypatch.setenv("FLA_TILELANG", given)
+    platform.claim_device(0, 1)
+    assert os.environ["FLA_TILELANG"] == used
+
+
+@pytest.fixture
+def downloads(monkeypatch):
+    """Collects the host tensors that a device is copied into."""
+    from strict_device import operators
+
+    targets, transfer = [], operators.transfer
+
+    def note(source, origin, target, end, non_blocking):
+        if end.type == "cpu":
+            targets.append(target)
+        transfer(source, origin, target, end, non_blocking)
+
+    monkeypatch.setattr(operators, "transfer", note)
+    return targets
+
+
+def test_offload_reuses_pinned_slabs_and_never_waits(device, waits, downloads, monkeypatch):
+    monkeypatch.setattr(offloading, "SLAB_BYTES", 64)
+    tensors = [torch.arange(size, device=device).bfloat16() for size in (3, 100, 0, 32)]
+    offloader, addresses = Offloader(), []
+    for _ in range(2):
+        offloader.offload([*tensors, tensors[1][5:]])
+        assert [tensor.untyped_storage().nbytes() for tensor in tensors] == [0] * 4
+        offloader.onload()
+        for tensor in tensors:
+            tensor += 1
+        assert all(target.is_pinned() for target in downloads)
+        assert sum(target.nbytes for target in downloads) == 2 * 135
+        assert max(target.untyped_storage().nbytes() for target in downloads) == 64
+        addresses.append([target.untyped_storage() for target in downloads])
+        downloads.clear()
+    assert addresses[0] == addresses[1]
+    assert waits() == []
+    assert [tensor.tolist() for tensor in tensors] == [[*range(2, n + 2)] for n in (3, 100, 0, 32)]
+
+
+def test_frozen_weights_are_copied_out_once_until_they_are_loaded(checkpoint, downloads, tmp_path):
+    samples = make_samples((3,), (4,))
+    workers, policy = start_trainer(checkpoint, {"weight_decay": 10.0})
+    reference = Trainer(workers, "reference", replace(policy.spec, optimizer=None))
+
+    def copies_and_scores(trainer):
+        downloads.clear()
+        trainer.offload("weights")
+        return bool(downloads), trainer.score(samples).outputs[0].tolist()
+
+    (copied, scores), again = copies_and_scores(reference), copies_and_scores(reference)
+    assert (copied, again) == (True, (False, scores))
+    copies_and_scores(policy)
+    policy.step(0.01)
+    copied, trained_scores = copies_and_scores(policy)
+    assert copied
+    assert trained_scores != scores
+    policy.save(tmp_path / "saved", background=False)
+    reference.load(tmp_path / "saved")
+    assert copies_and_scores(reference) == (True, trained_scores)
+
+
+@gpu
+def test_buckets_are_shared_although_the_user_turned_expandable_segments_on(
+    platform, device, checkpoint, monkeypatch
+):
+    settings, given = "max_split_size_mb:512,expandable_segments:True", []
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", settings)
+    monkeypatch.setattr(runtime.process, "expandable_segments", True)
+    monkeypatch.setattr(
+        torch._C,
+        "_accelerator_setAllocatorSettings",
+        lambda text: (given.append(text), runtime.configure_allocator(text)),
+    )
+    worker = Worker(0, platform, device, distributed=False)
+    spec = start_trainer(checkpoint)[1].spec
+    worker.residents["policy"] = FsdpBackend(replace(spec, optimizer=None), worker)
+    sender = Sender("policy", worker)
+    sender.begin(2**20)
+    manifest, handle = sender.fill(share=True)
+    for name, tensor in manifest.unpack(platform.open_shared(handle, device)):
+        assert tensor.cpu().equal(spec.source.read(name).bfloat16())
+    assert given == ["max_split_size_mb:512,expandable_segments:False", settings]
+    with pytest.raises(Refused, match="pidfd_getfd"):
+        platform.share(torch.ones(3, device=device))
+
+
+@gpu
+@pytest.mark.parametrize(("network", "is_tcp"), [("Socket", True), ("IB", False)])
+def test_the_network_is_read_from_the_log_of_nccl(platform, device, monkeypatch, network, is_tcp):
+    def first_collective(tensor):
+        assert (os.environ["NCCL_DEBUG"], tensor.device) == ("INFO", device)
+        line = f"node:7:7 [0] NCCL INFO Using network {network}\nnode:7:7 [0] NCCL INFO Done\n"
+        Path(os.environ["NCCL_DEBUG_FILE"]).write_text(line)
+
+    monkeypatch.setattr(dist, "all_reduce", first_collective)
+    assert platform.connect_ranks(device) == Transport(f"NCCL over {network}", is_tcp)
+    monkeypatch.setenv("NCCL_DEBUG", "WARN")
+    assert platform.connect_ranks(device) is None
+
+
+@gpu
+@pytest.mark.parametrize("family", ["qwen3", pytest.param("qwen3_8", marks=pytest.mark.full)])
+def test_recorded_decoding_draws_the_same_tokens(platform, family, tmp_path, monkeypatch):
+    keys = ["rollout.max_new_tokens=70", "rollout.prompts_per_step=3", "rollout.cache_gib=0.001"]
+    keys += ["validation.rows=1", "run.steps=1", "trainer.dtype=float32"]
+    replays, replay = [], Graph.replay
+    monkeypatch.setattr(Graph, "replay", lambda graph: replays.append(replay(graph)))
+    recorded = train(tmp_path / "recorded", *keys, recipe=f"{family}/tiny").metrics[1]
+    monkeypatch.setattr(platform, "can_record", lambda dtype, has_experts: False)
+    eager = train(tmp_path / "eager", *keys, recipe=f"{family}/tiny").metrics[1]
+    assert recorded["train/reward"] == eager["train/reward"]
+    assert recorded["train/max_logprob_error"] < 2e-5
+    assert len(replays) > 60
+
+
+@gpu
+def test_two_passes_through_megatrons_experts_agree_exactly(tmp_path):
+    source = open_source(stand_in(galley.load_recipe("qwen3_moe/tiny")), tmp_path / "model")
+    assert source.text_config["num_experts_per_tok"] > 2, "two terms add alike in either order"
+    _, trainer = start_trainer(source.folder, backend="megatron")
+    first, second = (trainer.score(make_samples()).outputs for _ in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)

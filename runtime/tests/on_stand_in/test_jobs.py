@@ -1,0 +1,113 @@
+"""Whole jobs in bfloat16, on each vendor's code path, against the CPU in float32."""
+
+import os
+
+import pytest
+import torch
+
+import galley
+from galley.run.job import open_source
+from galley.trainer.shard import Shard
+from galley.verify.cases import cases
+from galley.verify.comparison import verify
+from galley.verify.reference import plain_gradients, plain_model, plain_scores
+from galley.verify.rehearsal import rehearse
+from support.models import start_trainer
+from support.runs import exported, train, without_timing
+
+VENDOR = os.environ["GALLEY_STAND_IN"]
+FAMILIES = ("qwen3", "qwen3_moe", "qwen3_8")
+# On the norm of the difference over the norm of the float32 gradient. bfloat16 has steps of 0.8%.
+WHOLE_TOLERANCE, TENSOR_TOLERANCE = 0.03, 0.15
+LAYOUTS = {
+    "one rank": "",
+    "fsdp2": "cluster.devices_per_node=2",
+    "megatron": "cluster.devices_per_node=2 trainer.backend=megatron trainer.tp=2",
+}
+IN_CI = {"cuda": ("qwen3_8", "fsdp2"), "ascend": ("qwen3_moe", "megatron")}
+JOBS = [
+    pytest.param(
+        family, layout, marks=[] if (family, layout) == IN_CI[VENDOR] else pytest.mark.full
+    )
+    for family in FAMILIES
+    for layout in LAYOUTS
+]
+OFFLOADING = ["algorithm.kl_coef=0.01", "trainer.offload_optimizer=true", "trainer.recompute=true"]
+
+
+def keys_of(family, layout):
+    experts = ["trainer.ep=2"] * ((family, layout) == ("qwen3_moe", "megatron"))
+    return [*LAYOUTS[layout].split(), *experts]
+
+
+@pytest.mark.parametrize(("family", "layout"), JOBS)
+def test_the_gradient_matches_that_of_transformers_on_the_cpu(family, layout, tmp_path):
+    recipe = galley.load_recipe(f"{family}/tiny", keys_of(family, layout))
+    source = open_source(recipe, tmp_path / "model")
+    (case,), model = cases(recipe, source), plain_model(source.folder)
+    case.loss(plain_scores(model, case.samples))["loss"].backward()
+    expected = plain_gradients(model)
+
+    settings = recipe.trainer.model_dump(exclude_defaults=True)
+    _, trainer = start_trainer(source.folder, devices=recipe.cluster.devices, **settings)
+    assert (trainer.dtype, trainer._ranks.workers.platform.name) == (torch.bfloat16, VENDOR)
+    trainer.accumulate(case.samples, case.loss)
+    actual = trainer.gradients()
+    errors = torch.stack([(actual[name] - exact).norm() for name, exact in expected.items()])
+    sizes = torch.stack([exact.norm() for exact in expected.values()])
+    whole, worst = errors.norm() / sizes.norm(), (errors / sizes).max()
+    print(f"RESULT {family} {layout}: whole {whole:.1e}, worst tensor {worst:.1e}")
+    assert whole < WHOLE_TOLERANCE
+    assert worst < TENSOR_TOLERANCE
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_verify_passes(family, layout):
+    verdict = verify(galley.load_recipe(f"{family}/tiny", keys_of(family, layout)))
+    assert f" on {VENDOR}, bfloat16" in verdict.setting
+    assert verdict.passed, verdict
+
+
+@pytest.mark.full
+def test_verify_finds_a_gradient_that_is_a_tenth_too_large(monkeypatch):
+    loss = Shard.loss
+    monkeypatch.setattr(Shard, "loss", lambda *arguments: 1.1 * loss(*arguments))
+    checks = verify(galley.load_recipe("qwen3/tiny")).checks
+    assert [check.name for check in checks if not check.passed] == ["gradients", "gradient norm"]
+
+
+@pytest.mark.parametrize(("family", "layout"), JOBS)
+def test_a_job_trains_offloads_saves_resumes_and_exports(family, layout, tmp_path, capsys):
+    keys, recipe = [*keys_of(family, layout), *OFFLOADING], f"{family}/tiny"
+    unbroken = train(tmp_path, *keys, "checkpoint={every: 2, keep: 2}", recipe=recipe)
+    weights = {name: tensor.clone() for name, tensor in exported(unbroken).items()}
+    assert f" on {VENDOR} " in capsys.readouterr().out
+    assert [step["train/mismatch_alarm"] for step in unbroken.metrics[1:]] == [0, 0, 0]
+    assert all(step["train/grad_norm"] > 0 for step in unbroken.metrics[1:])
+
+    (tmp_path / "checkpoints/step-000003").rename(tmp_path / "last checkpoint")
+    unbroken.model_dir.rename(tmp_path / "unbroken model")
+    resumed = train(tmp_path, *keys, recipe=recipe)
+    assert "Resuming after step 2" in capsys.readouterr().out
+    assert without_timing(resumed.metrics) == without_timing(unbroken.metrics)
+    assert all(tensor.equal(weights[name]) for name, tensor in exported(resumed).items())
+    start, end = (plain_model(folder) for folder in (tmp_path / "base", resumed.model_dir))
+    assert not start.lm_head.weight.equal(end.lm_head.weight)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("recipe", "keys"),
+    [
+        ("qwen3/tiny-ppo", "trainer.packing=false cluster.devices_per_node=2"),
+        ("qwen3/tiny-dpo", "trainer.backend=megatron trainer.pp=2 cluster.devices_per_node=2"),
+        ("qwen3_8/tiny-sft", "trainer.offload_params=true trainer.cp=2 cluster.devices_per_node=2"),
+        ("qwen3_moe/tiny", "rollout.top_k=20 rollout.top_p=0.9 checkpoint.background=true"),
+        ("qwen3_moe/tiny", "trainer.backend=megatron model.router_aux_loss_coef=0.01"),
+    ],
+)
+def test_the_other_algorithms_and_options_rehearse(recipe, keys, capsys):
+    rehearse(galley.load_recipe(recipe, keys.split()))
+    assert "this host's stand-in" in capsys.readouterr().out
