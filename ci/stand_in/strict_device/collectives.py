@@ -10,8 +10,8 @@ from torch._ops import OpOverload
 from torch.distributed import distributed_c10d
 
 from strict_device import memory
-from strict_device.memory import place_of, require_resident, tensors_in
-from strict_device.state import Refused, require, unchecked
+from strict_device.memory import tensors_in
+from strict_device.state import require, unchecked
 
 DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64}
 DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -39,6 +39,8 @@ def serve_backend(name: str) -> None:
         is_checked = (group or dist.group.WORLD) in _device_groups
         return memory.device().type if is_checked else object_device(group)
 
+    # gloo copies some results out of buffers of its own as it is waited for, which is no upload.
+    dist.Work.wait = unchecked()(dist.Work.wait)
     dist.Backend.backend_type_map.setdefault(name, dist.ProcessGroup.BackendType.CUSTOM)
     distributed_c10d._new_process_group_helper = new_checked_group
     distributed_c10d._get_object_coll_device = device_for_objects
@@ -56,11 +58,8 @@ def run(operator: OpOverload, args: tuple, kwargs: dict):
 
 
 def _check(name: str, tensors: list[Tensor]) -> None:
-    own = memory.device()
+    memory.require_on_device(name, tensors)
     for tensor in tensors:
-        if (place := place_of(tensor)) not in (own, None):
-            raise Refused(f"The collective {name} of {own} got a tensor on {place}.")
-        require_resident(tensor, name)
         require(tensor.is_contiguous(), f"the tensors of {name} are contiguous")
         require(tensor.dtype in DTYPES, f"{name} takes no {tensor.dtype}")
 

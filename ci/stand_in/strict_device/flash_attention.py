@@ -5,7 +5,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from strict_device.kernels import calls, require_on_device
+from strict_device.kernels import calls
+from strict_device.memory import require_on_device
 from strict_device.state import require
 
 _attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu

@@ -8,8 +8,8 @@ from torch.utils._pytree import tree_map_only
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import GridExecutor, _implicit_cvt
 
-from strict_device.kernels import calls, require_on_device
-from strict_device.memory import tensors_in
+from strict_device.kernels import calls
+from strict_device.memory import require_on_device, tensors_in
 from strict_device.state import unchecked
 
 

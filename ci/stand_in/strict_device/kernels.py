@@ -5,23 +5,14 @@ from collections.abc import Callable
 from functools import wraps
 
 import torch
-from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from strict_device import memory
-from strict_device.memory import place_of, put, require_resident, tensors_in
-from strict_device.state import Refused, require, thread, unchecked
+from strict_device.memory import put, require_on_device, tensors_in
+from strict_device.state import require, thread, unchecked
 
 calls: Counter[str] = Counter()
 """How often this process has called each kernel."""
-
-
-def require_on_device(name: str, tensors: list[Tensor]) -> None:
-    own = memory.device()
-    for tensor in tensors:
-        if (place := place_of(tensor)) not in (own, None):
-            raise Refused(f"The kernel {name} runs on {own}, and got a tensor on {place}.")
-        require_resident(tensor, name)
 
 
 def kernel(reference: Callable) -> Callable:

@@ -70,6 +70,15 @@ def require_resident(tensor: Tensor, user: str) -> None:
         raise Refused(f"Illegal memory access: {user} uses a tensor whose memory is offloaded.")
 
 
+def require_on_device(name: str, tensors: list[Tensor]) -> None:
+    """Refuses a tensor that the kernel or collective `name` could not read."""
+    own = device()
+    for tensor in tensors:
+        if (place := place_of(tensor)) not in (own, None):
+            raise Refused(f"{name} runs on {own}, and got a tensor on {place}.")
+        require_resident(tensor, name)
+
+
 def tag_storages() -> None:
     """Lets a storage report its device, and counts how often its memory has moved."""
     storage_class, resize = torch.UntypedStorage, torch.UntypedStorage.resize_

@@ -52,6 +52,7 @@ def _caller() -> str:
         "strict_device",
         "torch",
         "torch_npu",
+        "typing_extensions",
     ):
         frame = frame.f_back
     return f"{frame.f_globals.get('__name__')}:{frame.f_lineno}"

@@ -103,13 +103,15 @@ def group(platform, device):
         dist.all_reduce,
         lambda x: dist.broadcast(x, 0),
         lambda x: dist.all_gather_into_tensor(torch.empty_like(x), x),
+        lambda x: dist.reduce_scatter_tensor(torch.empty_like(x), x),
         lambda x: dist.all_to_all_single(torch.empty_like(x), x),
         lambda x: dist.all_reduce(x, group=dist.new_group([0])),
     ],
-    ids=["all_reduce", "broadcast", "all_gather", "all_to_all", "a subgroup"],
+    ids=["all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "a subgroup"],
 )
-def test_a_host_tensor_in_a_collective(group, device, collective):
+def test_a_host_tensor_in_a_collective(group, device, waits, collective):
     collective(torch.ones(4, device=device))
+    assert waits() == []
     with pytest.raises(Refused, match="got a tensor on cpu"):
         collective(torch.ones(4))
 
