@@ -26,6 +26,7 @@ from parts import PARTS
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 LIMIT_SECONDS, MOST_AT_ONCE, LINES_SHOWN = 8 * 60 - 10, 6, 40
+ERROR_END = 200
 REQUIRED = ("torch", "transformers", "pydantic", "ruamel.yaml")
 OPTIONAL = ("triton", "flash-linear-attention", "torch-npu", "megatron-core", "vllm")
 
@@ -64,7 +65,7 @@ class Runner:
             try:
                 if not process.wait(seconds):
                     return json.loads((folder / "result.json").read_text())
-                reason = None
+                reason = _error_in(folder)
             except subprocess.TimeoutExpired:
                 reason = "the 8 minutes ran out"
                 _end(process)
@@ -90,6 +91,14 @@ class Runner:
         for process in self._processes:
             if process.poll() is None:
                 _end(process)
+
+
+def _error_in(folder: Path) -> str | None:
+    """Returns a part's exception on one line. A worker's traceback loses its middle."""
+    if not (file := folder / "error.txt").exists():
+        return None
+    text = " ".join(file.read_text().split())
+    return text if len(text) <= 2 * ERROR_END else f"{text[:ERROR_END]} ... {text[-ERROR_END:]}"
 
 
 def _end(process: subprocess.Popen) -> None:

@@ -34,6 +34,11 @@ PARTS = {
         )
         for family in FAMILIES
     },
+    # Only float32 shows a gradient that is a few percent off. It takes the portable kernels.
+    **{
+        f"float32 gradient, {family}": Part("checks:gradient", (family, "trainer.dtype=float32"))
+        for family in FAMILIES
+    },
     "step time": Part("step_time:time_a_step", runs_alone=True),
     # vLLM sizes its cache by the memory that is free, which other parts would change.
     "train and resume, qwen3, vLLM": Part(
@@ -52,5 +57,9 @@ def describe_device() -> dict[str, str]:
 if __name__ == "__main__":
     name, scratch = sys.argv[1], Path(sys.argv[2])
     part = PARTS.get(name)
-    result = resolve_name(part.check)(scratch, *part.arguments) if part else describe_device()
+    try:
+        result = resolve_name(part.check)(scratch, *part.arguments) if part else describe_device()
+    except Exception as error:
+        (scratch / "error.txt").write_text(f"{type(error).__name__}: {error}", errors="replace")
+        raise
     (scratch / "result.json").write_text(json.dumps(result))

@@ -17,6 +17,7 @@ from galley.errors import InputError
 from galley.model.locate import model_config
 from galley.model.source import SourceModel
 from galley.run.export import export_run
+from galley.run.folder import with_recorded_commits
 from galley.run.survey import survey_data
 from support.hub import dataset_files, mock_hub
 from support.runs import SMALL, cli, small_recipe, train, without_timing
@@ -275,6 +276,7 @@ def test_a_run_keeps_to_its_commits_when_main_moves(upstream, tmp_path, go_offli
     go_offline()
     resumed = train(run, *FROM_THE_HUB, f"model.revision={commits[0]}", "run.steps=4")
     assert without_timing(resumed.metrics) == without_timing(unbroken.metrics)
+    assert with_recorded_commits(small_recipe(run, *FROM_THE_HUB)).model.revision == commits[0]
 
 
 @pytest.mark.full

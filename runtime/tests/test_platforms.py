@@ -71,6 +71,7 @@ def test_a_quirk_rules_a_kernel_out_and_the_run_says_so(tmp_path, monkeypatch, c
     )
     monkeypatch.setattr(CPU, "_kernels", {})
     monkeypatch.setattr(CPU, "_avoided", {})
+    assert {finding.verdict for finding in examine_kernels(CPU, lengths=[75])} == {"note"}
     train(tmp_path, "run.steps=1")
     output = "".join(capsys.readouterr())
     assert "Quirk bad-norm: It is wrong." in output

@@ -57,6 +57,14 @@ def run(operator: OpOverload, args: tuple, kwargs: dict):
     return operator(*args, **kwargs)
 
 
+def check_functional(operator: OpOverload, args: tuple) -> None:
+    """Checks a collective of the kind that DTensor uses, which names its group last."""
+    group = args[-1]
+    group = distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
+    if isinstance(group, dist.ProcessGroup) and group in _device_groups:
+        memory.require_on_device(operator._opname, tensors_in(args))
+
+
 def _check(name: str, tensors: list[Tensor]) -> None:
     memory.require_on_device(name, tensors)
     for tensor in tensors:

@@ -6,10 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import checkpoint
 from torch.utils._device import _device_constructors
 
 from strict_device import memory
+from strict_device.gradients import require_same_place
 from strict_device.memory import (
     HOST,
     Place,
@@ -19,7 +19,7 @@ from strict_device.memory import (
     require_resident,
     tensors_in,
 )
-from strict_device.state import process, thread, unchecked
+from strict_device.state import process, require, thread
 from strict_device.waits import require_arrived, wait
 
 FACTORIES = _device_constructors()
@@ -31,6 +31,8 @@ class Functions(TorchFunctionMode):
         kwargs = kwargs or {}
         if handler := HANDLERS.get(function):
             return handler(function, *args, **kwargs)
+        if generator := kwargs.get("generator"):
+            _check_generator(generator, args, kwargs)
         if function in FACTORIES or "device" in kwargs or "pin_memory" in kwargs:
             return _create(function, *args, **kwargs)
         result = function(*args, **kwargs)
@@ -40,6 +42,13 @@ class Functions(TorchFunctionMode):
         return result
 
 
+def _check_generator(generator: torch.Generator, args: tuple, kwargs: dict) -> None:
+    inputs, asked = tensors_in(args), kwargs.get("device")
+    place = _device_of(inputs[0]) if inputs and asked is None else named_place(asked or HOST)
+    is_fit = place is None or place.type in ("meta", generator.device.type)
+    require(is_fit, f"a generator draws on the same device only, and this is {generator.device}'s")
+
+
 def _place_like(inputs: list[Tensor], outputs: list[Tensor]) -> None:
     """Puts the outputs that torch's C++ made without an input where the call's inputs are."""
     places = {place_of(tensor) for tensor in inputs}
@@ -47,20 +56,6 @@ def _place_like(inputs: list[Tensor], outputs: list[Tensor]) -> None:
     for tensor in outputs:
         if place_of(tensor) is None:
             memory.put(tensor, place)
-
-
-def stay_on_in_backward(mode: Functions) -> None:
-    """torch turns a mode off inside `backward`, where recomputation and hooks still need it."""
-    run_backward = torch.autograd._engine_run_backward
-
-    def run(*args, **kwargs):
-        with mode:
-            return run_backward(*args, **kwargs)
-
-    torch.autograd._engine_run_backward = run
-    # Recomputation compares each tensor's device with one that it noted while the mode was off.
-    checks = checkpoint._allowed_determinism_checks_to_fns
-    checks["default"] = unchecked()(checks["default"])
 
 
 def _handles(*functions: Callable) -> Callable:
@@ -111,9 +106,9 @@ def _from_data(function, *args, device=None, pin_memory=False, requires_grad=Fal
 
 class _Move(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, tensor, place, dtype, non_blocking):
+    def forward(ctx, tensor, place, dtype, non_blocking, layout):
         ctx.origin = _device_of(tensor), tensor.dtype
-        moved = _at(place, torch.empty_like, tensor, dtype=dtype)
+        moved = _at(place, torch.empty_like, tensor, dtype=dtype, **layout)
         if non_blocking and place == HOST:
             pin(moved)
         return moved.copy_(tensor, non_blocking)
@@ -121,7 +116,7 @@ class _Move(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         with torch._C.DisableTorchFunction():
-            return move(grad, *ctx.origin), None, None, None
+            return move(grad, *ctx.origin), None, None, None, None
 
 
 def move(
@@ -129,7 +124,7 @@ def move(
 ) -> Tensor:
     if place == _device_of(tensor):
         return tensor.to(dtype or tensor.dtype, copy=copy, **rest)
-    return _Move.apply(tensor, place, dtype, non_blocking)
+    return _Move.apply(tensor, place, dtype, non_blocking, rest)
 
 
 @_handles(Tensor.to)
@@ -195,21 +190,24 @@ def _tolist(function, tensor):
         return function(tensor)
 
 
-def pickle_with_devices() -> None:
-    """Makes a pickled tensor return to its device, in whichever process loads it."""
-    reduce_on_host = Tensor.__reduce_ex__
-
-    def reduce(tensor: Tensor, protocol: int):
-        with torch._C.DisableTorchFunction():
-            if _is_on_device(tensor):
-                return _unpickled, (move(tensor.detach(), HOST), _device_of(tensor))
-            return reduce_on_host(tensor, protocol)
-
-    Tensor.__reduce_ex__ = reduce
+@_handles(Tensor.__deepcopy__)
+def _deep_copy(function, tensor, memo):
+    return memory.put(function(tensor, memo), place_of(tensor))
 
 
-def _unpickled(tensor: Tensor, device: torch.device) -> Tensor:
-    return tensor.to(device)
+@_handles(Tensor.__repr__)
+def _as_text(function, tensor, **kwargs):
+    require_resident(tensor, "print")
+    if not _is_on_device(tensor):
+        return function(tensor, **kwargs)
+    wait("print")
+    return f"{function(tensor, **kwargs)[:-1]}, device='{_device_of(tensor)}')"
+
+
+@_handles(Tensor.grad.__set__)
+def _set_gradient(function, tensor, gradient):
+    require_same_place(gradient, place_of(tensor))
+    return function(tensor, gradient)
 
 
 def _answer(question: Callable[[Tensor], object], function, tensor, *args, **kwargs):

@@ -6,7 +6,9 @@ import threading
 
 import torch
 
-from strict_device.functions import Functions, pickle_with_devices, stay_on_in_backward
+from strict_device.functions import Functions
+from strict_device.generators import Generator
+from strict_device.gradients import check_backward_passes
 from strict_device.ipc import serve_ipc
 from strict_device.memory import tag_storages
 from strict_device.operators import Operators
@@ -17,8 +19,8 @@ _functions, _operators = Functions(), Operators()
 def install(vendor: str) -> None:
     tag_storages()
     serve_ipc()
-    pickle_with_devices()
-    stay_on_in_backward(_functions)
+    check_backward_passes(_functions)
+    torch.Generator = Generator
     if vendor == "cuda":
         from strict_device.cuda import serve_cuda
 

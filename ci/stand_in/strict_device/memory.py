@@ -80,7 +80,7 @@ def require_on_device(name: str, tensors: list[Tensor]) -> None:
 
 
 def tag_storages() -> None:
-    """Lets a storage report its device, and counts how often its memory has moved."""
+    """Lets a storage report and save its device, and counts how often its memory has moved."""
     storage_class, resize = torch.UntypedStorage, torch.UntypedStorage.resize_
     real_device = torch._C.StorageBase.device
 
@@ -94,5 +94,17 @@ def tag_storages() -> None:
         storage.moves += 1
         return resize(storage, size)
 
+    def saved_location(storage):
+        place = getattr(storage, "place", None)
+        return str(place) if place not in (HOST, None) else None
+
+    def loaded(storage, location):
+        if not location.startswith(("cpu", "meta")):
+            storage.place, storage.is_expandable = named_place(location), False
+            return storage
+        return None
+
+    # Pickles and torch.save then hold the device, before torch's own rule for the CPU is asked.
+    torch.serialization.register_package(0, saved_location, loaded)
     storage_class.moves, storage_class.resize_ = 0, counted_resize
     storage_class.device = property(reported_device)

@@ -67,6 +67,8 @@ class Operators(TorchDispatchMode):
         with torch._C.DisableTorchFunction():
             if operator.namespace == "c10d":
                 return collectives.run(operator, args, kwargs)
+            if operator.namespace == "_c10d_functional":
+                collectives.check_functional(operator, args)
             if traits_of(operator).is_composite:  # inference mode leaves these whole
                 with self:
                     return operator._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)

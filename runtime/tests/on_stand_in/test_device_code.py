@@ -21,7 +21,7 @@ from galley.trainer.driver import Trainer
 from galley.trainer.fsdp.backend import FsdpBackend
 from galley.trainer.offloading import Offloader
 from galley.verify.reference import make_samples
-from galley.verify.stand_in import stand_in
+from galley.verify.scaled_down import scaled_down
 from strict_device import flash_attention, runtime
 from strict_device.graphs import Graph
 from strict_device.state import Refused
@@ -108,6 +108,7 @@ def test_offload_reuses_pinned_slabs_and_never_waits(device, waits, downloads, m
     offloader, addresses = Offloader(), []
     for _ in range(2):
         offloader.offload([*tensors, tensors[1][5:]])
+        offloader.offload(tensors)
         assert [tensor.untyped_storage().nbytes() for tensor in tensors] == [0] * 4
         offloader.onload()
         for tensor in tensors:
@@ -184,6 +185,17 @@ def test_the_network_is_read_from_the_log_of_nccl(platform, device, monkeypatch,
 
 
 @gpu
+def test_the_log_of_nccl_explains_a_first_collective_that_fails(platform, device, monkeypatch):
+    def failing(tensor):
+        Path(os.environ["NCCL_DEBUG_FILE"]).write_text("NCCL WARN No route to host\n")
+        raise RuntimeError("unhandled system error")
+
+    monkeypatch.setattr(dist, "all_reduce", failing)
+    with pytest.raises(RuntimeError, match="No route to host"):
+        platform.connect_ranks(device)
+
+
+@gpu
 @pytest.mark.parametrize("family", ["qwen3", pytest.param("qwen3_8", marks=pytest.mark.full)])
 def test_recorded_decoding_draws_the_same_tokens(platform, family, tmp_path, monkeypatch):
     keys = ["rollout.max_new_tokens=70", "rollout.prompts_per_step=3", "rollout.cache_gib=0.001"]
@@ -200,7 +212,7 @@ def test_recorded_decoding_draws_the_same_tokens(platform, family, tmp_path, mon
 
 @gpu
 def test_two_passes_through_megatrons_experts_agree_exactly(tmp_path):
-    source = open_source(stand_in(galley.load_recipe("qwen3_moe/tiny")), tmp_path / "model")
+    source = open_source(scaled_down(galley.load_recipe("qwen3_moe/tiny")), tmp_path / "model")
     assert source.text_config["num_experts_per_tok"] > 2, "two terms add alike in either order"
     _, trainer = start_trainer(source.folder, backend="megatron")
     first, second = (trainer.score(make_samples()).outputs for _ in range(2))

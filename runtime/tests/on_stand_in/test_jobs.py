@@ -56,7 +56,7 @@ def test_the_gradient_matches_that_of_transformers_on_the_cpu(family, layout, tm
     errors = torch.stack([(actual[name] - exact).norm() for name, exact in expected.items()])
     sizes = torch.stack([exact.norm() for exact in expected.values()])
     whole, worst = errors.norm() / sizes.norm(), (errors / sizes).max()
-    print(f"RESULT {family} {layout}: whole {whole:.1e}, worst tensor {worst:.1e}")
+    print(f"{family} {layout}: whole {whole:.1e}, worst tensor {worst:.1e}")
     assert whole < WHOLE_TOLERANCE
     assert worst < TENSOR_TOLERANCE
 
@@ -71,11 +71,14 @@ def test_verify_passes(family, layout):
 
 
 @pytest.mark.full
-def test_verify_finds_a_gradient_that_is_a_tenth_too_large(monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "factor"), [("qwen3", 1.1), ("qwen3_moe", 1.1), ("qwen3_8", 0.75)]
+)
+def test_verify_finds_a_gradient_of_the_wrong_size_in_bfloat16(family, factor, monkeypatch):
     loss = Shard.loss
-    monkeypatch.setattr(Shard, "loss", lambda *arguments: 1.1 * loss(*arguments))
-    checks = verify(galley.load_recipe("qwen3/tiny")).checks
-    assert [check.name for check in checks if not check.passed] == ["gradients", "gradient norm"]
+    monkeypatch.setattr(Shard, "loss", lambda *arguments: factor * loss(*arguments))
+    checks = verify(galley.load_recipe(f"{family}/tiny")).checks
+    assert {c.name for c in checks if not c.passed} >= {"whole gradient", "gradient norm"}, checks
 
 
 @pytest.mark.parametrize(("family", "layout"), JOBS)

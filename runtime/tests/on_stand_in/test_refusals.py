@@ -1,11 +1,14 @@
 """Each fault that hardware refuses is planted beside its sound form, and must be caught."""
 
+import copy
+import io
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import _functional_collectives as functional
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
@@ -25,6 +28,18 @@ class AddsInBackward(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         return grad + torch.ones(3, device=ctx.device), None
+
+
+class GradientOn(AddsInBackward):
+    @staticmethod
+    def backward(ctx, grad):
+        return torch.ones(3, device=ctx.device), None
+
+
+def saved_and_loaded(tensor, **options):
+    file = io.BytesIO()
+    torch.save(tensor, file)
+    return torch.load(io.BytesIO(file.getvalue()), **options)
 
 
 def in_inference_mode(x, other):
@@ -53,6 +68,12 @@ MIXED = {
     "made in C++": lambda x, other: x + pad_sequence([torch.ones(3, device=other)])[:, 0],
     "a module": lambda x, other: torch.nn.Linear(3, 3).to(other)(x),
     "backward": lambda x, other: AddsInBackward.apply(x.requires_grad_(), other).sum().backward(),
+    "a gradient": lambda x, other: GradientOn.apply(x.requires_grad_(), other).sum().backward(),
+    "given to backward": lambda x, other: x.requires_grad_().backward(torch.ones(3, device=other)),
+    "assigned to grad": lambda x, other: setattr(x, "grad", torch.ones(3, device=other)),
+    "a deep copy": lambda x, other: x + copy.deepcopy(torch.ones(3, device=other)),
+    "loaded": lambda x, other: x + saved_and_loaded(torch.ones(3, device=other)),
+    "map_location": lambda x, other: x + saved_and_loaded(x, map_location=other),
     "recomputation": in_recomputation,
     "inference mode": in_inference_mode,
     "a thread": in_a_thread,
@@ -72,6 +93,16 @@ def test_mixed_devices(device, case, other):
 def test_host_scalars_and_host_indices_are_taken_as_on_hardware(device):
     x = torch.arange(3.0, device=device) * torch.tensor(2.0)
     assert (x.device, x[torch.tensor([2])].tolist()) == (device, [4.0])
+
+
+def test_a_generator_draws_on_its_own_device_only(device):
+    own = torch.Generator(device).manual_seed(0)
+    weights = torch.rand(3, device=device, generator=own)
+    assert torch.multinomial(weights, 1, generator=own).device == device
+    with pytest.raises(Refused, match="same device"):
+        torch.multinomial(weights, 1, generator=torch.Generator())
+    with pytest.raises(Refused, match="same device"):
+        torch.rand(3, generator=own)
 
 
 def test_numpy_needs_the_host(device):
@@ -106,8 +137,17 @@ def group(platform, device):
         lambda x: dist.reduce_scatter_tensor(torch.empty_like(x), x),
         lambda x: dist.all_to_all_single(torch.empty_like(x), x),
         lambda x: dist.all_reduce(x, group=dist.new_group([0])),
+        lambda x: functional.all_reduce(x, "sum", dist.group.WORLD) + 1,
     ],
-    ids=["all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "a subgroup"],
+    ids=[
+        "all_reduce",
+        "broadcast",
+        "all_gather",
+        "reduce_scatter",
+        "all_to_all",
+        "a subgroup",
+        "functional",
+    ],
 )
 def test_a_host_tensor_in_a_collective(group, device, waits, collective):
     collective(torch.ones(4, device=device))
@@ -148,6 +188,7 @@ def test_a_read_of_a_copy_that_may_not_have_arrived(device):
 WAITS = {
     "item": lambda x: x.sum().item(),
     "tolist": lambda x: x.tolist(),
+    "print": repr,
     "download": lambda x: x.cpu(),
     "upload": lambda x: torch.tensor([1.0], device=x.device),
     "nonzero": lambda x: x.nonzero(),

@@ -61,7 +61,9 @@ def submit(
 ) -> None:
     """Run a recipe on a Ray cluster, or print what runs it on Kubernetes or Slurm."""
     from galley.family.discovery import published_config
-    from galley.run.at_hand import device_named, fit_of
+    from galley.plan.checks import check_recipe
+    from galley.plan.fit import Fit
+    from galley.run.at_hand import device_named
     from galley.submit.bundle import RECIPE_FILE, bundle
     from galley.submit.kuberay import ray_job
     from galley.submit.pod import SHARED
@@ -97,8 +99,8 @@ def submit(
     recipe = recipe_from(arguments, family, for_elsewhere=True)
     hardware = hardware or usual_hardware(recipe.cluster.platforms, recipe.cluster.devices_per_node)
     nodes = hardware_named(hardware)
-    if scheduled and not recipe.model.revision and published_config(recipe.model.path):
-        fit = fit_of(recipe, device_named(hardware.lower()))
+    if scheduled and (config := published_config(recipe.model.path)):  # this host may be offline
+        fit = Fit(recipe, *check_recipe(recipe, config), device_named(hardware.lower()))
         for problem in (*fit.problems, *fit.warnings):
             _warn(f"on {hardware}, {problem}. See 'galley plan'.")
     job = bundle(recipe, SHARED if kuberay else Path.cwd(), minutes if scheduled else None)
@@ -135,5 +137,7 @@ def _warn(text: str) -> None:
 
 def _refuse_given(is_idle: bool, because: str, **options: object) -> None:
     for name, value in options.items():
+        if value == "":  # as from a shell variable that is not set
+            raise InputError(f"--{name.replace('_', '-')} is empty.")
         if is_idle and value is not None:
             raise InputError(f"--{name.replace('_', '-')} has no effect {because}.")

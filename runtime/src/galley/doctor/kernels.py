@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from galley.doctor.finding import Finding
+from galley.family.discovery import installed_families
 from galley.platform import Platform
 from galley.platform.kernel import PORTABLE, Missing
 from galley.platform.segments import Segments
@@ -35,9 +36,18 @@ class Case:
 
 def examine_kernels(platform: Platform, lengths: Sequence[int] = LENGTHS) -> Iterator[Finding]:
     device = platform.claim_device(0, 1)
+    ruled_out = {
+        operation: f"the quirk {quirk.name} rules it out. {quirk.reason}"
+        for family in installed_families().values()
+        for quirk in family.quirks
+        if quirk.applies(platform.name, platform.hardware())
+        for operation in quirk.portable_kernels
+    }
     for dtype, limit in LIMITS.items():
         for operation, kernel in platform.fused_kernels(dtype).items():
             subject = f"{operation}, {str(dtype).removeprefix('torch.')}"
+            if operation in ruled_out and not isinstance(kernel, Missing):
+                kernel = Missing(ruled_out[operation])
             if isinstance(kernel, Missing):
                 yield Finding("note", subject, f"portable and slow: {kernel.reason}")
                 continue

@@ -42,6 +42,8 @@ def hold_inputs(
     }
     if resumes and file.exists():
         before = read_json(file)
+        # recipe.yaml keeps its old spelling of a revision until this start has succeeded.
+        now["hub"] += [pin for pin in before.get("hub", ()) if pin not in now["hub"]]
         changes = [
             f"{name}: {change}"
             for name, part in tables.items()

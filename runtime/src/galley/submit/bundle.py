@@ -48,7 +48,7 @@ class Bundle:
 
 def bundle(recipe: Recipe, relative_to: Path, deadline_minutes: int | None = None) -> Bundle:
     """A relative run.dir is put under `relative_to`, since a job's own folder does not last."""
-    if not recipe.model.revision and (config := published_config(recipe.model.path)):
+    if config := published_config(recipe.model.path):
         check_recipe(recipe, config)
     run_dir = relative_to / Path(recipe.run.dir or "").expanduser()
     tree = recipe.model_dump(mode="json", exclude_defaults=True)

@@ -1,5 +1,6 @@
 """The pod templates of a RayJob: one for its nodes, and one for KubeRay's submitter."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -48,7 +49,23 @@ def node_pod(job: Bundle, site: Site) -> Pod:
     resources["requests"] = merge(
         resources["limits"], resources.get("requests", {}), ("resources", "requests")
     )
+    for name, limit in resources["limits"].items():
+        if _amount(request := resources["requests"].get(name, limit)) > _amount(limit):
+            raise InputError(
+                f"--pod-patch requests {request} of {name}, above the limit of {limit}. Set "
+                "the limit, which the request then follows."
+            )
     return pod
+
+
+def _amount(quantity: object) -> float:
+    """Reads a Kubernetes quantity, such as 8, 500m or 96Gi."""
+    number, unit = re.findall(r"(?s)^(.*?)([kKMGTPE]i?|m|)$", str(quantity))[0]
+    power = "mkMGTPE".index(unit[0].replace("K", "k")) if unit else 0
+    try:
+        return float(number) * (1e-3 if unit == "m" else (1024 if "i" in unit else 1e3) ** power)
+    except ValueError:
+        raise InputError(f"--pod-patch: '{quantity}' is no quantity, as 8 or 96Gi is.") from None
 
 
 def submitter_pod(job: Bundle, site: Site, node: Pod) -> Pod:
@@ -156,6 +173,15 @@ def _check_patched(pod: Pod, job: Bundle, site: Site) -> None:
         for variable in container.get("env", ()):
             if not isinstance(variable.get("value", ""), str):
                 raise InputError(f"--pod-patch: the value of {variable['name']} needs quotes.")
+    metadata = pod.get("metadata", {})
+    for owner, field in ((metadata, "labels"), (metadata, "annotations"), (spec, "nodeSelector")):
+        for name, value in merge({}, owner.get(field, {}), (field,)).items():
+            if not isinstance(value, str):
+                raise InputError(f"--pod-patch: the value of {name} in {field} needs quotes.")
+    if metadata.get("labels", {}).get(INSTANCE_LABEL) != job.name:
+        raise InputError(
+            f"--pod-patch must keep the label {INSTANCE_LABEL}, by which the pods are placed."
+        )
     devices = containers[0].get("resources", {}).get("limits", {}).get(site.device_resource)
     if str(devices) != str(wanted := job.recipe.cluster.devices_per_node):
         raise InputError(

@@ -7,12 +7,12 @@ from typing import Any
 
 from galley.errors import InputError
 from galley.recipe import Recipe
+from galley.recipe.hub_names import FILE_ENDING, is_hub_model
 from galley.recipe.layers import leaves
 from galley.submit.bundle import Bundle
 from galley.submit.pod import SHARED, Pod
 from galley.submit.site import Site
 
-DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 # These kinds of volume end with their pod, or cannot be written.
 TRANSIENT_VOLUMES = {"emptyDir", "ephemeral", "configMap", "secret", "projected", "image"}
 RDMA_DEVICES = "/dev/infiniband"
@@ -46,11 +46,11 @@ def pod_warnings(job: Bundle, site: Site, pod: Pod) -> Iterator[str]:
 def _local_paths(recipe: Recipe) -> Iterator[tuple[str, str]]:
     """Yields each key that names a file or folder. Loading made those that exist absolute."""
     model = recipe.model.path
-    if model.startswith(("/", ".", "~")) or model.count("/") > 1:
+    if not is_hub_model(model):
         yield "model.path", model
     sources = [("data.train", part.source) for part in recipe.data.sources]
     for key, source in (*sources, ("data.validation", recipe.data.validation or "")):
-        if source.startswith(("/", ".", "~")) or source.lower().endswith(DATA_SUFFIXES):
+        if source.startswith(("/", ".", "~")) or FILE_ENDING.search(source):
             yield key, source
     # These are free-form, so only a text that names something on this host counts as a path.
     arguments = {f"the reward {term.label}'s ": term.arguments for term in recipe.reward.terms}

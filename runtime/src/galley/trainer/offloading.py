@@ -22,6 +22,8 @@ class Offloader:
 
     def offload(self, tensors: Iterable[Tensor], *, keep: bool = True) -> None:
         """Frees the tensors' device memory. Without `keep`, they come back as zeros."""
+        if self._offloaded:  # they have left already, and only this list can bring them back
+            return
         storages = dict.fromkeys(tensor.untyped_storage() for tensor in tensors)
         self._offloaded = [(storage, storage.nbytes()) for storage in storages if storage.nbytes()]
         self._keeps_values, sizes = keep, [size for _, size in self._offloaded]

@@ -29,7 +29,7 @@ from galley.verify.reference import (
     relative_errors,
     root_mean_square,
 )
-from galley.verify.stand_in import stand_in, without_ray, without_vllm
+from galley.verify.scaled_down import scaled_down, without_ray, without_vllm
 
 LOG_PROB_TOLERANCE, GRADIENT_TOLERANCE = 2e-4, 1e-4
 BFLOAT16_ALLOWANCE = 2.0
@@ -66,7 +66,7 @@ class Computed:
 
 
 def verify(recipe: Recipe) -> Verdict:
-    recipe, platform = without_ray(without_vllm(stand_in(recipe))), detect_platform()
+    recipe, platform = without_ray(without_vllm(scaled_down(recipe))), detect_platform()
     devices, settings = recipe.cluster.devices, recipe.trainer
     if not platform.holds(devices):
         platform = CpuPlatform()
@@ -80,15 +80,12 @@ def verify(recipe: Recipe) -> Verdict:
             kernels = adapt(workers, source, settings.dtype).kernels
             for case in cases(recipe, source):
                 exact = _in_transformers(recipe, case, torch.float32)
-                limits, size = [LOG_PROB_TOLERANCE, GRADIENT_TOLERANCE], largest
-                if dtype != torch.float32:
-                    # The largest error of one rounding can be several times that of another.
-                    size = root_mean_square
-                    rounded = _checks(
-                        case, _in_transformers(recipe, case, dtype), exact, size, 0, 0
-                    )
-                    limits = [BFLOAT16_ALLOWANCE * check.error for check in rounded[:2]]
-                checks += _checks(case, _in_layout(recipe, case, workers), exact, size, *limits)
+                actual = _in_layout(recipe, case, workers)
+                if dtype == torch.float32:
+                    checks += _float32_checks(case, actual, exact)
+                else:
+                    rounded = _in_transformers(recipe, case, dtype)
+                    checks += _bfloat16_checks(case, actual, exact, rounded)
         setting = (
             f"{recipe.algorithm.name.upper()}, {describe_layout(settings, devices)}, {devices} rank"
             f"{'s' * (devices > 1)} on {platform.name}, {str(dtype).removeprefix('torch.')}; "
@@ -113,21 +110,51 @@ def _in_layout(recipe: Recipe, case: Case, workers: WorkerGroup) -> Computed:
     return Computed(outputs, trainer.gradients(), trainer.step(recipe.optimizer.lr))
 
 
-def _checks(
-    case: Case,
-    actual: Computed,
-    exact: Computed,
-    size: Callable[[Tensor], Tensor],
-    output_limit: float,
-    gradient_limit: float,
-) -> list[Check]:
-    errors = relative_errors(actual.gradients, exact.gradients, size)
-    worst = max(errors, key=errors.__getitem__)
-    outputs, owner = (
-        ("values", "critic ") if case.source.predicts_values else ("log-probabilities", "")
-    )
+def _float32_checks(case: Case, actual: Computed, exact: Computed) -> list[Check]:
+    outputs, owner = _names(case)
+    error, worst = _worst_tensor(actual, exact, largest)
     return [
-        Check(owner + outputs, size(actual.outputs - exact.outputs).item(), output_limit),
-        Check(f"{owner}gradients", errors[worst], gradient_limit, worst),
-        Check(f"{owner}gradient norm", abs(actual.norm / exact.norm - 1), gradient_limit),
+        Check(outputs, largest(actual.outputs - exact.outputs).item(), LOG_PROB_TOLERANCE),
+        Check(f"{owner}gradients", error, GRADIENT_TOLERANCE, worst),
+        Check(f"{owner}gradient norm", abs(actual.norm / exact.norm - 1), GRADIENT_TOLERANCE),
     ]
+
+
+def _bfloat16_checks(
+    case: Case, actual: Computed, exact: Computed, rounded: Computed
+) -> list[Check]:
+    """Holds each error to a multiple of that of `rounded`, which is transformers in bfloat16."""
+
+    def errors(computed: Computed) -> tuple[float, float, float]:
+        differences = [computed.gradients[name] - g for name, g in exact.gradients.items()]
+        return (
+            largest(computed.outputs - exact.outputs).item(),
+            # A tensor's largest error can be several times as large in one rounding as in another.
+            _worst_tensor(computed, exact, root_mean_square)[0],
+            torch.nn.utils.get_total_norm(differences).item() / exact.norm,
+        )
+
+    outputs, owner = _names(case)
+    in_outputs, in_tensor, in_whole = errors(actual)
+    output_limit, tensor_limit, whole_limit = (BFLOAT16_ALLOWANCE * e for e in errors(rounded))
+    _, worst = _worst_tensor(actual, exact, root_mean_square)
+    return [
+        Check(outputs, in_outputs, output_limit),
+        Check(f"{owner}gradients", in_tensor, tensor_limit, worst),
+        Check(f"{owner}whole gradient", in_whole, whole_limit),
+        Check(f"{owner}gradient norm", abs(actual.norm / exact.norm - 1), whole_limit),
+    ]
+
+
+def _worst_tensor(
+    actual: Computed, exact: Computed, size: Callable[[Tensor], Tensor]
+) -> tuple[float, str]:
+    errors = relative_errors(actual.gradients, exact.gradients, size)
+    return max((error, name) for name, error in errors.items())
+
+
+def _names(case: Case) -> tuple[str, str]:
+    """Returns the name of the model's outputs, and the prefix of its other checks' names."""
+    if case.source.predicts_values:
+        return "critic values", "critic "
+    return "log-probabilities", ""

@@ -20,7 +20,7 @@ from galley.run.folder import RunFolder
 from galley.run.loop import run_training
 from galley.run.stopping import Stopping
 from galley.verify.reference import plain_model
-from galley.verify.stand_in import stand_in, without_ray, without_vllm
+from galley.verify.scaled_down import scaled_down, without_ray, without_vllm
 
 STEPS_BEFORE_RESUMING, STEPS = 2, 3
 NEW_TOKENS, MOST_SAMPLES = 6, 4
@@ -30,7 +30,7 @@ PLATFORM_VARIABLE = "GALLEY_REHEARSAL_PLATFORM"
 def rehearse(recipe: Recipe) -> list[dict[str, float]]:
     """Returns the metrics of its steps."""
     platform = _rehearsal_platform()
-    small = _with_what_is_installed(stand_in(recipe), platform)
+    small = _with_what_is_installed(scaled_down(recipe), platform)
     if not platform.holds(small.cluster.devices):
         raise InputError(
             f"The rehearsal needs {small.cluster.devices} devices on this host, which has "

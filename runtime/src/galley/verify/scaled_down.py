@@ -1,4 +1,4 @@
-"""The small model that stands in for a recipe's own."""
+"""A recipe scaled down to a small model and to this host, with its layout kept."""
 
 from galley.model.locate import model_config
 from galley.plan.checks import check_recipe
@@ -9,7 +9,7 @@ from galley.recipe.schema import ENGINE_KEYS, Cluster, Rollout
 from galley.run.folder import with_recorded_commits
 
 
-def stand_in(recipe: Recipe) -> Recipe:
+def scaled_down(recipe: Recipe) -> Recipe:
     """The layout is checked against the real model first, which the small one could flatter."""
     recipe = with_recorded_commits(recipe)
     config = model_config(recipe.model.path, recipe.model.revision)
