@@ -10,6 +10,8 @@ from strict_device.state import Refused, unchecked
 
 
 def require_same_place(gradient: object, expected: Place) -> None:
+    if not torch._C._len_torch_dispatch_stack():  # a kernel's reference runs unchecked
+        return
     if isinstance(gradient, torch.Tensor) and gradient.ndim and expected:  # a scalar is moved
         with torch._C.DisableTorchFunction():
             place = place_of(gradient)
