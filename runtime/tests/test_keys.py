@@ -126,6 +126,7 @@ ELSEWHERE = (
     "cluster.",
     "optimizer.no_weight_decay",
     "optimizer.lr_scale",
+    "rollout.per_sample_seeds",
     "validation.",
     "run.dir",
     "run.steps",

@@ -130,8 +130,8 @@ def test_a_failed_threshold_fails_a_real_run(package, monkeypatch):
 
 def test_a_run_on_a_stand_in_is_never_recorded(package, monkeypatch):
     monkeypatch.setenv("GALLEY_STAND_IN", "cuda")
-    result = run("nightly", "run", "--platform=cuda", "--record=results.json")
-    assert "stand-in" in str(result.exception)
+    with pytest.raises(InputError, match="stand-in"):
+        run("nightly", "run", "--platform=cuda", "--record=results.json")
     assert not Path("results.json").exists()
 
 

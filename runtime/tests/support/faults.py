@@ -13,11 +13,12 @@ from galley.trainer.loss import Loss
 
 
 def tensor_bytes(worker):
+    """Leaves out the buffers of bytes, which hold what has been offloaded."""
     gc.collect()
     plain = (torch.Tensor, torch.nn.Parameter)
     tensors = [t for t in gc.get_objects() if type(t) in plain and not t.is_meta]
     tensors += [t.grad for t in tensors if t.is_leaf and type(t.grad) in plain]
-    storages = [tensor.untyped_storage() for tensor in tensors]
+    storages = [t.untyped_storage() for t in tensors if t.dtype != torch.uint8]
     return sum({s.data_ptr(): s.nbytes() for s in storages if s.nbytes()}.values())
 
 
