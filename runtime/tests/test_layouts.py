@@ -80,6 +80,7 @@ def test_layout_computes_what_transformers_computes(family, layout):
         *(full(family, "fsdp 4 cp=2") for family in FAMILIES),
     ],
 )
+@pytest.mark.slow
 def test_every_algorithm_verifies(family, layout, algorithm):
     keys = [*overrides(layout), "model.trim=null"]
     if not algorithm:
@@ -169,6 +170,7 @@ def test_fsdp_refuses_megatrons_keys():
         full("qwen3_8", "fsdp 2", "fsdp 1"),
     ],
 )
+@pytest.mark.slow
 def test_a_checkpoint_resumes_in_another_layout(family, first, second, tmp_path):
     def run(name, layout, steps):
         # Adam's default epsilon would blow rounding in near-zero gradients up to whole steps.

@@ -110,6 +110,7 @@ def test_tensorboard_gets_the_metrics(tmp_path):
     assert logged == pytest.approx({step["step"]: step["train/reward"] for step in metrics})
 
 
+@pytest.mark.slow
 def test_piped_output_is_plain_and_wandb_gets_the_metrics(tmp_path):
     run = cli("train", "--family", "qwen3", *SMALL, "logging.wandb_project=tests", cwd=tmp_path)
     assert run.returncode == 0, run.stderr
@@ -140,6 +141,7 @@ def test_export_writes_any_saved_step(tmp_path):
     assert (refused.returncode, "not empty" in refused.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_eval_measures_a_recipe_before_and_a_run_after_training(checkpoint, tmp_path):
     first, *_, last = train(tmp_path, f"model.path={checkpoint}", "optimizer.lr=0.01").metrics
     before = evaluate_recipe(small_recipe(tmp_path, f"model.path={checkpoint}"))
