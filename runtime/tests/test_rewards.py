@@ -6,9 +6,9 @@ import psutil
 import pytest
 
 from galley import InputError
-from galley.data.prompts import Prompt
+from galley.data.encoding import Prompt
 from galley.journal import read_journal
-from galley.recipe.schema import Reward
+from galley.recipe.reward import Reward
 from galley.rewards import exact_match, math_answer, multiple_choice
 from galley.rewards.scorer import Scorer
 from galley.rollout.builtin.sampler import BuiltinSampler

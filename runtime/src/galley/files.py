@@ -1,6 +1,7 @@
 """Writes that either happen whole or leave what was there."""
 
 import errno
+import hashlib
 import json
 import os
 import shutil
@@ -67,3 +68,8 @@ def flush(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

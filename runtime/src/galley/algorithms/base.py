@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from galley.cluster.group import WorkerGroup
-from galley.data.prompts import Prompt
+from galley.data.encoding import Prompt
 from galley.data.stream import PromptStream
 from galley.model.critic import CriticModel
 from galley.model.source import SourceModel

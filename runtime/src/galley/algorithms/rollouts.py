@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from galley.algorithms.base import Answer, Job, Metrics, Report, token_count
-from galley.data.prompts import Prompt
+from galley.data.encoding import Prompt
 from galley.rewards.worker import Score
 from galley.rollout.builtin.sampler import BuiltinSampler
 from galley.rollout.sampler import Request, Sampler, Sampling, Trajectory

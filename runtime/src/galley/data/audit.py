@@ -4,7 +4,8 @@ import logging
 from collections.abc import Callable, Sequence
 from itertools import islice
 
-from galley.data.prompts import Prompt, PromptSet
+from galley.data.encoding import Prompt
+from galley.data.prompts import PromptSet
 from galley.data.tasks import TASKS
 from galley.errors import InputError
 

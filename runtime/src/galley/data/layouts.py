@@ -5,7 +5,7 @@ from typing import Any
 
 from galley.data.rows import Row, field_key
 from galley.errors import InputError, suggest
-from galley.recipe.schema import Columns
+from galley.recipe.columns import Columns
 
 Messages = list[dict[str, Any]]
 

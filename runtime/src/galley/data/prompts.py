@@ -7,35 +7,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from galley.data.layouts import Layout, known_fields, with_system
-from galley.data.rows import Row, Rows
+from galley.data.encoding import Prompt, encode_row
+from galley.data.layouts import known_fields
+from galley.data.rows import Rows
 from galley.data.sources import open_rows
 from galley.data.tasks import TASKS
-from galley.data.turns import assistant_turns, last_turn
 from galley.errors import InputError
 from galley.model.tokenizer import ChatTokenizer
-from galley.packing.batch import Sample
 from galley.recipe import Recipe
 from galley.recipe.algorithms import Offline
-from galley.recipe.schema import HOLDOUT, Source
+from galley.recipe.data import HOLDOUT, Source
 from galley.seeds import derive_seed
-
-
-@dataclass(frozen=True)
-class Prompt:
-    tokens: tuple[int, ...]
-    question: str
-    row: Row
-    """As in the data, with the reference answer under `answer` wherever it stood."""
-    where: str
-    opens_thinking: bool = False
-    """The template left `<think>` open, so an answer is reasoning until it closes it."""
-    samples: tuple[Sample, ...] = ()
-    """For SFT the assistant's turns; for DPO the chosen and the rejected answer."""
-
-    @property
-    def identity(self) -> tuple[object, ...]:
-        return self.tokens, *(sample.response.tobytes() for sample in self.samples)
 
 
 @dataclass(frozen=True)
@@ -53,7 +35,7 @@ class PromptSet:
         index = int(self.indices[position])
         row, where = self.rows[index], self.rows.where(index)
         try:
-            return self._encode(Layout(row, self.source.columns), where)
+            return encode_row(row, where, self.source.columns, self.recipe, self.tokenizer)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
 
@@ -72,22 +54,6 @@ class PromptSet:
         if isinstance(self.recipe.algorithm, Offline):
             limits += f" or algorithm.max_response_tokens={self.recipe.longest_response}"
         return limits
-
-    def _encode(self, layout: Layout, where: str) -> Prompt:
-        tokenizer, system = self.tokenizer, self.recipe.data.system_prompt
-        if self.recipe.algorithm.name == "sft":
-            samples = assistant_turns(with_system(layout.demonstration(), system), tokenizer)
-        elif self.recipe.algorithm.name == "dpo":
-            samples = [
-                last_turn(with_system(side, system), tokenizer) for side in layout.preference()
-            ]
-        else:
-            messages, answer = layout.question()
-            text = tokenizer.render(with_system(messages, system))
-            row = layout.row if answer is None else {**layout.row, "answer": answer}
-            thinks = text.rstrip().endswith("<think>")
-            return Prompt(tokenizer.encode(text), messages[-1]["content"], row, where, thinks)
-        return Prompt(samples[0].prompt, "", layout.row, where, samples=tuple(samples))
 
 
 def permutation(count: int, *label: int | str) -> NDArray[np.int64]:

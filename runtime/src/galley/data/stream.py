@@ -5,7 +5,8 @@ from typing import Self
 
 import numpy as np
 
-from galley.data.prompts import Prompt, PromptSet, permutation
+from galley.data.encoding import Prompt
+from galley.data.prompts import PromptSet, permutation
 from galley.errors import InputError
 
 MOST_DROPPED_IN_A_ROW = 20_000

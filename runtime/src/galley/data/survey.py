@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from galley.data.audit import WHOLE_UP_TO_ROWS, repeated, seen_in_training
-from galley.data.prompts import Prompt, PromptSet, permutation
+from galley.data.encoding import Prompt
+from galley.data.prompts import PromptSet, permutation
 
 MOST_SCORED = 500
 

@@ -2,6 +2,7 @@
 
 from galley.family.quirk import Quirk
 from galley.family.record import ModelFamily, Trimming
+from galley.family.renderer import Renderer
 from galley.family.tensors import Config, TensorSpec, decoder_tensors, expert_count
 from galley.family.weight_map import WeightMap
 
@@ -9,6 +10,7 @@ __all__ = [
     "Config",
     "ModelFamily",
     "Quirk",
+    "Renderer",
     "TensorSpec",
     "Trimming",
     "WeightMap",

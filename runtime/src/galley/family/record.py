@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from galley.family.quirk import Quirk
+from galley.family.renderer import Renderer
 from galley.family.tensors import Config, TensorSpec
 from galley.family.weight_map import WeightMap
 
@@ -44,6 +45,8 @@ class ModelFamily:
     megatron: str | None = None
     """`module:function`, from a text config to `galley.layers.megatron.MegatronLayers`."""
     weights: WeightMap = field(default_factory=WeightMap)
+    renderer: Renderer = field(default_factory=Renderer)
+    """How the family writes its turns. The default suits templates in the style of ChatML."""
     stop_tokens: tuple[str, ...] = ()
     """Tokens that end an answer, besides those that the checkpoint's own files name."""
     quirks: tuple[Quirk, ...] = ()

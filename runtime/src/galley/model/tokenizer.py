@@ -35,6 +35,7 @@ class ChatTokenizer:
                     f"data.chat_template_kwargs.{name} would do nothing: the chat template in "
                     f"{source.folder} does not use it."
                 )
+        self.renderer = source.family.renderer
         self.stop_ids = self._find_stop_ids(source)
 
     def render(self, messages: Messages, *, open_answer: bool = True) -> str:

@@ -1,4 +1,4 @@
-"""Every recipe key, with its type, default and meaning. docs/keys.md is generated from here."""
+"""The recipe and its sections: each key with its type, default and meaning, for docs/keys.md."""
 
 import math
 import re
@@ -6,24 +6,22 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
-    Discriminator,
     Field,
     JsonValue,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    Tag,
     model_validator,
 )
 
 from galley.family.shrink import Division
 from galley.hardware import AcceleratorPlatform
 from galley.recipe.algorithms import Algorithm, Grpo, Offline
-from galley.recipe.hub_names import hub_dataset_names, is_hub_model
+from galley.recipe.data import Data
+from galley.recipe.hub_names import is_hub_model
+from galley.recipe.reward import Reward
 from galley.recipe.section import Section, Text
-
-HOLDOUT = "holdout"
 
 
 def parse_count(value: Any) -> Any:
@@ -70,142 +68,6 @@ class Model(Section):
     def describe(self) -> str:
         name = f"{self.path} at {self.revision}" if self.revision else self.path
         return f"{name} (trimmed, {self.trim.weights} weights)" if self.trim else name
-
-
-class Columns(Section):
-    prompt: Text | None = None
-    """The field of the prompt or conversation. A dot leads into a nested field."""
-    answer: Text | None = None
-    """The field of the reference answer, for rewards."""
-    response: Text | None = None
-    """The field of the response, for SFT."""
-    chosen: Text | None = None
-    """The field of the better response, for DPO."""
-    rejected: Text | None = None
-    """The field of the worse response, for DPO."""
-
-
-class Source(Section):
-    source: Text
-    """In a mixture: a file, a Hub dataset or a built-in task."""
-    weight: PositiveFloat = 1.0
-    """Its share of the rows drawn, whatever its size."""
-    columns: Columns = Columns()
-    """As `data.columns`, for this source."""
-
-
-def _kind_of_data(value: Any) -> str:
-    return "[mixture]" if isinstance(value, list) else "[one]"
-
-
-def _kind_of_revision(value: Any) -> str:
-    return "[by name]" if isinstance(value, dict) else "[one]"
-
-
-class Data(Section):
-    train: Annotated[
-        Annotated[Text, Tag("[one]")]
-        | Annotated[list[Source], Field(min_length=1), Tag("[mixture]")],
-        Discriminator(_kind_of_data),
-    ]
-    """A file, a Hub dataset (`owner/name[:config][@split]`), a built-in task, or a list to mix."""
-    revision: Annotated[
-        Annotated[Text | None, Tag("[one]")] | Annotated[dict[Text, Text], Tag("[by name]")],
-        Discriminator(_kind_of_revision),
-    ] = None
-    """As `model.revision`, for the Hub dataset in `train`; or `{owner/name: revision}` for any."""
-    columns: Columns = Columns()
-    """Which fields to read, where the layout is not a usual one."""
-    validation: Text | None = HOLDOUT
-    """As `train`; or `holdout`, for rows kept out of training; or `null`."""
-    system_prompt: Text | None = None
-    """Put before every prompt that has no system message."""
-    chat_template_kwargs: dict[str, JsonValue] = {}
-    """Arguments of the model's chat template, such as `enable_thinking: false`."""
-    max_prompt_tokens: PositiveInt = 1024
-    """Longer prompts are reported and left out."""
-    shuffle: bool = True
-    """A new order on each pass over the data, or the file's order."""
-
-    @property
-    def sources(self) -> list[Source]:
-        parts = [Source(source=self.train)] if isinstance(self.train, str) else self.train
-        shared = {"columns": self.columns}
-        return [
-            part.model_copy(update=shared) if part.columns == Columns() else part for part in parts
-        ]
-
-    @property
-    def revisions(self) -> dict[str, str | None]:
-        """Maps each Hub dataset of training and validation to the revision asked for, if any."""
-        trained = hub_dataset_names(part.source for part in self.sources)
-        asked = self.revision
-        by_name = asked if isinstance(asked, dict) else dict.fromkeys(trained, asked)
-        return {name: by_name.get(name) for name in hub_dataset_names([*trained, self.validation])}
-
-    @model_validator(mode="after")
-    def _revisions_are_of_hub_datasets(self) -> Self:
-        if not self.revision:
-            return self
-        names = list(self.revisions)
-        if not names:
-            raise ValueError("'revision' has no effect on files and built-in tasks")
-        if isinstance(self.revision, dict):
-            if unread := [name for name in self.revision if name not in names]:
-                raise ValueError(
-                    f"'revision' has no effect on {unread[0]}: the recipe's Hub datasets are "
-                    f"{', '.join(names)}"
-                )
-        elif (count := len(hub_dataset_names(part.source for part in self.sources))) != 1:
-            raise ValueError(
-                f"'train' names {count} Hub datasets, so 'revision' must say which one it is of: "
-                f"write {{{names[0]}: {self.revision}}}"
-            )
-        return self
-
-
-class RewardTerm(Section):
-    function: Text
-    """As `reward.function`."""
-    weight: float = 1.0
-    """0 only logs it."""
-    arguments: dict[str, JsonValue] = {}
-    """Keyword arguments of the function."""
-
-    @property
-    def label(self) -> str:
-        return self.function.rpartition(":")[2]
-
-
-class Reward(Section):
-    function: Text = "math_answer"
-    """A built-in name, or `file.py:name` with `(response: str, row: Mapping) -> float`."""
-    weight: float = 1.0
-    """Of `function` in the sum."""
-    arguments: dict[str, JsonValue] = {}
-    """Keyword arguments of the function."""
-    extra: list[RewardTerm] = []
-    """More rewards, added by weight. Accuracy follows `function` alone."""
-    failure_score: float = 0.0
-    """Of an answer that cannot be scored. Set it to the lowest reward, so that none gains by it."""
-    timeout_seconds: PositiveFloat = 30.0
-    """A call that takes longer is stopped and counted, and gets `failure_score`."""
-    workers: PositiveInt | None = None
-    """Scoring processes; by default half the cores, and at most 8."""
-    require_stop: bool = False
-    """An answer cut off at `rollout.max_new_tokens` gets `failure_score`."""
-
-    @property
-    def terms(self) -> list[RewardTerm]:
-        first = RewardTerm(function=self.function, weight=self.weight, arguments=self.arguments)
-        return [first, *self.extra]
-
-    @model_validator(mode="after")
-    def _labels_differ(self) -> Self:
-        labels = [term.label for term in self.terms]
-        if twice := [label for label in labels if labels.count(label) > 1]:
-            raise ValueError(f"two rewards are named '{twice[0]}', so their metrics would collide")
-        return self
 
 
 ENGINE_KEYS = {

@@ -13,7 +13,7 @@ from multiprocessing import Pipe
 from queue import Empty, SimpleQueue
 
 from galley.errors import InputError
-from galley.recipe.schema import Reward
+from galley.recipe.reward import Reward
 from galley.rewards.worker import Item, Score
 
 MOST_DEFAULT_WORKERS = 8

@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Iterable, Iterator
 
-from galley.data.prompts import Prompt
+from galley.data.encoding import Prompt
 from galley.errors import InputError
-from galley.recipe.schema import Reward
+from galley.recipe.reward import Reward
 from galley.rewards.pool import RewardPool
 from galley.rewards.text import reference_answer, reference_letter
 from galley.rewards.worker import Item, Score

@@ -15,7 +15,7 @@ from numbers import Real
 from typing import Any
 
 from galley.errors import InputError
-from galley.recipe.schema import Reward, RewardTerm
+from galley.recipe.reward import Reward, RewardTerm
 from galley.rewards.loading import RewardFunction, load_reward
 
 CONCURRENT_CALLS = 32

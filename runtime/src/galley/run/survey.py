@@ -5,7 +5,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from galley.data.prompts import Prompt, open_prompts
+from galley.data.encoding import Prompt
+from galley.data.prompts import open_prompts
 from galley.data.survey import survey
 from galley.files import write_json
 from galley.model.chatml import write_chatml_tokenizer
