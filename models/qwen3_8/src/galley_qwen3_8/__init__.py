@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from galley.family import ModelFamily
+from galley.family import ModelFamily, Renderer
 from galley_qwen3_8.published import PUBLISHED
 from galley_qwen3_8.quirks import ascend, cuda
 from galley_qwen3_8.trimming import TRIMMING
@@ -17,6 +17,9 @@ FAMILY = ModelFamily(
     layers={"Qwen3_5GatedDeltaNet": "galley_qwen3_8.layers:gated_delta_net"},
     megatron="galley_qwen3_8.megatron:layers",
     weights=WEIGHTS,
+    renderer=Renderer(
+        template_arguments=("enable_thinking", "preserve_thinking", "reasoning_effort")
+    ),
     # The config's eos is <|endoftext|>, which does not end a turn.
     stop_tokens=("<|im_end|>", "<|endoftext|>"),
     quirks=(*ascend.QUIRKS, *cuda.QUIRKS),

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from galley.family import ModelFamily, Trimming
+from galley.family import ModelFamily, Renderer, Trimming
 from galley_qwen3_moe.published import PUBLISHED
 from galley_qwen3_moe.quirks import ascend
 from galley_qwen3_moe.weights import WEIGHTS, tensors
@@ -14,6 +14,7 @@ FAMILY = ModelFamily(
     tensors=tensors,
     layers={"Qwen3MoeSparseMoeBlock": "galley_qwen3_moe.layers:sparse_experts"},
     weights=WEIGHTS,
+    renderer=Renderer(template_arguments=("enable_thinking",)),
     stop_tokens=("<|im_end|>", "<|endoftext|>"),
     quirks=ascend.QUIRKS,
     trimming=Trimming(

@@ -1,4 +1,4 @@
-"""How a model family writes its turns."""
+"""How a model family writes its turns: the one place that knows how thinking is marked."""
 
 from dataclasses import dataclass
 
@@ -19,6 +19,10 @@ class Renderer:
 
     thinking_start: str = "<think>"
     thinking_end: str = "</think>"
+    thinking_field: str = "reasoning_content"
+    """The key of a message under which the family's templates expect its thinking."""
+    template_arguments: tuple[str, ...] = ()
+    """Arguments of the family's templates that a row may also give as fields of its own."""
 
     def opens_thinking(self, prompt: str) -> bool:
         """Returns True if a rendered prompt ends inside a thinking block."""
@@ -31,3 +35,19 @@ class Renderer:
             return Reply(response.replace(self.thinking_start, "", 1), "", is_still_thinking=True)
         text = rest.partition(self.thinking_start)[0]
         return Reply(thinking.replace(self.thinking_start, "", 1), text)
+
+    def parse_written_turn(self, content: str) -> Reply:
+        """Splits a turn of the data. Unlike `parse_reply`, it discards no text.
+
+        Only a block at the start is thinking, and it may lack the tag that its prompt supplied.
+        """
+        is_opened = content.lstrip().startswith(self.thinking_start)
+        inside = content.lstrip().removeprefix(self.thinking_start) if is_opened else content
+        thinking, end, text = inside.partition(self.thinking_end)
+        if end and (is_opened or self.thinking_start not in thinking):
+            return Reply(thinking.strip("\n"), text.lstrip("\n"))
+        return Reply(thinking, "", is_still_thinking=True) if is_opened else Reply("", content)
+
+    def write_turn(self, reply: Reply) -> str:
+        """Returns a turn with its thinking inline, for a template that has no field for it."""
+        return f"{self.thinking_start}\n{reply.thinking}\n{self.thinking_end}\n\n{reply.text}"

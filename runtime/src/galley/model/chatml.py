@@ -5,8 +5,11 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from galley.family import Renderer
+
 END_OF_TEXT, TURN_START, TURN_END = "<|endoftext|>", "<|im_start|>", "<|im_end|>"
-WORDS = ("<think>", "</think>", "system", "user", "assistant")
+THINK, END_THINK = Renderer().thinking_start, Renderer().thinking_end
+WORDS = (THINK, END_THINK, "system", "user", "assistant")
 
 TEMPLATE = (
     "{% for message in messages %}"
@@ -14,7 +17,9 @@ TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}"
     "{{ '<|im_start|>assistant\\n' }}"
-    "{% if enable_thinking is false %}{{ '<think>\\n\\n</think>\\n\\n' }}{% endif %}"
+    "{% if enable_thinking is false %}"
+    f"{{{{ '{THINK}\\n\\n{END_THINK}\\n\\n' }}}}"
+    "{% endif %}"
     "{% endif %}"
 )
 

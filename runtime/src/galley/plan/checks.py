@@ -34,9 +34,17 @@ def _check_text_model(recipe: Recipe, config: Config) -> None:
             f"model.router_aux_loss_coef has no effect: {recipe.model.path} has no experts."
         )
     prompt, response = recipe.data.max_prompt_tokens, recipe.longest_response
-    context = config.get("max_position_embeddings")
+    context = context_length(config)
     if context and prompt + response > context:
         raise InputError(
             f"data.max_prompt_tokens + the longest response = {prompt} + {response} is more than "
             f"the {context} positions that {recipe.model.path} has. Lower one of them."
         )
+
+
+def context_length(config: Config) -> int:
+    """Returns how many positions the model has, with any that RoPE scaling such as YaRN adds."""
+    stated = config.get("max_position_embeddings") or 0
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    unscaled = rope.get("original_max_position_embeddings") or stated
+    return max(stated, int(unscaled * (rope.get("factor") or 1)))

@@ -1,0 +1,49 @@
+"""Tells the user which fields of their rows are used, and which are left out."""
+
+import logging
+from collections.abc import Collection, Iterable
+
+from galley.data.fields import Fields
+from galley.data.prompt_parts import PROMPT_PARTS
+from galley.data.rows import field_key
+
+logger = logging.getLogger(__name__)
+
+MOST_NAMED = 40
+
+
+class FieldReport:
+    def __init__(self, ignored: Collection[str]) -> None:
+        self._ignored = set(map(field_key, ignored))
+        self._used: dict[str, str] = {}
+        self._left_out: dict[str, None] = {}
+        self._warnings: set[str] = set()
+        self._was_described = False
+
+    def add_fields(self, fields: Fields, where: str) -> None:
+        self._used |= fields.used
+        self.add_left_out(unused := fields.unused, where)
+        for name in unused:
+            if field_key(name) in PROMPT_PARTS - self._ignored:
+                self.warn_once(f"The field '{name}' is not shown to the model", where)
+
+    def add_left_out(self, names: Iterable[str], where: str) -> None:
+        for name in names:
+            if name not in self._left_out and len(self._left_out) < MOST_NAMED:
+                self._left_out[name] = None
+                if self._was_described:  # large data is not read through at the start
+                    self.warn_once(f"The field '{name}' is not shown to the model", where)
+
+    def warn_once(self, warning: str, where: str) -> None:
+        if warning not in self._warnings:
+            self._warnings.add(warning)
+            logger.warning("%s (first at %s).", warning, where)
+
+    def describe(self) -> str:
+        """Returns a sentence on the rows so far. A field that only later rows have is warned of."""
+        self._was_described = True
+        used = [name if name == use else f"{name} ({use})" for name, use in self._used.items()]
+        left_out = [name + " (in some rows)" * (name in self._used) for name in self._left_out]
+        if len(left_out) == MOST_NAMED:
+            left_out.append("...")
+        return f"uses {', '.join(used)}; leaves out {', '.join(left_out) or 'nothing'}"
