@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 import galley
-from galley.algorithms.base import Answer, Job
+from galley.algorithms.base import Job
 from galley.algorithms.grpo import Grpo
 from galley.algorithms.rollouts import Episode, Rollout
 from galley.cluster.group import Fleet, WorkerGroup
@@ -21,7 +21,7 @@ from galley.cluster.wire import encode
 from galley.cluster.worker import Task
 from galley.plan.placement import Slot
 from galley.platform.cpu import CpuPlatform
-from galley.rewards.worker import Score
+from galley.rewards.results import RewardResult
 from galley.rollout.sampler import Trajectory
 from galley.run.job import open_source
 from galley.trainer.microbatch import MicrobatchResult
@@ -73,7 +73,7 @@ def _rollout() -> Rollout:
                 stop_reason="stop",
                 policy_version=0,
             )
-            episodes.append(Episode(trajectory, Answer("", "", 0, "stop"), Score(random.random())))
+            episodes.append(Episode(trajectory, "", "", RewardResult(random.random())))
     return Rollout(episodes, GROUP_SIZE)
 
 

@@ -22,22 +22,31 @@ def shape_rewards(
     return clipped(rewards, settings.reward_clip)
 
 
+def rank_last(rewards: Tensor, unfinished: Tensor) -> Tensor:
+    """Gives unfinished answers the lowest of the rewards.
+
+    Otherwise one that stops early would gain on scored answers by escaping a penalty on length.
+    """
+    is_known = ~rewards.isnan()
+    return torch.where(unfinished & is_known, rewards.where(is_known, torch.inf).min(), rewards)
+
+
 def clipped(values: Tensor, limit: float | None) -> Tensor:
     return values if limit is None else values.clamp(-limit, limit)
 
 
 def group_advantages(rewards: Tensor, settings: Grpo) -> Tensor:
-    """Of [groups, samples] rewards."""
-    size, batch = rewards.shape[1], rewards.view(1, -1)
+    """Takes [groups, samples] rewards. A NaN enters no baseline or spread, and gets 0."""
+    size, batch = _count(rewards), rewards.view(1, -1)
     match settings.baseline:
         case "group_mean":
             advantages = _centred(rewards)
         case "leave_one_out":
-            advantages = _centred(rewards) * size / (size - 1)
+            advantages = _centred(rewards) * size / (size - 1).clamp(min=1)
         case "batch_mean":
             advantages = _centred(batch).view_as(rewards)
         case "none":
-            advantages = rewards
+            advantages = rewards.nan_to_num(0.0)
     if settings.normalize != "none":
         # A whole group's spread: that of the others alone is zero beside a single outlier.
         spread = _spread(rewards if settings.normalize == "group" else batch)
@@ -45,15 +54,23 @@ def group_advantages(rewards: Tensor, settings: Grpo) -> Tensor:
     return clipped(advantages, settings.advantage_clip)
 
 
+def varies(rows: Tensor) -> Tensor:
+    """Returns for each row whether it holds two different numbers, NaN aside."""
+    return rows.nan_to_num(-torch.inf).amax(1) > rows.nan_to_num(torch.inf).amin(1)
+
+
+def _count(rows: Tensor) -> Tensor:
+    return (~rows.isnan()).sum(1, keepdim=True)
+
+
 def _centred(rows: Tensor) -> Tensor:
-    """Exactly zero in a row of equal values, whose mean rounding may have moved."""
-    return torch.where(
-        (rows == rows[:, :1]).all(1, keepdim=True), 0, rows - rows.mean(1, keepdim=True)
-    )
+    """Gives exactly zero in a row of equal values, whose mean rounding may have moved."""
+    has_signal = varies(rows)[:, None] & ~rows.isnan()
+    return torch.where(has_signal, rows - rows.nanmean(1, keepdim=True), 0)
 
 
 def _spread(rows: Tensor) -> Tensor:
-    return (_centred(rows).square().sum(1, keepdim=True) / max(rows.shape[1] - 1, 1)).sqrt()
+    return (_centred(rows).square().sum(1, keepdim=True) / (_count(rows) - 1).clamp(min=1)).sqrt()
 
 
 def gae(
@@ -71,4 +88,5 @@ def gae(
 def whiten(advantages: Sequence[Tensor]) -> list[Tensor]:
     flat = torch.cat(list(advantages))[None]
     whitened = _centred(flat) / (_spread(flat) + STD_EPSILON)
+    whitened[flat.isnan()] = torch.nan  # a critic that has diverged must still show
     return list(whitened[0].split([len(row) for row in advantages]))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from galley.cluster.group import WorkerGroup
 from galley.data.encoding import Prompt
@@ -28,7 +28,10 @@ class Answer:
     prompt: str
     response: str
     reward: float
+    """NaN if the answer was left out."""
     stop_reason: str
+    extra: dict[str, Any] = field(default_factory=dict)
+    """The columns that a reward logged with TRL's `log_extra`."""
 
 
 @dataclass(frozen=True)

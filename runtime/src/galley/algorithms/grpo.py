@@ -1,6 +1,6 @@
 """GRPO: each answer is compared with the other answers to its prompt."""
 
-from galley.algorithms.advantages import group_advantages, shape_rewards
+from galley.algorithms.advantages import group_advantages, rank_last, shape_rewards, varies
 from galley.algorithms.base import Job, Metrics, Report
 from galley.algorithms.rollouts import Rollout, Rollouts
 from galley.algorithms.updates import PolicyUpdater
@@ -38,7 +38,7 @@ class Grpo:
         rewards = shape_rewards(
             rollout.rewards, rollout.lengths, settings, self._recipe.longest_response
         )
-        by_sample = group_advantages(rewards, settings).flatten()
+        by_sample = group_advantages(rank_last(rewards, rollout.unfinished), settings).flatten()
         advantages = {
             index: by_sample[index].repeat(rollout.trajectories[index].scored_tokens)
             for index in updater.counted(rollout)
@@ -49,9 +49,9 @@ class Grpo:
 def _useful(rollout: Rollout, settings: algorithms.DynamicSampling) -> list[int]:
     """The groups that are neither too easy nor too hard to learn from."""
     rewards = rollout.rewards
-    useful = rewards.amax(1) > rewards.amin(1)
+    useful = varies(rewards)
     if settings.min_reward is not None:
-        useful &= rewards.mean(1) >= settings.min_reward
+        useful &= rewards.nanmean(1) >= settings.min_reward
     if settings.max_reward is not None:
-        useful &= rewards.mean(1) <= settings.max_reward
+        useful &= rewards.nanmean(1) <= settings.max_reward
     return useful.nonzero()[:, 0].tolist()

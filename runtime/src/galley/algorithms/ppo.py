@@ -2,7 +2,7 @@
 
 import torch
 
-from galley.algorithms.advantages import clipped, gae, shape_rewards, whiten
+from galley.algorithms.advantages import clipped, gae, rank_last, shape_rewards, whiten
 from galley.algorithms.base import Job, Metrics, Report
 from galley.algorithms.losses import ValueLoss, ValueTarget, k3
 from galley.algorithms.rollouts import Rollout, Rollouts
@@ -39,6 +39,10 @@ class Ppo:
         scores = shape_rewards(
             rollout.rewards, rollout.lengths, settings, self._recipe.longest_response
         )
+        # A short unfinished answer must not gain by paying less of the KL penalty either.
+        penalties = torch.stack([row.sum() for row in rewards]).to(scores).view_as(scores)
+        lowered = rank_last(scores + penalties, rollout.unfinished) - penalties
+        scores = torch.where(rollout.unfinished, lowered, scores)
         for row, score in zip(rewards, scores.flatten(), strict=True):
             row[-1] += score
 

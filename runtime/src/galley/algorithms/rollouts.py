@@ -1,5 +1,6 @@
 """Samples the policy and scores its answers, for training and for validation."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +14,10 @@ from torch import Tensor
 
 from galley.algorithms.base import Answer, Job, Metrics, Report, token_count
 from galley.data.encoding import Prompt
-from galley.rewards.worker import Score
+from galley.rewards.loading import TrainerState
+from galley.rewards.metrics import reward_metrics
+from galley.rewards.results import RewardResult
+from galley.rewards.scorer import Completion
 from galley.rollout.builtin.sampler import BuiltinSampler
 from galley.rollout.sampler import Request, Sampler, Sampling, Trajectory
 from galley.rollout.vllm.sampler import VllmSampler
@@ -25,8 +29,9 @@ from galley.trainer.driver import Trainer
 @dataclass(frozen=True)
 class Episode:
     trajectory: Trajectory
-    answer: Answer
-    score: Score
+    question: str
+    response: str
+    reward: RewardResult
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,9 @@ class Rollout:
 
     episodes: list[Episode]
     group_size: int
+    unfinished_reward: float = math.nan
+    lowest_reward: float = math.inf
+    """The lowest reward of the run so far. It is logged, and a resumed run reads it back."""
     seconds: float = 0.0
     sync_seconds: float = 0.0
 
@@ -44,9 +52,15 @@ class Rollout:
 
     @property
     def rewards(self) -> Tensor:
-        """[groups, samples]."""
-        totals = [episode.score.total for episode in self.episodes]
-        return torch.tensor(totals, dtype=torch.float64).view(-1, self.group_size)
+        """[groups, samples], with NaN for an answer that is left out."""
+        totals = [episode.reward.total for episode in self.episodes]
+        rewards = torch.tensor(totals, dtype=torch.float64).view(-1, self.group_size)
+        return rewards.masked_fill(self.unfinished, self.unfinished_reward)
+
+    @property
+    def unfinished(self) -> Tensor:
+        flags = [episode.reward.is_unfinished for episode in self.episodes]
+        return torch.tensor(flags).view(-1, self.group_size)
 
     @property
     def lengths(self) -> Tensor:
@@ -57,23 +71,29 @@ class Rollout:
         return replace(self, episodes=[e for g in groups for e in self.episodes[g * size :][:size]])
 
     def report(self, more: Metrics, split: str = "train") -> Report:
-        scores = [episode.score for episode in self.episodes]
         metrics = {
-            "reward": self.rewards.mean().item(),
-            "accuracy": fmean(score.correct for score in scores),
+            "reward": self.rewards.nanmean().item(),
             "response_tokens": self.lengths.double().mean().item(),
             "truncated": fmean(t.stop_reason == "length" for t in self.trajectories),
-            "reward_errors": sum(bool(score.failure) and not score.timed_out for score in scores),
-            "reward_timeouts": sum(score.timed_out for score in scores),
+            **reward_metrics([episode.reward for episode in self.episodes]),
         }
-        for part in dict.fromkeys(name for score in scores for name in score.parts):
-            metrics[f"reward/{part}"] = fmean(score.parts.get(part, 0.0) for score in scores)
         named = {f"{split}/{name}": value for name, value in metrics.items()} | more
         if split == "train":
             named |= {"time/rollout": self.seconds, "time/sync": self.sync_seconds}
             named["train/sampled_tokens"] = int(self.lengths.sum())
             named |= token_count(self.trajectories)
-        return Report(named, [episode.answer for episode in self.episodes])
+            if math.isfinite(self.lowest_reward):
+                named["train/lowest_reward"] = self.lowest_reward
+        answers = [
+            Answer(e.question, e.response, reward, e.trajectory.stop_reason, e.reward.extra)
+            for e, reward in zip(self.episodes, self.rewards.flatten().tolist(), strict=True)
+        ]
+        return Report(named, answers)
+
+
+def _lowest_reward(episodes: Sequence[Episode]) -> float:
+    totals = (episode.reward.total for episode in episodes)
+    return min((total for total in totals if not math.isnan(total)), default=math.inf)
 
 
 def _start_sampler(job: Job, policy: Trainer) -> Sampler:
@@ -110,34 +130,51 @@ class Rollouts:
         with self._sampler_awake(step - 1):
             for _ in range(most_rounds):
                 prompts = self._job.stream.take(self._settings.prompts_per_step)
-                episodes += self._sample(prompts, size, self._sampling)
-                if enough(Rollout(episodes, size)):
+                episodes += self._sample(prompts, size, self._sampling, step - 1)
+                if enough(rollout := self._as_rollout(episodes, size)):
                     break
-        return Rollout(episodes, size, time.perf_counter() - started, self._sync_seconds)
+        # Validation never lowers this, since how often it runs must not change what is learnt.
+        scorer = self._job.scorer
+        scorer.lowest_reward = min(scorer.lowest_reward, _lowest_reward(episodes))
+        seconds = time.perf_counter() - started
+        return replace(
+            rollout,
+            lowest_reward=scorer.lowest_reward,
+            seconds=seconds,
+            sync_seconds=self._sync_seconds,
+        )
 
     def validate(self, step: int) -> Report:
         greedy = replace(self._sampling, temperature=0.0, top_k=None, top_p=1.0)
         with self._sampler_awake(step):
-            episodes = self._sample(self._job.validation, 1, greedy)
-        return Rollout(episodes, 1).report({}, "val")
+            episodes = self._sample(self._job.validation, 1, greedy, step)
+        return self._as_rollout(episodes, 1).report({}, "val")
 
-    def _sample(self, prompts: Sequence[Prompt], samples: int, sampling: Sampling) -> list[Episode]:
+    def _as_rollout(self, episodes: list[Episode], group_size: int) -> Rollout:
+        unfinished_reward = self._job.scorer.unfinished_reward(_lowest_reward(episodes))
+        return Rollout(episodes, group_size, unfinished_reward)
+
+    def _sample(
+        self, prompts: Sequence[Prompt], samples: int, sampling: Sampling, steps_done: int
+    ) -> list[Episode]:
         job = self._job
         seed = derive_seed(job.recipe.run.seed, "rollout", job.stream.position)
         requests = [Request(p.tokens, samples, derive_seed(seed, i)) for i, p in enumerate(prompts)]
         finished: list[tuple[Trajectory, str]] = []
 
-        def answers() -> Iterator[tuple[Prompt, str, bool]]:
-            for trajectory in self._sampler.generate(requests, sampling):
-                stopped = trajectory.stop_reason == "stop"
-                tokens = trajectory.response[:-1] if stopped else trajectory.response
-                finished.append((trajectory, text := job.tokenizer.decode(tokens.tolist())))
-                yield prompts[trajectory.request], text, stopped
+        def completions() -> Iterator[Completion]:
+            for t in self._sampler.generate(requests, sampling):
+                stopped, tokens = t.stop_reason == "stop", t.response.tolist()
+                finished.append(
+                    (t, text := job.tokenizer.decode(tokens[: -1 if stopped else None]))
+                )
+                yield Completion(prompts[t.request], text, stopped, tokens, (t.request, t.index))
 
-        scores = job.scorer.score(answers())
+        state = TrainerState(steps_done, job.recipe.run.steps, job.stream.epochs)
+        rewards = job.scorer.score(completions(), job.tokenizer.renderer, samples, state)
         episodes = [
-            Episode(t, Answer(prompts[t.request].question, text, score.total, t.stop_reason), score)
-            for (t, text), score in zip(finished, scores, strict=True)
+            Episode(t, prompts[t.request].question, text, reward)
+            for (t, text), reward in zip(finished, rewards, strict=True)
         ]
         return sorted(episodes, key=lambda e: (e.trajectory.request, e.trajectory.index))
 

@@ -32,10 +32,12 @@ class PolicyUpdater:
         self.reference = job.start_trainer("reference", frozen=True) if needs_reference else None
 
     def counted(self, rollout: Rollout) -> list[int]:
-        """The samples that are in the loss at all."""
-        masks = self._settings.mask_overlong
+        """Returns the samples that are in the loss and its normalisers at all."""
+        masks, has_reward = self._settings.mask_overlong, rollout.rewards.flatten().isfinite()
         return [
-            i for i, t in enumerate(rollout.trajectories) if not masks or t.stop_reason == "stop"
+            index
+            for index, trajectory in enumerate(rollout.trajectories)
+            if has_reward[index] and (not masks or trajectory.stop_reason == "stop")
         ]
 
     def minibatches(self, rollout: Rollout, step: int) -> list[list[int]]:

@@ -3,13 +3,11 @@
 import multiprocessing
 import os
 import signal
-import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
-from types import ModuleType
 from typing import Any, NamedTuple
 
 from galley.cluster.serve import Kind, Launch, serve
@@ -17,6 +15,7 @@ from galley.cluster.worker import Rendezvous
 from galley.environment import environment
 from galley.plan.placement import Slot
 from galley.platform import Network, Platform
+from galley.processes import main_hidden
 
 SHUTDOWN_SECONDS = 10.0
 UNBLOCKED_BYTES = 4096  # what any empty socket takes
@@ -45,7 +44,7 @@ class Host:
             process = context.Process(
                 target=serve, args=(theirs, launch, slot, rendezvous, variables)
             )
-            with environment(variables), _main_hidden(), _sigterm_blocked():
+            with environment(variables), main_hidden(), _sigterm_blocked():
                 process.start()
             self._processes[slot] = process
             theirs.close()
@@ -108,16 +107,6 @@ def _variables(platform: Platform, slot: Slot, network: Network) -> dict[str, st
     if slot.role == "replica":
         variables |= platform.replica_environment(slot.devices)
     return variables
-
-
-@contextmanager
-def _main_hidden() -> Iterator[None]:
-    """Or multiprocessing would run the user's script again in each process."""
-    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = main
 
 
 @contextmanager

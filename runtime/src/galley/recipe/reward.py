@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import JsonValue, PositiveFloat, PositiveInt, model_validator
 
-from galley.recipe.section import Section, Text
+from galley.recipe.section import Fraction, Section, Text
 
 
 class RewardTerm(Section):
@@ -19,24 +19,30 @@ class RewardTerm(Section):
     def label(self) -> str:
         return self.function.rpartition(":")[2]
 
+    @property
+    def is_built_in(self) -> bool:
+        return ":" not in self.function
+
 
 class Reward(Section):
     function: Text = "math_answer"
-    """A built-in name, or `file.py:name` with `(response: str, row: Mapping) -> float`."""
+    """A built-in name, or `file.py:name`: a function of `(response, row)`, verl's or TRL's."""
     weight: float = 1.0
-    """Of `function` in the sum."""
+    """The weight of `function` in the sum of rewards."""
     arguments: dict[str, JsonValue] = {}
     """Keyword arguments of the function."""
     extra: list[RewardTerm] = []
     """More rewards, added by weight. Accuracy follows `function` alone."""
     failure_score: float = 0.0
-    """Of an answer that cannot be scored. Set it to the lowest reward, so that none gains by it."""
+    """The reward of an unfinished answer, unless the run has seen a lower one: then it is that."""
+    max_failure_rate: Fraction = 0.5
+    """The run stops when a reward raises, crashes or times out on a larger share of answers."""
     timeout_seconds: PositiveFloat = 30.0
-    """A call that takes longer is stopped and counted, and gets `failure_score`."""
+    """A call that takes longer is stopped, and counts as a failure."""
     workers: PositiveInt | None = None
-    """Scoring processes; by default half the cores, and at most 8."""
+    """Scoring processes; by default half the cores, from 2 to 8."""
     require_stop: bool = False
-    """An answer cut off at `rollout.max_new_tokens` gets `failure_score`."""
+    """An answer cut off at `rollout.max_new_tokens` is not scored, and counts as unfinished."""
 
     @property
     def terms(self) -> list[RewardTerm]:

@@ -1,136 +1,151 @@
-"""Worker processes that score answers under a time limit."""
+"""Runs reward calls in pebble's worker processes, each call under a time limit."""
 
 import os
-import signal
-import subprocess
-import sys
+import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from itertools import cycle
-from multiprocessing import Pipe
-from queue import Empty, SimpleQueue
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import BrokenExecutor, Future
+from dataclasses import dataclass, field
+from itertools import islice
+
+from pebble import ProcessExpired, ProcessPool
 
 from galley.errors import InputError
+from galley.processes import refuse_in_reward_worker
 from galley.recipe.reward import Reward
-from galley.rewards.worker import Item, Score
+from galley.rewards import worker
+from galley.rewards.loading import Call
+from galley.rewards.results import TIMED_OUT, RewardResult
+from galley.rewards.worker import Outcome, Retry
 
-MOST_DEFAULT_WORKERS = 8
+FEWEST_DEFAULT_WORKERS, MOST_DEFAULT_WORKERS = 2, 8
+CONCURRENT_CALLS = 32
 # Lets an async call be cancelled at its limit, before its whole process is killed.
-GRACE_SECONDS = 1.0
-# Answers that come within this time go to a worker together, where async calls then overlap.
+GRACE_SECONDS = 2 * worker.START_SECONDS
+# Async calls that come within this time go to a worker together, where they overlap.
 GATHER_SECONDS = 0.1
-Inbox = SimpleQueue[Item | None]
+CRASHED = RewardResult(failure="ended its process")
 
 
-def _batches(inbox: Inbox) -> Iterator[list[Item]]:
-    """Until None comes."""
-    while (first := inbox.get()) is not None:
-        batch, deadline = [first], time.monotonic() + GATHER_SECONDS
-        with suppress(Empty):
-            while (item := inbox.get(timeout=max(deadline - time.monotonic(), 0))) is not None:
-                batch.append(item)
-            inbox.put(None)
-        yield batch
-
-
-class _Worker:
-    def __init__(self, settings: Reward) -> None:
-        self._settings, self._closed = settings, False
-        self._start()
-
-    def _start(self) -> None:
-        self._connection, theirs = Pipe()
-        program = f"from galley.rewards.worker import serve; serve({theirs.fileno()})"
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", program],
-            stdin=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
-            start_new_session=True,  # Ctrl-C is the driver's to handle
-        )
-        theirs.close()
-        self._connection.send(self._settings)
-
-    def wait_until_ready(self) -> None:
-        try:
-            problem = self._connection.recv()
-        except (EOFError, OSError):
-            problem = f"The reward {self._settings.function} ended its process while loading."
-        if problem:
-            raise InputError(problem)
-
-    def drain(self, inbox: Inbox) -> dict[int, Score]:
-        return {i: score for batch in _batches(inbox) for i, score in self._score(batch).items()}
-
-    def _score(self, items: Sequence[Item]) -> dict[int, Score]:
-        scores: dict[int, Score] = {}
-        while (left := [item for item in items if item[0] not in scores]) and not self._closed:
-            if (lost := self._attempt(left, scores)) is not None and not self._closed:
-                scores |= lost
-                self._kill()
-                self._start()
-                self.wait_until_ready()
-        return scores
-
-    def _attempt(self, items: Sequence[Item], scores: dict[int, Score]) -> dict[int, Score] | None:
-        """Returns the calls that were under way, if the process stalled or died."""
-        limit = self._settings.timeout_seconds * len(self._settings.terms) + GRACE_SECONDS
-        running: set[int] = set()
-        waiting, died = {index for index, _, _ in items}, False
-        try:
-            self._connection.send(items)
-            while waiting and self._connection.poll(limit):
-                index, score = self._connection.recv()
-                running ^= {index}
-                if score is not None:
-                    scores[index] = score
-                    waiting.remove(index)
-        except (EOFError, OSError):
-            died = True
-        if not waiting:
-            return None
-        cause = f"{self._settings.function} {'ended its process' if died else 'ran out of time'}"
-        failure = Score(self._settings.failure_score, failure=cause, timed_out=not died)
-        return dict.fromkeys(running or [min(waiting)], failure)
-
-    def _kill(self) -> None:
-        """With whatever the reward has started: the worker leads a process group of its own."""
-        if self._process.returncode is None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
-
-    def close(self) -> None:
-        self._closed = True
-        self._kill()
+@dataclass(eq=False)
+class _Request:
+    call: Call
+    future: Future[list[RewardResult]] = field(default_factory=Future)
+    runs_alone: bool = False
 
 
 class RewardPool:
-    def __init__(self, settings: Reward) -> None:
-        count = settings.workers or min(MOST_DEFAULT_WORKERS, max(1, (os.cpu_count() or 1) // 2))
-        self._workers = [_Worker(settings) for _ in range(count)]
-        self._threads = ThreadPoolExecutor(count)
-        try:
-            for worker in self._workers:
-                worker.wait_until_ready()
-        except BaseException:
-            self.close()
-            raise
+    """Gives each waiting call to the first worker that is free.
 
-    def score(self, items: Iterable[Item]) -> dict[int, Score]:
-        """Works on the first items while the later ones are still being made."""
-        inboxes: list[Inbox] = [SimpleQueue() for _ in self._workers]
+    Each worker is a pebble pool of one, since a larger pool fails all its calls when an idle
+    process is killed.
+    """
+
+    def __init__(self, settings: Reward) -> None:
+        refuse_in_reward_worker()
+        self._settings, self._is_closed = settings, False
+        self._waiting: deque[_Request] = deque()
+        self._changed = threading.Condition()
+        half = max(FEWEST_DEFAULT_WORKERS, (os.cpu_count() or 1) // 2)
+        count = settings.workers or min(MOST_DEFAULT_WORKERS, half)
+        self._workers = [self._new_worker() for _ in range(count)]
         try:
-            results = self._threads.map(_Worker.drain, self._workers, inboxes)
-            for item, inbox in zip(items, cycle(inboxes)):
-                inbox.put(item)
-        finally:
-            for inbox in inboxes:
-                inbox.put(None)
-        return {index: score for result in results for index, score in result.items()}
+            loading = [each.schedule(worker.describe) for each in self._workers]
+            self.loaded, *_ = [future.result() for future in loading]
+        except BaseException as error:
+            self.close()
+            if isinstance(error, BrokenExecutor):
+                raise InputError(
+                    f"The reward {settings.function} ended its process while loading."
+                ) from None
+            raise
+        for slot in range(count):
+            threading.Thread(target=self._serve, args=[slot], daemon=True).start()
+
+    def submit(self, call: Call) -> Future[list[RewardResult]]:
+        """Returns a future of one result for each of the call's responses."""
+        request = _Request(call)
+        with self._changed:
+            self._waiting.append(request)
+            self._changed.notify()
+        return request.future
 
     def close(self) -> None:
-        for worker in self._workers:
-            worker.close()
-        self._threads.shutdown()
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+        for each in self._workers:
+            each.stop()
+        for each in self._workers:
+            each.join()
+
+    def _new_worker(self) -> ProcessPool:
+        terms = [(term.function, term.arguments) for term in self._settings.terms]
+        context = worker.WorkerContext()
+        return ProcessPool(1, initializer=worker.initialize, initargs=[terms], context=context)
+
+    def _serve(self, slot: int) -> None:
+        while requests := self._take():
+            try:
+                outcomes = self._run(slot, [request.call for request in requests])
+            except Exception as error:  # or the driver would wait for ever
+                for request in requests:
+                    request.future.set_exception(error)
+                continue
+            for request, outcome in zip(requests, outcomes, strict=True):
+                if isinstance(outcome, Retry):
+                    request.runs_alone = outcome is Retry.ALONE
+                    with self._changed:
+                        self._waiting.append(request)
+                        self._changed.notify()
+                elif isinstance(outcome, InputError):
+                    request.future.set_exception(outcome)
+                else:
+                    request.future.set_result(outcome)
+
+    def _take(self) -> list[_Request]:
+        """Waits for one plain call or several async ones. Returns none once the pool is closed."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or self._is_closed)
+            if self._is_closed:
+                return []
+            first = self._waiting.popleft()
+        if not self._can_share(first):
+            return [first]
+        time.sleep(GATHER_SECONDS)
+        with self._changed:
+            others = list(islice(filter(self._can_share, self._waiting), CONCURRENT_CALLS - 1))
+            for request in others:
+                self._waiting.remove(request)
+        return [first, *others]
+
+    def _can_share(self, request: _Request) -> bool:
+        return request.call.term in self.loaded.async_terms and not request.runs_alone
+
+    def _run(self, slot: int, calls: Sequence[Call], *, is_retry: bool = False) -> list[Outcome]:
+        timeout, term = self._settings.timeout_seconds, calls[0].term
+        limit = timeout + GRACE_SECONDS * (len(calls) > 1)
+        try:
+            future = self._workers[slot].schedule(worker.run_calls, [calls, timeout], timeout=limit)
+            outcomes, is_async = future.result()
+        except TimeoutError:
+            lost = TIMED_OUT
+        except ProcessExpired:
+            lost = CRASHED
+        except RuntimeError:  # pebble's word for a process that died before it began the call
+            with self._changed:
+                if self._is_closed:
+                    raise
+                self._workers[slot].stop()
+                self._workers[slot].join()
+                self._workers[slot] = self._new_worker()
+            if not is_retry:
+                return self._run(slot, calls, is_retry=True)
+            lost = CRASHED
+        else:
+            if is_async:  # a plain function may return an awaitable
+                self.loaded.async_terms.add(term)
+            return outcomes
+        # Only on its own does a call show whether it was the one that blocked or crashed.
+        return [Retry.ALONE] * len(calls) if len(calls) > 1 else [[lost] * len(calls[0].responses)]

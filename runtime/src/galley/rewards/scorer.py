@@ -1,80 +1,208 @@
-"""Scores responses with a recipe's reward."""
+"""Scores responses with a recipe's rewards."""
 
 import logging
-from collections.abc import Iterable, Iterator
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 
 from galley.data.encoding import Prompt
 from galley.errors import InputError
+from galley.family import Renderer
 from galley.recipe.reward import Reward
+from galley.rewards.failures import FailureMonitor
+from galley.rewards.loading import Call, TrainerState
 from galley.rewards.pool import RewardPool
-from galley.rewards.text import reference_answer, reference_letter
-from galley.rewards.worker import Item, Score
+from galley.rewards.references import check_reference, reference_as_response
+from galley.rewards.results import RewardResult
 
 logger = logging.getLogger(__name__)
 
-REFERENCE_READERS = {
-    "math_answer": reference_answer,
-    "exact_match": reference_answer,
-    "multiple_choice": reference_letter,
-}
+# These built-in rewards judge what the reply says, without its thinking, against a reference.
+ANSWER_REWARDS = ("math_answer", "exact_match", "multiple_choice")
+MOST_REFERENCES_SCORED = 500
+NOT_TRAINING = TrainerState()
+# A call's future, and the place of one answer in the list that it will hold.
+Pending = tuple[Future[list[RewardResult]], int]
+
+
+class Completion(NamedTuple):
+    """A sampled response, as the scorer needs it."""
+
+    prompt: Prompt
+    text: str
+    stopped: bool = True
+    """False if the response was cut off at the token limit."""
+    token_ids: Sequence[int] = ()
+    place: tuple[int, int] | None = None
+    """The number of its group and its index there. Without one, it is a group of its own."""
 
 
 class Scorer:
     def __init__(self, settings: Reward) -> None:
-        self._settings = settings
+        self._settings, self._terms = settings, settings.terms
         self._pool: RewardPool | None = None
-        self._has_worked = self._has_warned = False
+        self._failures = FailureMonitor(settings.max_failure_rate)
+        self._columns: dict[str, None] = {}
+        self.lowest_reward = math.inf
+        """The lowest reward of a training answer so far. Whoever trains keeps it up to date."""
 
     def start(self) -> None:
         """Loads the functions, so that a fault in one shows before any model is loaded."""
-        self._pool = RewardPool(self._settings)
+        self._pool = self._pool or RewardPool(self._settings)
 
     def close(self) -> None:
         if self._pool:
             self._pool.close()
 
+    @property
+    def files(self) -> list[Path]:
+        """The rewards' own files, and the local modules that they import as they load."""
+        return self._pool.loaded.files if self._pool else []
+
     def check(self, prompt: Prompt) -> None:
-        """Refuses a row that a built-in reward could not score."""
-        for term in () if prompt.samples else self._settings.terms:
+        """Raises InputError for a row whose reference a built-in reward cannot read."""
+        self._columns |= dict.fromkeys(prompt.row)
+        for term in () if prompt.samples else self._terms:
             try:
-                if read := REFERENCE_READERS.get(term.function):
-                    read(prompt.row)
+                check_reference(term.function, prompt.row)
             except InputError as error:
                 raise InputError(f"{prompt.where}: {error}") from None
 
-    def score(self, answers: Iterable[tuple[Prompt, str, bool]]) -> list[Score]:
-        """Of each prompt, response, and whether the response ended by itself, as they come."""
-        places: list[str] = []
-
-        def items() -> Iterator[Item]:
-            for index, (prompt, response, stopped) in enumerate(answers):
-                self.check(prompt)
-                places.append(prompt.where)
-                thinks = prompt.opens_thinking or "<think>" in response
-                still_thinking = thinks and "</think>" not in response
-                if not still_thinking and (stopped or not self._settings.require_stop):
-                    yield index, response, prompt.row
-
+    def score(
+        self,
+        completions: Iterable[Completion],
+        renderer: Renderer = Renderer(),  # noqa: B008
+        group_size: int = 1,
+        trainer_state: TrainerState = NOT_TRAINING,
+    ) -> list[RewardResult]:
+        """Returns each completion's reward. Scoring begins while later ones are still generated."""
         assert self._pool is not None
-        scores = self._pool.score(items())
-        self._judge_failures([(places[i], score) for i, score in sorted(scores.items())])
-        unscored = Score(self._settings.failure_score)
-        return [scores.get(index, unscored) for index in range(len(places))]
+        taken: list[Completion] = []
+        pending: dict[int, dict[int, Pending]] = {}  # of finished answers only, by their term
+        groups: dict[int, dict[int, int]] = defaultdict(dict)
+        for number, completion in enumerate(Completion(*each) for each in completions):
+            prompt = completion.prompt
+            self.check(prompt)
+            taken.append(completion)
+            reply = renderer.parse_reply(completion.text, opens_thinking=prompt.opens_thinking)
+            is_cut_off = self._settings.require_stop and not completion.stopped
+            if not (reply.is_still_thinking or is_cut_off):
+                pending[number] = {}
+                for index, term in enumerate(self._terms):
+                    if index not in self._pool.loaded.group_terms:
+                        text = reply.text if term.function in ANSWER_REWARDS else completion.text
+                        future = self._pool.submit(Call(index, prompt.row, [text]))
+                        pending[number][index] = future, 0
 
-    def _judge_failures(self, scores: list[tuple[str, Score]]) -> None:
-        for where, score in scores:
-            if score.refusal:
-                raise InputError(
-                    f"{where}: the reward {score.refusal}, not a finite number or a dict of them."
+            group, position = completion.place or (number, 0)
+            groups[group][position] = number
+            members = [member for _, member in sorted(groups[group].items())]
+            if len(members) == group_size and pending.keys() & members:
+                for index in self._pool.loaded.group_terms:
+                    future = self._submit_group(index, [taken[m] for m in members], trainer_state)
+                    for position, member in enumerate(members):
+                        pending.get(member, {})[index] = future, position
+
+        results = {n: self._combine(taken[n].prompt, calls) for n, calls in pending.items()}
+        self._failures.record([(taken[n].prompt.where, result) for n, result in results.items()])
+        unfinished = RewardResult(correct=False, is_unfinished=True)
+        return [results.get(number, unfinished) for number in range(len(taken))]
+
+    def unfinished_reward(self, lowest: float) -> float:
+        """Returns the reward of an unfinished answer, given the lowest one beside it.
+
+        It is NaN while nothing is known of the rewards' range, since any number could be a gain.
+        """
+        lowest, ceiling = min(lowest, self.lowest_reward), self._settings.failure_score
+        if lowest == math.inf and not ceiling and not all(t.is_built_in for t in self._terms):
+            return math.nan
+        return min(lowest, ceiling)
+
+    def failing_references(self, prompts: Sequence[Prompt], term: int = 0) -> list[Prompt]:
+        """Returns the prompts whose reference, given as the response, does not get full marks."""
+        assert self._pool is not None
+        futures = []
+        for prompt in prompts:
+            self.check(prompt)
+            text = reference_as_response(self._terms[term].function, prompt.row)
+            own = Completion(prompt, str(prompt.row["answer"]) if text is None else text)
+            futures.append(self._submit_group(term, [own], NOT_TRAINING))
+        results = [self._wait(p, term, (f, 0)) for p, f in zip(prompts, futures, strict=True)]
+        # A reward that does not apply to a row says nothing of its reference.
+        return [p for p, r in zip(prompts, results, strict=True) if r.failure or r.correct is False]
+
+    def warn_of_failing_references(self, prompts: Iterable[Prompt]) -> None:
+        """Scores a bounded sample of the references against themselves, with built-in rewards."""
+        terms = [i for i, term in enumerate(self._terms) if term.function in ANSWER_REWARDS]
+        if not (self._pool and terms):
+            return
+        distinct: dict[str, Prompt] = {}
+        for prompt in prompts:
+            distinct.setdefault(repr(prompt.row.get("answer")), prompt)
+        sample = list(distinct.values())[:: math.ceil(len(distinct) / MOST_REFERENCES_SCORED) or 1]
+        for term in terms:
+            if failing := self.failing_references(sample, term):
+                logger.warning(
+                    "References that do not score 1 against themselves under %s, so that a right "
+                    "answer may earn nothing: %d of %d checked (%s).",
+                    self._terms[term].function,
+                    len(failing),
+                    len(sample),
+                    "; ".join(f"{p.where}: {p.row.get('answer')!r:.60}" for p in failing[:3]),
                 )
-        failures = [
-            f"{where}: the reward {score.failure}" for where, score in scores if score.failure
-        ]
-        # Calls that all concern one row say nothing about the function, if it has worked before.
-        one_row = len({where for where, _ in scores}) == 1
-        if failures and len(failures) == len(scores) and not (one_row and self._has_worked):
-            raise InputError(f"Every call of the reward failed. {failures[0]}.")
-        self._has_worked = self._has_worked or bool(scores)
-        if failures and not self._has_warned:
-            self._has_warned = True
-            logger.warning("%s. The metrics count such calls.", failures[0])
+
+    def _submit_group(
+        self, term: int, group: Sequence[Completion], trainer_state: TrainerState
+    ) -> Future[list[RewardResult]]:
+        assert self._pool is not None
+        prompt = group[0].prompt
+        # In TRL's tables a column that a row lacks holds None.
+        absent = self._columns if term in self._pool.loaded.group_terms else {}
+        call = Call(
+            term,
+            {**absent, **prompt.row},
+            [completion.text for completion in group],
+            [dict(m) for m in prompt.messages] if prompt.is_conversational else prompt.question,
+            [list(map(int, completion.token_ids)) for completion in group],
+            trainer_state,
+        )
+        return self._pool.submit(call)
+
+    def _wait(self, prompt: Prompt, term: int, pending: Pending) -> RewardResult:
+        future, position = pending
+        try:
+            return future.result()[position]
+        except InputError as error:
+            function = self._terms[term].function
+            raise InputError(f"{prompt.where}: the reward {function} {error}.") from None
+
+    def _combine(self, prompt: Prompt, calls: Mapping[int, Pending]) -> RewardResult:
+        """Adds up the rewards that apply. If one fails, a sum without it would be a wrong one."""
+        results = [self._wait(prompt, index, calls[index]) for index in range(len(self._terms))]
+        scored = list(zip(self._terms, results, strict=True))
+        for term, result in scored:
+            if result.failure:
+                # A built-in reward waits for nothing, so only the answer can have made it slow.
+                is_models_fault = result.timed_out and term.is_built_in
+                return replace(
+                    result,
+                    failure=f"{term.function} {result.failure}",
+                    is_unfinished=is_models_fault,
+                    correct=False if is_models_fault else None,
+                )
+        parts = results[0].parts
+        if len(scored) > 1:
+            parts = {term.label: result.total for term, result in scored}
+            parts |= {f"{t.label}/{k}": v for t, result in scored for k, v in result.parts.items()}
+        weighted = [t.weight * result.total for t, result in scored if not math.isnan(result.total)]
+        return RewardResult(
+            sum(weighted) if weighted else math.nan,
+            results[0].correct,
+            parts,
+            metrics={name: value for result in results for name, value in result.metrics.items()},
+            extra={name: value for result in results for name, value in result.extra.items()},
+        )

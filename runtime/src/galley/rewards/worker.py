@@ -1,146 +1,210 @@
-"""A process that calls reward functions, so that a stuck call can be killed. It needs no torch."""
+"""The process that calls reward functions, so that a stuck call can be killed.
+
+It imports neither torch nor pydantic, since it starts again after each kill.
+"""
 
 import asyncio
 import inspect
 import math
+import multiprocessing
 import os
 import signal
-import threading
+import subprocess
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from multiprocessing.connection import Connection
-from numbers import Real
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from io import TextIOWrapper
+from multiprocessing.context import SpawnContext, SpawnProcess
+from pathlib import Path
 from typing import Any
 
+from galley.credentials import redacted
 from galley.errors import InputError
-from galley.recipe.reward import Reward, RewardTerm
-from galley.rewards.loading import RewardFunction, load_reward
+from galley.processes import REWARD_WORKER_VARIABLE, main_hidden
+from galley.rewards.loading import Call, RewardFunction, local_files
+from galley.rewards.results import TIMED_OUT, RewardResult, read_group_results, read_result
 
-CONCURRENT_CALLS = 32
-TOTAL_KEYS = ("score", "reward")
-Item = tuple[int, str, Mapping[str, Any]]
+# Async calls that share a worker begin within this time, so they all reach their limit together.
+START_SECONDS = 0.5
+# An event loop that was blocked for this share of the limit may have made a sound call late.
+BLOCKED_SHARE = 0.1
+
+
+class Retry(Enum):
+    """Says that a call has no result because of the calls that shared its event loop."""
+
+    TOGETHER = auto()
+    ALONE = auto()
+
+
+Outcome = list[RewardResult] | InputError | Retry
 
 
 @dataclass(frozen=True)
-class Score:
-    total: float = 0.0
-    correct: bool = False
-    parts: dict[str, float] = field(default_factory=dict)
-    failure: str | None = None
-    """Why a function gave no score."""
-    timed_out: bool = False
-    refusal: str | None = None
-    """What the function returned, if it is no score at all. The run stops."""
+class Loaded:
+    """What the driver needs to know of the functions, which it never imports itself."""
+
+    group_terms: set[int]
+    async_terms: set[int]
+    files: list[Path]
 
 
-class Judge:
-    """Sends `(index, None)` when it takes up or lays down an answer, and `(index, score)` last."""
+class WorkerProcess(SpawnProcess):
+    def start(self) -> None:
+        with main_hidden():
+            super().start()
 
-    def __init__(self, settings: Reward, connection: Connection) -> None:
-        self._settings, self._connection = settings, connection
-        self._terms = settings.terms
-        self._functions = [load_reward(term.function, term.arguments) for term in self._terms]
-        # One loop for the whole run, since a client that a reward keeps is tied to its loop.
-        self._runner = asyncio.Runner()
-
-    def score_all(self, items: Sequence[Item]) -> None:
-        """Plain functions run outside the loop, so that they may start one of their own."""
-        unfinished = {}
-        for index, response, row in items:
-            self._connection.send((index, None))
-            results = [_attempt(function, response, row) for function in self._functions]
-            if any(map(inspect.isawaitable, results)):
-                unfinished[index] = results
-            self._connection.send((index, None if index in unfinished else self._combine(results)))
-        if unfinished:
-            self._runner.run(self._finish(unfinished))
-
-    async def _finish(self, unfinished: dict[int, list[Any]]) -> None:
-        room = asyncio.Semaphore(CONCURRENT_CALLS)
-
-        async def awaited(result: Any) -> Any:
-            if inspect.isawaitable(result):
-                return await asyncio.wait_for(result, self._settings.timeout_seconds)
-            return result
-
-        async def finish(index: int, results: list[Any]) -> None:
-            async with room:
-                self._connection.send((index, None))
-                done = await asyncio.gather(*map(awaited, results), return_exceptions=True)
-                self._connection.send((index, self._combine(done)))
-
-        await asyncio.gather(*(finish(*item) for item in unfinished.items()))
-
-    def _combine(self, results: Sequence[Any]) -> Score:
-        """An extra reward that fails adds nothing; the first takes the whole score with it."""
-        score = Score()
-        for position, (term, result) in enumerate(zip(self._terms, results, strict=True)):
-            if isinstance(result, BaseException):
-                late = isinstance(result, TimeoutError)
-                cause = "ran out of time" if late else f"raised {type(result).__name__}: {result}"
-                score = replace(score, failure=f"{term.function} {cause}", timed_out=late)
-                if position == 0:
-                    return replace(score, total=self._settings.failure_score)
-            elif (read := _read_result(result)) is None:
-                return Score(refusal=f"{term.function} returned {result!r:.80}")
-            else:
-                value, named = read
-                score = replace(
-                    score,
-                    total=score.total + term.weight * value,
-                    correct=score.correct if position else named.get("acc", value) >= 1,
-                    parts=score.parts | self._logged(term, value, named),
-                )
-        return score
-
-    def _logged(self, term: RewardTerm, value: float, named: dict[str, float]) -> dict[str, float]:
-        if len(self._terms) == 1:
-            return named
-        return {term.label: value} | {f"{term.label}/{name}": part for name, part in named.items()}
+    def terminate(self) -> None:
+        """Kills the worker and whatever the reward has started. Workers ignore SIGTERM."""
+        assert self.pid is not None
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self.kill()  # it may not lead its group yet
 
 
-def _attempt(function: RewardFunction, response: str, row: Mapping[str, Any]) -> Any:
-    try:
-        return function(response, row)
-    except Exception as error:
-        return error
+class WorkerContext(SpawnContext):
+    Process = WorkerProcess
 
 
-def _as_number(value: Any) -> float | None:
-    if getattr(value, "ndim", None) == 0:  # numpy's and torch's scalars
-        value = value.item()
-    return float(value) if isinstance(value, Real) and math.isfinite(value) else None
+_functions: list[RewardFunction] = []
+_loaded: Loaded | InputError
+# One loop serves the whole run, since a client that a reward keeps is tied to its loop.
+_runner = asyncio.Runner()
 
 
-def _read_result(result: Any) -> tuple[float, dict[str, float]] | None:
-    """A dict's total is its `score` or `reward`, beside which anything may stand; else its sum."""
-    if not isinstance(result, Mapping):
-        number = _as_number(result)
-        return None if number is None else (number, {})
-    numbers = {str(k): n for k, value in result.items() if (n := _as_number(value)) is not None}
-    if key := next((key for key in TOTAL_KEYS if key in result), None):
-        return (numbers.pop(key), numbers) if key in numbers else None
-    return (sum(numbers.values()), numbers) if numbers and len(numbers) == len(result) else None
-
-
-def _exit_with_driver(driver: int) -> None:
-    while os.getppid() == driver:
-        time.sleep(1)
-    os._exit(1)
-
-
-def serve(descriptor: int) -> None:
-    threading.Thread(target=_exit_with_driver, args=[os.getppid()], daemon=True).start()
+def initialize(terms: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
+    """Prepares a new worker, and loads each function with its arguments."""
+    global _loaded
+    os.setsid()  # Ctrl-C is the driver's to handle
     signal.signal(signal.SIGTERM, lambda *_: None)  # the driver still finishes its step
-    connection = Connection(descriptor)
+    _end_with_driver()
+    os.environ[REWARD_WORKER_VARIABLE] = "1"
+    multiprocessing.set_start_method(None, force=True)  # a reward's own processes get the default
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True, write_through=True)
+    imported = set(sys.modules)
     try:
-        judge = Judge(connection.recv(), connection)
+        _functions[:] = [RewardFunction(*term) for term in terms]
     except InputError as error:
-        connection.send(str(error))
+        _loaded = error
         return
-    connection.send(None)
-    with suppress(EOFError, BrokenPipeError):
+    _loaded = Loaded(
+        {term for term, function in enumerate(_functions) if function.scores_groups},
+        {term for term, function in enumerate(_functions) if function.is_async},
+        local_files(sys.modules.keys() - imported),
+    )
+
+
+def _end_with_driver() -> None:
+    """Has a shell kill this process group when the driver's end of a pipe closes.
+
+    A thread could not do it while a reward is stuck in C and holds the interpreter's lock.
+    """
+    driver = multiprocessing.parent_process()
+    assert driver is not None
+    command = ["/bin/sh", "-c", "trap '' TERM; read -r _; kill -s KILL 0"]
+    subprocess.Popen(command, stdin=driver.sentinel, stdout=subprocess.DEVNULL)
+
+
+def describe() -> Loaded:
+    if isinstance(_loaded, InputError):
+        raise _loaded
+    return _loaded
+
+
+def run_calls(calls: Sequence[Call], timeout: float) -> tuple[list[Outcome], bool]:
+    """Returns each call's outcome, and whether the calls were async. Only those come in numbers."""
+    describe()
+    # The first begins outside the loop, so that a plain function may run a loop of its own.
+    first = _Attempt(calls[0])
+    is_async = inspect.isawaitable(first.returned)
+    if is_async or len(calls) > 1:
+        outcomes = _runner.run(_run_together(first, calls[1:], timeout))
+    else:
+        outcomes = [first.outcome()]
+    sys.stdout.flush()
+    return outcomes, is_async
+
+
+class _Attempt:
+    """Calls a function, and holds what it returned or raised and what it logged."""
+
+    def __init__(self, call: Call) -> None:
+        self._call, self._function = call, _functions[call.term]
+        self._metrics: dict[str, list[float]] = {}
+        self._columns: dict[str, list[Any]] = {}
+        self.timed_out = False
+        try:
+            loggers = {"log_metric": self._log_metric, "log_extra": self._log_extra}
+            self.returned = self._function(call, loggers)  # type: ignore[arg-type]
+        except BaseException as error:  # sys.exit too
+            self.returned = error
+
+    def _log_metric(self, name: str, value: float) -> None:
+        self._metrics.setdefault(str(name), []).append(float(value))
+
+    def _log_extra(self, column: str, values: Sequence[Any]) -> None:
+        self._columns.setdefault(str(column), []).extend(map(_as_cell, values))
+
+    async def finish(self, timeout: float) -> None:
+        if inspect.isawaitable(self.returned):
+            try:
+                async with asyncio.timeout(timeout) as limit:
+                    self.returned = await self.returned
+            except BaseException as error:
+                self.returned, self.timed_out = error, limit.expired()
+
+    def outcome(self) -> Outcome:
+        returned, count = self.returned, len(self._call.responses)
+        if isinstance(returned, BaseException):
+            raised = RewardResult(failure=f"raised {type(returned).__name__}: {returned!s:.500}")
+            return [TIMED_OUT if self.timed_out else raised] * count
+        try:
+            if not self._function.scores_groups:
+                return [read_result(returned)]
+            results = read_group_results(returned, count)
+        except InputError as error:
+            return error
+        metrics = {name: sum(values) / len(values) for name, values in self._metrics.items()}
+        return [
+            replace(
+                result,
+                metrics=metrics,
+                extra={name: cells[i] for name, cells in self._columns.items() if i < len(cells)},
+            )
+            for i, result in enumerate(results)
+        ]
+
+
+def _as_cell(value: Any) -> Any:
+    """Returns a logged value in a form that JSON can hold and that shows no secret."""
+    is_plain = value is None or (type(value) in (bool, int, float) and math.isfinite(value))
+    return value if is_plain else redacted(str(value))
+
+
+async def _run_together(first: _Attempt, others: Sequence[Call], timeout: float) -> list[Outcome]:
+    started, blocked = time.monotonic(), 0.0
+
+    async def measure_blocking() -> None:
+        nonlocal blocked
         while True:
-            judge.score_all(connection.recv())
+            due = time.monotonic() + 0.05
+            await asyncio.sleep(0.05)
+            blocked += time.monotonic() - due
+
+    async def run(call: Call | None) -> Outcome:
+        if call and time.monotonic() - started > START_SECONDS:
+            return Retry.TOGETHER
+        attempt = _Attempt(call) if call else first
+        await attempt.finish(timeout)
+        if attempt.timed_out and others and blocked > BLOCKED_SHARE * timeout:
+            return Retry.ALONE
+        return attempt.outcome()
+
+    monitor = asyncio.create_task(measure_blocking())
+    outcomes = await asyncio.gather(*map(run, (None, *others)))
+    monitor.cancel()
+    return outcomes
