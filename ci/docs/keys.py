@@ -10,6 +10,7 @@ from galley.recipe.algorithms import ALGORITHMS
 from galley.recipe.keys import walk_keys
 
 HEADER = "# Recipe keys\n\n<!-- Generated from the schema by `hatch run generate`. -->\n"
+REPEATED_KEYS = ("data.train.columns.", "data.validation.")
 
 
 def key_reference() -> str:
@@ -19,7 +20,7 @@ def key_reference() -> str:
             lines.append(f"\n## {key}\n\n| Key | Default | Meaning |\n|---|---|---|\n")
             if key == "algorithm":
                 lines.append(f"| `algorithm.name` | `grpo` | {_one_of(ALGORITHMS)} |\n")
-        elif key != "algorithm.name" and not key.startswith("data.train.columns."):
+        elif key != "algorithm.name" and not key.startswith(REPEATED_KEYS):
             default = "required" if field.is_required() else f"`{_as_yaml(field.default)}`"
             lines.append(f"| `{key}` | {default} | {_meaning(key, field)} |\n")
     return "".join(lines)

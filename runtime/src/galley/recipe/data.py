@@ -9,40 +9,62 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     Tag,
+    field_validator,
     model_validator,
 )
 
 from galley.recipe.columns import Columns
-from galley.recipe.hub_names import hub_dataset_names
-from galley.recipe.section import Section, Text
-
-HOLDOUT = "holdout"
-
-
-class Source(Section):
-    source: Text
-    """In a mixture: a file, a Hub dataset or a built-in task."""
-    weight: PositiveFloat = 1.0
-    """Its share of the rows drawn, whatever its size."""
-    columns: Columns = Columns()
-    """As `data.columns`, for this source."""
+from galley.recipe.hub_names import HOLDOUT, TASK_NAMES, hub_dataset_names, parse_hub_dataset
+from galley.recipe.section import Fraction, Section, Text
 
 
 def _kind_of_data(value: Any) -> str:
-    return "[mixture]" if isinstance(value, list) else "[one]"
+    if not isinstance(value, list):
+        return "[one]"
+    return "[mixture]" if any(isinstance(item, dict | Source) for item in value) else "[list]"
+
+
+def _kind_of_source(value: Any) -> str:
+    return "[list]" if isinstance(value, list) else "[one]"
 
 
 def _kind_of_revision(value: Any) -> str:
     return "[by name]" if isinstance(value, dict) else "[one]"
 
 
+NameList = Annotated[list[Text], Field(min_length=1), Tag("[list]")]
+
+
+class Source(Section):
+    source: Annotated[Annotated[Text, Tag("[one]")] | NameList, Discriminator(_kind_of_source)]
+    """In a mixture: a file, a folder, a glob, a Hub dataset, a built-in task or a list of them."""
+    weight: PositiveFloat = 1.0
+    """Its share of the rows drawn, whatever its size."""
+    columns: Columns = Columns()
+    """As `data.columns`, for this source."""
+
+    @property
+    def names(self) -> list[str]:
+        return [self.source] if isinstance(self.source, str) else self.source
+
+    @property
+    def name(self) -> str:
+        return ", ".join(self.names)
+
+    @property
+    def is_task(self) -> bool:
+        return self.name in TASK_NAMES
+
+
+Mixture = Annotated[list[Source], Tag("[mixture]")]
+
+
 class Data(Section):
     train: Annotated[
-        Annotated[Text, Tag("[one]")]
-        | Annotated[list[Source], Field(min_length=1), Tag("[mixture]")],
-        Discriminator(_kind_of_data),
+        Annotated[Text, Tag("[one]")] | NameList | Mixture, Discriminator(_kind_of_data)
     ]
-    """A file, a Hub dataset (`owner/name[:config][@split]`), a built-in task, or a list to mix."""
+    """A file, a folder, a glob, a Hub dataset (`owner/name[:config][@split]`) or a built-in task;
+    a list of them, read as one table; or a list of `{source, weight}` to mix."""
     revision: Annotated[
         Annotated[Text | None, Tag("[one]")] | Annotated[dict[Text, Text], Tag("[by name]")],
         Discriminator(_kind_of_revision),
@@ -50,7 +72,9 @@ class Data(Section):
     """As `model.revision`, for the Hub dataset in `train`; or `{owner/name: revision}` for any."""
     columns: Columns = Columns()
     """Which fields to read, where the layout is not a usual one."""
-    validation: Text | None = HOLDOUT
+    validation: Annotated[
+        Annotated[Text | None, Tag("[one]")] | NameList | Mixture, Discriminator(_kind_of_data)
+    ] = HOLDOUT
     """As `train`; or `holdout`, for rows kept out of training; or `null`."""
     system_prompt: Text | None = None
     """Put before every prompt that has no system message."""
@@ -60,12 +84,38 @@ class Data(Section):
     """Arguments of the model's chat template, such as `enable_thinking: false`."""
     max_prompt_tokens: PositiveInt = 1024
     """Longer prompts are reported and left out."""
+    max_bad_fraction: Fraction = 0.01
+    """Rows that cannot be used are named and skipped. Above this share of them the run stops."""
     shuffle: bool = True
     """A new order on each pass over the data, or the file's order."""
 
     @property
     def sources(self) -> list[Source]:
-        parts = [Source(source=self.train)] if isinstance(self.train, str) else self.train
+        """The parts of the training mixture. Data that is no mixture is one part."""
+        return self._parts(self.train)
+
+    @property
+    def validation_sources(self) -> list[Source]:
+        """The parts of the validation data. A holdout has none of its own."""
+        if self.validation is None or self.validation == HOLDOUT:
+            return []
+        return self._parts(self.validation)
+
+    @property
+    def local_paths(self) -> list[tuple[str, str]]:
+        """Each file, folder and glob that holds rows, after the key that names it."""
+        keys = {"data.train": self.sources, "data.validation": self.validation_sources}
+        return [
+            (key, name)
+            for key, parts in keys.items()
+            for part in parts
+            for name in part.names
+            if name not in TASK_NAMES and not parse_hub_dataset(name)
+        ]
+
+    def _parts(self, value: str | list[str] | list[Source]) -> list[Source]:
+        mixed = [item for item in value if isinstance(item, Source)]
+        parts = mixed or [Source.model_validate({"source": value})]
         shared = {"columns": self.columns}
         return [
             part.model_copy(update=shared) if part.columns == Columns() else part for part in parts
@@ -77,7 +127,18 @@ class Data(Section):
         trained = hub_dataset_names(part.source for part in self.sources)
         asked = self.revision
         by_name = asked if isinstance(asked, dict) else dict.fromkeys(trained, asked)
-        return {name: by_name.get(name) for name in hub_dataset_names([*trained, self.validation])}
+        names = hub_dataset_names(part.source for part in self.sources + self.validation_sources)
+        return {name: by_name.get(name) for name in names}
+
+    @field_validator("train", "validation", mode="before")
+    @classmethod
+    def _list_is_of_one_kind(cls, value: Any) -> Any:
+        if _kind_of_data(value) == "[mixture]" and any(isinstance(item, str) for item in value):
+            raise ValueError(
+                "a list holds either names, which make one table, or {source: ...} entries, "
+                "which are mixed by weight, but not both"
+            )
+        return value
 
     @model_validator(mode="after")
     def _revisions_are_of_hub_datasets(self) -> Self:

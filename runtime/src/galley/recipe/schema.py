@@ -12,6 +12,8 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    SerializerFunctionWrapHandler,
+    model_serializer,
     model_validator,
 )
 
@@ -243,7 +245,7 @@ class Optimizer(Section):
     lr: PositiveFloat = 1e-6
     """AdamW's peak learning rate."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """After warm-up, `linear` and `cosine` fall towards `min_lr` over `run.steps`."""
+    """After warm-up, `linear` and `cosine` fall towards `min_lr` over the run's steps."""
     warmup_steps: NonNegativeInt = 0
     """Steps over which the rate rises to `lr`."""
     min_lr: NonNegativeFloat = 0.0
@@ -286,6 +288,8 @@ class Run(Section):
     """The run folder. By default under `runs/`, named for the recipe and its overrides."""
     steps: NonNegativeInt = 100
     """Steps to train. A larger number continues a finished run."""
+    epochs: PositiveFloat | None = None
+    """Passes over the training rows, in place of `steps`. A larger number continues a run."""
     seed: NonNegativeInt = 0
     """Decides data order, sampling and random weights."""
     max_minutes: PositiveFloat | None = None
@@ -294,6 +298,20 @@ class Run(Section):
     """How often a dead or silent worker leads to a restart from the last checkpoint."""
     profile: list[PositiveInt] = []
     """Steps of which each trainer rank writes a trace, to `profiles/` in the run folder."""
+
+    @model_validator(mode="after")
+    def _has_one_length(self) -> Self:
+        if self.epochs is not None and "steps" in self.model_fields_set:
+            raise ValueError("'steps' and 'epochs' both say how long to train: give one of them")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _without_unused_steps(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Leaves `steps` out beside `epochs`, so that a dumped recipe loads again."""
+        keys: dict[str, Any] = dump(self)
+        if self.epochs is not None:
+            keys.pop("steps", None)
+        return keys
 
 
 class Checkpoint(Section):
@@ -347,7 +365,8 @@ class Recipe(Section):
             self.checkpoint.refuse_changed("keep_best", because="with data.validation: null")
         algorithm, rollout = self.algorithm, self.rollout
         unread = {"sft": ("answer", "chosen", "rejected"), "dpo": ("answer", "response")}
-        for columns in (self.data.columns, *(source.columns for source in self.data.sources)):
+        sources = self.data.sources + self.data.validation_sources
+        for columns in (self.data.columns, *(source.columns for source in sources)):
             keys = unread.get(algorithm.name, ("response", "chosen", "rejected"))
             columns.refuse_changed(*keys, because=f"in data.columns under {algorithm.name}")
         if isinstance(algorithm, Offline):
@@ -382,6 +401,12 @@ class Recipe(Section):
         is_uneven = trainer.first_stage_layers or trainer.last_stage_layers
         tensor = math.lcm(trainer.tp, trainer.etp, self.rollout.tp)
         return Division(tensor, 1 if is_uneven else trainer.pp * trainer.vpp, trainer.ep)
+
+    @property
+    def rows_per_step(self) -> int:
+        if isinstance(self.algorithm, Offline):
+            return self.algorithm.rows_per_step
+        return self.rollout.prompts_per_step
 
     @property
     def longest_response(self) -> int:

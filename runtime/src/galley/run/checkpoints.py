@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import re
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
@@ -32,6 +33,7 @@ class Progress:
     dropped_rows: int = 0
     score: float | None = None
     """Of the validation at this step. Higher is better."""
+    bad_rows: int = 0
 
 
 class Damaged(InputError):
@@ -41,7 +43,7 @@ class Damaged(InputError):
 
 def saved_checkpoints(folder: Path) -> dict[int, Path]:
     """By step, oldest first."""
-    numbered = (path for path in folder.glob("step-*") if path.name[5:].isdigit())
+    numbered = (p for p in folder.glob("step-*") if re.fullmatch(r"step-[0-9]{6,}", p.name))
     return dict(sorted((int(path.name[5:]), path) for path in numbered))
 
 
@@ -54,6 +56,11 @@ def best_checkpoint(folder: Path) -> Progress | None:
         except Damaged:
             continue
     return max((p for p in scored if p.score is not None), key=lambda p: p.score or 0, default=None)
+
+
+def recorded_digests(checkpoint: Path) -> dict[str, str]:
+    """Returns the SHA-256 of each file that was saved, by its path. Raises Damaged."""
+    return _read_state(checkpoint)[1]
 
 
 def write_state(checkpoint: Path, progress: Progress, digests: Mapping[str, str]) -> None:
@@ -117,6 +124,7 @@ def _read_state(checkpoint: Path) -> tuple[Progress, dict[str, str]]:
         if state.pop("checksum") != _checksum(state):  # the same in every format
             raise ValueError("it has changed")
         refuse_newer(state["format"], checkpoint)
+        state.setdefault("bad_rows", 0)  # earlier releases skipped none
         return Progress(**{f.name: state[f.name] for f in fields(Progress)}), state["files"]
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise Damaged(checkpoint, f"{STATE_FILE} cannot be used ({error})") from None

@@ -138,7 +138,7 @@ def _account(
         else f"this host's {platform.device_name()} in {dtype}, for the cluster's devices",
         f"random weights for {recipe.model.path}: {model.describe()}",
         "a generated task and chat template, for "
-        f"{', '.join(source.source for source in recipe.data.sources)}",
+        f"{', '.join(source.name for source in recipe.data.sources)}",
     ]
     if small.cluster.launcher == "ray":
         real.append("Ray, as a private cluster of one node")
