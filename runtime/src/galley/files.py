@@ -1,23 +1,44 @@
-"""Writes that either happen whole or leave what was there."""
+"""Writes that either happen whole or leave what was there. All of them follow the umask."""
 
 import errno
 import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from galley.errors import InputError
 
+SCRATCH_SUFFIX = r"\.[0-9a-f]{12}\.partial"
+
+
+def scratch_name(path: Path) -> Path:
+    """Returns a new hidden name beside the path, which no file of the user's has."""
+    return path.with_name(f".{path.name}.{uuid4().hex[:12]}.partial")
+
+
+@contextmanager
+def replacing_file(path: Path) -> Iterator[Path]:
+    """Yields a scratch name, whose file takes the path's place only if the block succeeds."""
+    scratch = scratch_name(path)
+    try:
+        yield scratch
+        flush(scratch)
+        scratch.replace(path)
+    finally:
+        with suppress(OSError):
+            scratch.unlink()
+
 
 def write_text(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    flush(partial)
-    partial.replace(path)
+    with replacing_file(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -33,29 +54,49 @@ def read_json(path: Path) -> Any:
 
 @contextmanager
 def building(folder: Path) -> Iterator[Path]:
-    """Yields a scratch folder, which takes `folder`'s place only if the block succeeds."""
-    partial = folder.with_name(f".{folder.name}.partial")
-    replaced = folder.with_name(f".{folder.name}.replaced")
-    shutil.rmtree(partial, ignore_errors=True)
+    """Yields a scratch folder, whose files appear in `folder` only if the block succeeds.
+
+    It replaces nothing. A folder that exists stays, since it may be a mount or someone's shell's.
+    """
+    with scratch_folder(folder / folder.name if folder.is_dir() else folder) as (scratch, settle):
+        yield scratch
+        settle()
+        if not folder.exists():
+            scratch.rename(folder)
+        else:
+            names = [path.name for path in scratch.iterdir()]
+            if taken := [name for name in names if os.path.lexists(folder / name)]:
+                raise InputError(f"{folder / taken[0]} exists, and Galley does not replace it.")
+            for name in names:
+                (scratch / name).rename(folder / name)
+            flush(folder)
+        flush(folder.parent)
+
+
+@contextmanager
+def scratch_folder(beside: Path) -> Iterator[tuple[Path, Callable[[], None]]]:
+    """Yields a new folder, and a function that readies its files to be put in place."""
+    scratch = scratch_name(beside)
     try:
-        partial.mkdir(parents=True)
+        scratch.mkdir(parents=True)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise
-        raise InputError(f"{folder} cannot be written: {error.strerror}.") from None
+        raise InputError(f"Nothing can be written in {beside.parent}: {error.strerror}.") from None
     try:
-        yield partial
-        for path in (*partial.rglob("*"), partial):
-            flush(path)
-    except BaseException:
-        shutil.rmtree(partial, ignore_errors=True)
-        raise
-    if folder.exists():
-        shutil.rmtree(replaced, ignore_errors=True)
-        folder.rename(replaced)
-    partial.rename(folder)
-    flush(folder.parent)
-    shutil.rmtree(replaced, ignore_errors=True)
+        yield scratch, partial(_settle, scratch)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _settle(folder: Path) -> None:
+    # safetensors makes its files private. A new folder's mode shows what the umask allows.
+    mode = folder.stat().st_mode & 0o666
+    for path in (*folder.rglob("*"), folder):
+        if path.is_file():
+            with suppress(OSError):  # a bucket or a Windows share has no modes to set
+                path.chmod(mode)
+        flush(path)
 
 
 def flush(path: Path) -> None:
@@ -73,3 +114,9 @@ def flush(path: Path) -> None:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def file_digests(paths: Sequence[Path]) -> list[str]:
+    """Reads the files side by side, since a large model has dozens of them."""
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(file_digest, paths))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from galley.errors import InputError
+from galley.files import replacing_file
 
 
 def read_journal(path: Path) -> list[dict[str, Any]]:
@@ -31,16 +32,15 @@ def rewind_journal(path: Path, first_step: int) -> None:
     """Drops the steps that are about to run again, and a line that a crash left half written."""
     if not path.exists():
         return
-    with path.open("rb+") as file:
-        kept = 0
+    # A new file, since the old one may be a link that another run's folder shares.
+    with replacing_file(path) as scratch, path.open("rb") as file, scratch.open("wb") as kept:
         for number, line in enumerate(file, 1):
             if (
                 not line.endswith(b"\n")
                 or _parse(line, f"{path}, line {number}")["step"] >= first_step
             ):
                 break
-            kept += len(line)
-        file.truncate(kept)
+            kept.write(line)
 
 
 def _parse(line: bytes, where: str) -> dict[str, Any]:

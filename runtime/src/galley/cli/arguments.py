@@ -35,7 +35,11 @@ def report_problems(problems: list[str], otherwise: str | None = None) -> None:
 
 
 def require_empty(out: Path) -> None:
-    if out.exists() and (out.is_file() or any(out.iterdir())):
+    try:
+        is_taken = out.exists() and (not out.is_dir() or any(out.iterdir()))
+    except OSError as error:
+        raise InputError(f"--out {out} cannot be read: {error.strerror}.") from None
+    if is_taken:
         raise InputError(f"{out} exists and is not empty. Choose another --out.")
 
 

@@ -7,6 +7,7 @@ import typer
 
 from galley.cli.arguments import SuitesOption, report_problems
 from galley.errors import InputError
+from galley.files import write_text
 from galley.hardware import AcceleratorPlatform
 
 if TYPE_CHECKING:
@@ -63,6 +64,7 @@ def run(
     if not (chosen := _chosen(drivers or [], suite, family, platform, suites)):
         raise InputError("No driver matches. 'galley nightly list' shows them all.")
     try:
+        results.refuse_other_files(out, record)
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"--out {out} cannot be written: {error.strerror}.") from None
@@ -79,7 +81,7 @@ def run(
     found = [running.timed(driver, way) for driver in chosen]
     mode = "a dry run" if dry_run else "a rehearsal" if rehearse else "on their platform"
     results.write_junit(found, out / "junit.xml")
-    (out / "summary.md").write_text(text := results.summary(found, mode), encoding="utf-8")
+    write_text(out / "summary.md", text := results.summary(found, mode))
     if record:
         results.record(found, record, commit, rehearsed=rehearse)
     typer.echo(text, nl=False)

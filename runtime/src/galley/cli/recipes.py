@@ -1,11 +1,11 @@
 import json
-from pathlib import Path
+import shutil
 from typing import Annotated
 
 import typer
 
 from galley.cli.arguments import RecipeArguments, SuitesOption, recipe_from, report_problems
-from galley.files import write_text
+from galley.files import replacing_file
 
 app = typer.Typer(no_args_is_help=True, help="Look at recipes, and keep them tidy.")
 
@@ -54,7 +54,9 @@ def minimize(
         if dropped and check:
             problems.append(f"{path} repeats its parent in {', '.join(dropped)}.")
         elif dropped:
-            write_text(Path(path), text)
+            with replacing_file(path) as scratch:
+                scratch.write_text(text, encoding="utf-8")
+                shutil.copymode(path, scratch)
             typer.echo(f"{path}: dropped {', '.join(dropped)}.")
     report_problems(problems)
 

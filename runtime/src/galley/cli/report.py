@@ -4,7 +4,6 @@ from typing import Annotated
 import typer
 
 from galley.errors import InputError, require_extra
-from galley.files import write_text
 
 
 def report(
@@ -13,20 +12,24 @@ def report(
 ) -> None:
     """Draw the curves, times and answers of runs."""
     from galley.report.history import read_histories
+    from galley.report.saving import may_replace, write_page
 
     histories = read_histories(runs)
     try:
+        if out.suffix.lower() not in (".html", ".png"):
+            raise InputError(f"--out {out} must end in .html or .png.")
+        if not may_replace(out):
+            raise InputError(
+                f"{out} exists, and is not a report as Galley wrote it. Choose another --out, or "
+                "delete it."
+            )
         if out.suffix.lower() == ".png":
             require_extra("matplotlib", "plot", "A PNG report")
             from galley.report.picture import draw_picture
 
             draw_picture(histories, out)
-        elif out.suffix.lower() == ".html":
-            from galley.report.page import render_page
-
-            write_text(out, render_page(histories))
         else:
-            raise InputError(f"--out {out} must end in .html or .png.")
+            write_page(histories, out)
     except OSError as error:
         raise InputError(f"{out} cannot be written: {error.strerror}.") from None
     typer.echo(out)

@@ -139,5 +139,11 @@ def _refuse_given(is_idle: bool, because: str, **options: object) -> None:
     for name, value in options.items():
         if value == "":  # as from a shell variable that is not set
             raise InputError(f"--{name.replace('_', '-')} is empty.")
+        for text in value if isinstance(value, list) else [value]:
+            if isinstance(text, str) and not text.isprintable():
+                raise InputError(
+                    f"--{name.replace('_', '-')} {text!r} is not valid. It holds a line end or "
+                    "another control character."
+                )
         if is_idle and value is not None:
             raise InputError(f"--{name.replace('_', '-')} has no effect {because}.")

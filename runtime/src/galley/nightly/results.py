@@ -9,12 +9,30 @@ from datetime import date
 from pathlib import Path
 from xml.etree import ElementTree
 
+from galley.errors import InputError
 from galley.files import read_json, write_json, write_text
 from galley.nightly.running import Result
 from galley.recipe import Recipe, load_recipe
 
 REHEARSAL = "rehearsal"
 NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
+OWN_FILES = {
+    "junit.xml": rb"<\?xml [^>]+>\n<testsuites>(<testsuite tests=.+</testsuite>)</testsuites>\n",
+    "summary.md": rb"\d+ of \d+ drivers passed .+\n\n(- (passed|FAILED): `.+ s\)\n|  - `.+\n)*",
+}
+
+
+def refuse_other_files(out: Path, record_file: Path | None) -> None:
+    """Refuses, before anything runs, to write the results over files that hold something else."""
+    for name, form in OWN_FILES.items():
+        if (path := out / name).exists() and not re.fullmatch(form, path.read_bytes()):
+            raise InputError(f"{path} is not as Galley wrote it. Choose another --out, or move it.")
+    if record_file and record_file.exists():
+        known = read_json(record_file)
+        if not isinstance(known, dict) or not all(
+            "/" in name and isinstance(entry, dict) for name, entry in known.items()
+        ):
+            raise InputError(f"{record_file} holds no results of drivers. Choose another --record.")
 
 
 def write_junit(results: Sequence[Result], path: Path) -> None:

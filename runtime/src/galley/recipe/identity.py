@@ -2,28 +2,35 @@
 
 import hashlib
 import json
+import os
 from typing import Any
 
 from galley.recipe.layers import leaves
 from galley.recipe.naming import SHAPE
+from galley.recipe.paths import DATA_KEYS, map_paths
 from galley.recipe.schema import ENGINE_KEYS, Recipe, Trainer
 
 # These decide how long, how fast and how visibly a run goes, not what it learns.
 FREE_KEYS = (
     "run.dir",
     "run.steps",
+    "run.epochs",
     "run.max_minutes",
     "run.max_restarts",
     "run.profile",
     "checkpoint.",
     "logging.",
     "validation.every",
+    "data.max_bad_fraction",
     *(f"rollout.{key}" for keys in ENGINE_KEYS.values() for key in keys),
     "cluster.",
     "reward.workers",
+    "reward.max_failure_rate",
     "reward.timeout_seconds",
     *(f"trainer.{key}" for key in Trainer.model_fields if key not in ("backend", "dtype")),
 )
+# A mixture is hashed whole. Any other column counts only where it is set, so that no name changes.
+HASHED_COLUMNS = ("prompt", "answer", "response", "chosen", "rejected")
 
 
 def differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
@@ -37,11 +44,24 @@ def differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
 
 
 def _comparable(recipe: Recipe) -> dict[str, Any]:
-    """A reward's file counts by its name, since each submission unpacks it in a new folder."""
-    tree = recipe.model_dump(mode="json")
+    tree = _with_real_paths(recipe.model_dump(mode="json"))
+    # A reward's file counts by its name, since each submission unpacks it in a new folder.
     for term in (tree["reward"], *tree["reward"]["extra"]):
         term["function"] = term["function"].rpartition("/")[2]
+    mixture = tree["data"]["train"]
+    for part in (part for part in mixture if isinstance(part, dict)):
+        part["columns"] = {k: v for k, v in part["columns"].items() if v or k in HASHED_COLUMNS}
     return tree
+
+
+def _with_real_paths(tree: dict[str, Any]) -> dict[str, Any]:
+    """Follows the links to data files, so that each file has one name."""
+
+    def real(key: str, path: str) -> str:
+        return os.path.realpath(path) if key in DATA_KEYS and path.startswith("/") else path
+
+    resolved: dict[str, Any] = map_paths(tree, real)
+    return resolved
 
 
 def default_run_dir(name: str, as_written: Recipe | None, recipe: Recipe) -> str:
@@ -49,7 +69,9 @@ def default_run_dir(name: str, as_written: Recipe | None, recipe: Recipe) -> str
     name = SHAPE.sub(recipe.cluster.shape, name)
     folder = f"runs/{name.replace('/', '-')}"
     if as_written is None:
-        changes = recipe.model_dump(mode="json", include={"model", "data"}, exclude_defaults=True)
+        given = recipe.model_dump(mode="json", include={"model", "data"}, exclude_defaults=True)
+        given["data"].pop("max_bad_fraction", None)
+        changes = _with_real_paths(given)
     else:
         changes = {key: new for key, (_, new) in differences(as_written, recipe).items()}
     if not changes:

@@ -8,20 +8,15 @@ from typing import Any
 from galley.errors import InputError
 from galley.recipe.files import MOST_LEVELS, find_recipe, parse_yaml
 from galley.recipe.hub_names import hub_dataset_names
+from galley.recipe.overrides import parse_value
+from galley.recipe.paths import anchor_paths
 from galley.recipe.schema import ENGINE_KEYS
+from galley.recipe.stored import StoredRecipe, is_stored_recipe
 
 Tree = dict[str, Any]
 
 MOST_ANCESTORS = 32
 COMMAND_LINE = "the command line"
-PATH_KEYS = {
-    "model.path",
-    "data.train",
-    "data.validation",
-    "reward.function",
-    "data.train.source",
-    "reward.extra.function",
-}
 
 
 @dataclass(frozen=True)
@@ -37,7 +32,7 @@ class Layer:
 def file_layer(tree: Any, path: Path) -> Layer:
     if not isinstance(tree, dict):
         raise InputError(f"{path} must hold sections such as 'model:' and 'data:'.")
-    return Layer(str(path), _anchor_paths(_without(tree, "extends"), path.parent))
+    return Layer(str(path), anchor_paths(_without(tree, "extends"), path.parent))
 
 
 def file_layers(path: Path, children: Sequence[Path] = ()) -> list[Layer]:
@@ -47,7 +42,8 @@ def file_layers(path: Path, children: Sequence[Path] = ()) -> list[Layer]:
         raise InputError(f"Recipes extend each other in a circle: {chain}.")
     if len(children) > MOST_ANCESTORS:
         raise InputError(f"{children[0]} has more than {MOST_ANCESTORS} ancestors.")
-    tree = parse_yaml(path, str(path))
+    is_stored = is_stored_recipe(path)
+    tree = StoredRecipe.read(path.parent).relocated() if is_stored else parse_yaml(path, str(path))
     layer, parent = file_layer(tree, path), tree.get("extends")
     if parent is None:
         return [layer]
@@ -71,18 +67,11 @@ def override_layer(overrides: Sequence[str]) -> Layer:
             )
         if key.count(".") >= MOST_LEVELS:
             raise InputError(f"The key {key:.40}... is nested more than {MOST_LEVELS} deep.")
-        value = _parse_value(text, key)
+        value = parse_value(text, key)
         for part in reversed(key.split(".")):
             value = {part: value}
         tree = _merge_trees(tree, value)
-    return Layer(COMMAND_LINE, _anchor_paths(tree, Path()))
-
-
-def _parse_value(text: str, key: str) -> Any:
-    """Prose such as 'Answer: #1' stays as typed, although YAML would find structure in it."""
-    if text.startswith(("[", "{", "'", '"')) or not any(map(str.isspace, text)):
-        return parse_yaml(text, f"The value of {key}") if text else text
-    return text
+    return Layer(COMMAND_LINE, anchor_paths(tree, Path()))
 
 
 def merge(layers: Sequence[Layer]) -> Tree:
@@ -110,6 +99,10 @@ def _outdated_by(values: dict[str, Any], inherited: dict[str, Any]) -> Iterator[
             yield "model.revision"
     if "reward.function" in values:
         yield "reward.arguments"
+    if values.get("run.epochs") is not None:
+        yield "run.steps"
+    if "run.steps" in values:
+        yield "run.epochs"
     algorithm = inherited.get("algorithm.name", "grpo")
     if values.get("algorithm.name", algorithm) != algorithm:
         yield "algorithm"
@@ -181,19 +174,3 @@ def leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from leaves(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
-
-
-def _anchor_paths(value: Any, folder: Path, key: str = "") -> Any:
-    """Makes absolute each path that exists from `folder`, so that it survives being inherited."""
-    if isinstance(value, dict):
-        return {k: _anchor_paths(v, folder, f"{key}.{k}".lstrip(".")) for k, v in value.items()}
-    if isinstance(value, list):
-        return [_anchor_paths(item, folder, key) for item in value]
-    if key in PATH_KEYS and isinstance(value, str):
-        file, marker, function = value.partition(".py:")
-        path = folder / Path(file + marker[:-1]).expanduser()
-        # A bare word may be a built-in name, which a folder of that name must not capture.
-        is_bare_word = value.isidentifier() and key != "model.path"
-        if value and not is_bare_word and path.exists():
-            return f"{path.resolve()}{marker[-1:]}{function}"
-    return value

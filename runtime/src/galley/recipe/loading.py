@@ -1,7 +1,10 @@
 """From a name or file, with overrides, to a validated Recipe."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -9,10 +12,13 @@ from pydantic import ValidationError
 from galley.credentials import looks_secret
 from galley.errors import InputError
 from galley.recipe.files import find_recipe, recipe_name
-from galley.recipe.identity import default_run_dir
+from galley.recipe.identity import default_run_dir, differences
 from galley.recipe.layers import Layer, file_layers, merge, override_layer
+from galley.recipe.limits import check_limits
 from galley.recipe.messages import explain
+from galley.recipe.paths import absolute_paths
 from galley.recipe.schema import Recipe
+from galley.recipe.stored import RECIPE_FILE, is_stored_recipe
 
 
 def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
@@ -25,6 +31,7 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = ()) -
     path = find_recipe(os.fspath(recipe))
     written = file_layers(path)
     loaded = validate([*written, override_layer(overrides)], str(path))
+    check_limits(loaded)
     if loaded.run.dir is not None:
         return loaded
     try:
@@ -32,7 +39,23 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = ()) -
     except InputError:  # the file is whole only with its overrides
         as_written = None
     run_dir = default_run_dir(recipe_name(path), as_written, loaded)
+    if as_written is None or differences(as_written, loaded):
+        run_dir = _moved_run(Path(run_dir), loaded) or run_dir
     return loaded.model_copy(update={"run": loaded.run.model_copy(update={"dir": run_dir})})
+
+
+def _moved_run(default: Path, recipe: Recipe) -> str | None:
+    """Finds the recipe's run in a project that has moved: its name is a hash of the old paths."""
+    if default.exists() or not absolute_paths(recipe.model_dump(mode="json")):
+        return None
+    name = default.name.rpartition("-")[0]
+    for file in sorted(default.parent.glob(f"*/{RECIPE_FILE}")):
+        if re.fullmatch(rf"{re.escape(name)}-[0-9a-f]{{6}}", file.parent.name):
+            with suppress(InputError):  # another run's fault is not this one's
+                stored = validate(file_layers(file), str(file))
+                if is_stored_recipe(file) and not differences(stored, recipe):
+                    return str(file.parent)
+    return None
 
 
 def validate(layers: Sequence[Layer], origin: str) -> Recipe:

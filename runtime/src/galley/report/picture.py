@@ -7,7 +7,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from galley.errors import InputError
+from galley.files import replacing_file
 from galley.report.history import History, metrics_in
+from galley.report.saving import PICTURE_SOFTWARE
 
 COLUMNS, MOST_CHARTS = 3, 6
 
@@ -28,4 +30,5 @@ def draw_picture(histories: Sequence[History], path: Path) -> None:
             (lines[history.name],) = axes.plot(steps, values, color=history.colour, marker=marker)
     labels = [name.replace("$", r"\$") for name in lines]
     figure.legend(list(lines.values()), labels, loc="outside upper center", ncols=3, frameon=False)
-    figure.savefig(path, dpi=90)
+    with replacing_file(path) as scratch:
+        figure.savefig(scratch, dpi=90, format="png", metadata={"Software": PICTURE_SOFTWARE})

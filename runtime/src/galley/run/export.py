@@ -1,5 +1,6 @@
 """Turns a run's weights into a Hugging Face folder."""
 
+import logging
 from contextlib import closing
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from galley.errors import InputError
 from galley.files import building
 from galley.model.export import export_model
 from galley.model.source import SourceModel
+from galley.model.tokenizer import ChatTokenizer
 from galley.plan.placement import Placement
 from galley.platform import detect_platform
 from galley.platform.cpu import CpuPlatform
@@ -17,9 +19,12 @@ from galley.recipe import schema
 from galley.run.checkpoints import load_checkpoint, saved_checkpoints
 from galley.run.folder import RunFolder
 from galley.run.job import open_source
+from galley.run.trained import model_damage, with_trained_template
 from galley.trainer.backend import TrainerSpec
 from galley.trainer.driver import Trainer
 from galley.trainer.workers import start_workers
+
+logger = logging.getLogger(__name__)
 
 
 def export_dtype(computed_in: torch.dtype, steps: int) -> torch.dtype | None:
@@ -34,7 +39,13 @@ def export_run(run: Path, out: Path, step: int | None, dtype_name: str) -> int:
         raise InputError(f"{run} holds no Galley run.")
     recipe, finished = folder.read_recipe(), folder.record.exported_step
     places = saved_checkpoints(folder.checkpoints)
-    if finished is not None and folder.model.is_dir():
+    has_model = finished is not None and step in (None, finished) and folder.model.is_dir()
+    if has_model and (damage := model_damage(folder)):
+        if finished not in places:
+            raise InputError(f"{damage}, and step {finished} has no checkpoint to export instead.")
+        logger.warning("%s, so a checkpoint is exported.", damage)
+        has_model = False
+    elif finished is not None and folder.model.is_dir():
         places.setdefault(finished, folder.model)
     step = max(places, default=None) if step is None else step
     if step is None or step not in places:
@@ -43,23 +54,27 @@ def export_run(run: Path, out: Path, step: int | None, dtype_name: str) -> int:
 
     platform = detect_platform()
     dtype = None if dtype_name == "auto" else platform.compute_dtype(dtype_name)
-    with building(out) as partial:
-        if (
-            step == finished
-            and folder.model.is_dir()
-            and (dtype is None or places[step] == folder.model)
-        ):
-            model = SourceModel.open(str(folder.model))
-            export_model(model, ((n, model.read(n)) for n in model.tensors), partial, dtype)
-            return step
-        # One rank on the host reads a checkpoint of any layout, and needs no device.
-        settings = schema.Trainer(dtype="float32")
-        source = open_source(folder.pins.apply(recipe), folder.base_model)
-        one_rank = Placement(schema.Cluster(), schema.Rollout())
-        with closing(start_workers(one_rank, settings, source, here=CpuPlatform())) as workers:
-            spec = TrainerSpec(source, settings, None)
-            policy = Trainer(workers, POLICY, spec)
-            load_checkpoint(places[step], workers, {POLICY: policy})
+    with building(out) as partial, with_trained_template(recipe, folder) as recipe:
+        if has_model and step == finished and (dtype is None or places[step] == folder.model):
+            source = SourceModel.open(str(folder.model.absolute()))
+            export_model(source, ((n, source.read(n)) for n in source.tensors), partial, dtype)
+        else:
+            source = open_source(folder.pins.apply(recipe), folder.base_model)
             computed_in = platform.compute_dtype(recipe.trainer.dtype)
-            policy.export(partial, dtype or export_dtype(computed_in, step))
+            _export_checkpoint(
+                places[step], source, partial, dtype or export_dtype(computed_in, step)
+            )
+        ChatTokenizer.open(source, recipe.data).write_chat_settings(partial)
     return step
+
+
+def _export_checkpoint(
+    checkpoint: Path, source: SourceModel, out: Path, dtype: torch.dtype | None
+) -> None:
+    # One rank on the host reads a checkpoint of any layout, and needs no device.
+    settings = schema.Trainer(dtype="float32")
+    one_rank = Placement(schema.Cluster(), schema.Rollout())
+    with closing(start_workers(one_rank, settings, source, here=CpuPlatform())) as workers:
+        policy = Trainer(workers, POLICY, TrainerSpec(source, settings, None))
+        load_checkpoint(checkpoint, workers, {POLICY: policy})
+        policy.export(out, dtype)

@@ -3,17 +3,18 @@
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from galley.data.fingerprint import fingerprint_table, table_changes
 from galley.data.prompts import PromptSet
-from galley.data.tasks import TASKS
 from galley.errors import InputError
 from galley.files import file_digest, read_json, write_text
 from galley.model.source import SourceModel
 from galley.recipe import Recipe
+from galley.run.folder import read_template
 from galley.run.revisions import Pins
 
 logger = logging.getLogger(__name__)
@@ -29,15 +30,19 @@ def hold_inputs(
     source: SourceModel,
     parts: Sequence[PromptSet],
     pins: Pins,
+    reward_modules: Sequence[Path] = (),
 ) -> None:
     """Refuses inputs that differ from those in `file`, if the run resumes; then records them."""
-    tables = {part.source.source: part for part in parts if part.source.source not in TASKS}
-    code = [Path(term.function.rpartition(":")[0]) for term in recipe.reward.terms]
+    tables, template = _tables(parts), recipe.data.chat_template
     now: dict[str, Any] = {
         "model": _of_model(source),
         "model_files": {p.name: file_digest(p) for g in MODEL_FILES for p in source.folder.glob(g)},
-        "data": {name: fingerprint_table(part) for name, part in tables.items()},
-        "rewards": {path.name: file_digest(path) for path in code if path.is_file()},
+        **{
+            key: {name: fingerprint_table(part) for name, part in named.items()}
+            for key, named in tables.items()
+        },
+        "chat_template": read_template(template) if template else None,
+        "rewards": _of_rewards(recipe, reward_modules),
         "hub": pins.as_json(),
     }
     if resumes and file.exists():
@@ -46,10 +51,12 @@ def hold_inputs(
         now["hub"] += [pin for pin in before.get("hub", ()) if pin not in now["hub"]]
         changes = [
             f"{name}: {change}"
-            for name, part in tables.items()
-            if name in before["data"]
-            for change in table_changes(before["data"][name], now["data"][name], part)
+            for key, named in tables.items()
+            for old_name, name in _paired(before.get(key, {}), named)
+            for change in table_changes(before[key][old_name], now[key][name], named[name])
         ]
+        if before.get("chat_template") != now["chat_template"]:
+            changes.append(f"{template}: it is not the same")
         if before["model"] != now["model"]:
             changes.append(f"{source.folder}: it holds other weights")
         old, new = before["model_files"], now["model_files"]
@@ -72,6 +79,37 @@ def hold_inputs(
         ):
             logger.warning("The reward's file %s has changed since the run last went on.", name)
     write_text(file, json.dumps(now) + "\n")
+
+
+def _tables(parts: Sequence[PromptSet]) -> dict[str, dict[str, PromptSet]]:
+    """Returns the tables by name, under their keys in inputs.json.
+
+    Training and validation may read two splits of one source, so a name can stand for two tables.
+    """
+    read = [part for part in parts if not part.source.is_task]
+    last = {part.source.name: part for part in read}
+    others = {p.source.name: p for p in read if p.rows is not last[p.source.name].rows}
+    return {"data": last, "other_splits": others}
+
+
+def _paired(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Pairs each table's recorded name with its present one. Those that moved keep their order."""
+    yield from ((name, name) for name in now if name in before)
+    gone, new = (name for name in before if name not in now), (n for n in now if n not in before)
+    yield from zip(gone, new, strict=False)
+
+
+def _of_rewards(recipe: Recipe, modules: Sequence[Path]) -> dict[str, str]:
+    """Returns the digests of the rewards' files and modules, by their path from a reward's file."""
+    named = (Path(term.function.rpartition(":")[0]) for term in recipe.reward.terms)
+    files = [path.resolve() for path in named if path.is_file()]
+    digests = {path.name: file_digest(path) for path in files}
+    for path in modules if files else ():
+        name = min((os.path.relpath(path, file.parent) for file in files), key=len)
+        # Two rewards in different folders may each have a utils.py.
+        while digests.setdefault(name, digest := file_digest(path)) != digest:
+            name += "'"
+    return digests
 
 
 def _of_model(source: SourceModel) -> str:

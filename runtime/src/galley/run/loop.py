@@ -10,12 +10,12 @@ from galley.algorithms.base import POLICY, Algorithm, Job, Metrics, Report
 from galley.algorithms.choice import start_algorithm
 from galley.credentials import redacted
 from galley.errors import InputError, WorkerLost
-from galley.files import building, flush, write_text
+from galley.files import flush
 from galley.journal import append_to_journal, read_journal, rewind_journal
 from galley.platform import Platform
 from galley.recipe import Recipe
 from galley.report.history import read_histories
-from galley.report.page import render_page
+from galley.report.saving import may_replace, write_page
 from galley.run import checkpoints
 from galley.run.announce import announce
 from galley.run.display import Display
@@ -23,10 +23,12 @@ from galley.run.export import export_dtype
 from galley.run.folder import RunFolder
 from galley.run.job import open_job
 from galley.run.profiling import prepare_traces, traced
+from galley.run.pruning import remove_unfinished
 from galley.run.saving import Saver
 from galley.run.stopping import Stopping
 from galley.run.throughput import Throughput
 from galley.run.trackers import open_trackers
+from galley.run.written import WrittenFolder, set_aside
 from galley.trainer.schedule import learning_rate
 
 logger = logging.getLogger(__name__)
@@ -62,10 +64,13 @@ def _attempt(
         folder.write_recipe(recipe)
         for journal in (folder.metrics_file, folder.samples_file):
             rewind_journal(journal, first_step)
+        for metrics in read_journal(folder.metrics_file):
+            if "train/lowest_reward" in metrics:
+                job.scorer.lowest_reward = metrics["train/lowest_reward"]
         trackers = open_trackers(recipe, folder, first_step, stack)
         stack.enter_context(stopping.deferring_signals())
 
-        steps, warned = max(recipe.run.steps, step), False
+        steps, warned = max(job.recipe.run.steps, step), False
         prepare_traces(folder.profiles, recipe.run.profile, range(first_step, steps + 1))
         throughput = Throughput(job)
         saver = Saver(
@@ -101,7 +106,7 @@ def _attempt(
 
 
 def _resume(job: Job, folder: RunFolder, display: Display) -> int:
-    checkpoints.remove_unfinished(folder.checkpoints)
+    remove_unfinished(folder.checkpoints)
     if progress := checkpoints.load_newest(folder.checkpoints, job.workers, job.trained):
         job.stream.skip(progress.data_position)
         job.stream.dropped = progress.dropped_rows
@@ -142,12 +147,15 @@ def _save(job: Job, folder: RunFolder, saver: Saver, step: int, score: float | N
 
 def _finish(job: Job, folder: RunFolder, steps: int) -> None:
     policy = job.trained[POLICY]
-    with building(folder.model) as partial:
-        policy.export(partial, export_dtype(policy.dtype, steps))
+    with WrittenFolder(folder.model).replacing() as scratch:
+        policy.export(scratch, export_dtype(policy.dtype, steps))
+        job.tokenizer.write_chat_settings(scratch)
         folder.mark_exported(None)  # a crash must not leave the old step on the new weights
     if folder.metrics_file.exists():
-        write_text(folder.report_file, render_page(read_histories([folder.path])))
-    folder.mark_exported(steps)
+        if not may_replace(folder.report_file):
+            set_aside(folder.report_file)
+        write_page(read_histories([folder.path]), folder.report_file)
+    folder.mark_exported(steps, job.recipe.run.epochs)
 
 
 def _train(
@@ -187,7 +195,7 @@ def _record(reports: dict[str, Report], step: int, recipe: Recipe, folder: RunFo
 
 
 def _warn_of_no_signal(metrics: Metrics, recipe: Recipe) -> bool:
-    starved = metrics.get("train/skipped_groups") == 1 and metrics["train/reward"] <= 0
+    starved = metrics.get("train/skipped_groups") == 1 and not metrics["train/reward"] > 0
     if starved:
         cut_off = metrics["train/truncated"]
         limit = recipe.rollout.max_new_tokens

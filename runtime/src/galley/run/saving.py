@@ -11,7 +11,8 @@ from typing import Self
 
 from galley.files import building
 from galley.recipe import schema
-from galley.run.checkpoints import Progress, best_checkpoint, remove_old, write_state
+from galley.run.checkpoints import Progress, best_checkpoint, write_state
+from galley.run.pruning import Pruner
 from galley.trainer.driver import Trainer
 from galley.trainer.state_files import file_of, take_receipt
 
@@ -41,6 +42,7 @@ class Saver:
         """`note_seconds` hears how long a save could keep the run from ending."""
         self._folder, self._trainers, self._settings = folder, trainers, settings
         self._ranks, self._note_seconds = ranks, note_seconds
+        self._pruner = Pruner(folder, settings)
         self._pending: _Pending | None = None
 
     def __enter__(self) -> Self:
@@ -114,7 +116,7 @@ class Saver:
             started = time.monotonic()
             files = {name: take_receipt(pending.scratch / name) for name in names}
             write_state(pending.scratch, pending.progress, {n: f.digest for n, f in files.items()})
-        remove_old(self._folder, self._settings)
+        self._pruner.remove_old()
         # A stop may have to wait for one background write, and then for its own.
         writing = 2 * max(file.seconds for file in files.values()) * self._settings.background
         self._note_seconds(pending.blocked_seconds + writing + time.monotonic() - started)

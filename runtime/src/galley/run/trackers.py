@@ -51,7 +51,7 @@ def _tensorboard(folder: RunFolder, first_step: int, stack: ExitStack) -> Tracke
 def _wandb(recipe: Recipe, folder: RunFolder, stack: ExitStack) -> Tracker:
     """Starts or resumes the W&B run. Nothing that goes wrong in W&B stops the training."""
     # A step that runs again after a crash is not sent twice. Offline, no server remembers them.
-    marker = folder.path / "wandb" / "next-step"
+    marker = folder.wandb_step_file
     try:
         run = _start_wandb(recipe, folder)
         stack.push(partial(_finish_wandb, run))

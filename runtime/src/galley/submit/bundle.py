@@ -1,4 +1,4 @@
-"""A job as files: the resolved recipe, and its reward code. Every way to submit sends these."""
+"""A job as files: the resolved recipe, its reward code and its chat template."""
 
 import ast
 import hashlib
@@ -15,6 +15,7 @@ from galley.recipe import Recipe
 from galley.recipe.files import dump_yaml
 
 RECIPE_FILE = "recipe.yaml"
+TEMPLATE_FILE = "chat_template.jinja"
 START_MINUTES = 20.0
 LONGEST_NAME = 47  # KubeRay's limit for a RayJob
 
@@ -67,6 +68,9 @@ def bundle(recipe: Recipe, relative_to: Path, deadline_minutes: int | None = Non
             for path in _with_neighbours(main):
                 files[f"{folder}/{path.relative_to(main.parent)}"] = _read(path)
             term["function"] = f"{folder}/{main.name}:{function}"
+    if template := recipe.data.chat_template:
+        files[TEMPLATE_FILE] = _read(Path(template), "data.chat_template")
+        tree["data"]["chat_template"] = TEMPLATE_FILE
     return Bundle(recipe, run_dir, {RECIPE_FILE: dump_yaml(tree), **files})
 
 
@@ -93,8 +97,8 @@ def _imported_by(file: Path) -> Iterator[str]:
             yield node.module.partition(".")[0]
 
 
-def _read(file: Path) -> str:
+def _read(file: Path, what: str = "The reward's file") -> str:
     try:
         return file.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"The reward's file {file} cannot be read: {error}") from None
+        raise InputError(f"{what} {file} cannot be read: {error}") from None

@@ -25,7 +25,10 @@ NOT_TEXT_IN_KUBECTL = re.compile(r"(?i)y|n|yes|no|on|off|[-+.]?\d\S*")
 def ray_job(job: Bundle, site: Site, warn: Callable[[str], None]) -> str:
     job.check_fits(site.hardware)
     if sum(len(text.encode()) for text in job.files.values()) > CONFIG_MAP_BYTES:
-        raise InputError("The reward's code is over a ConfigMap's 1 MiB. Install it in the image.")
+        raise InputError(
+            "The reward's code, with the recipe and any chat template, is over a ConfigMap's "
+            "1 MiB. Install the code in the image."
+        )
     pod = node_pod(job, site)
     check_run_dir(job, pod)
     for warning in pod_warnings(job, site, pod):

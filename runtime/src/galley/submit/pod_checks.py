@@ -7,7 +7,7 @@ from typing import Any
 
 from galley.errors import InputError
 from galley.recipe import Recipe
-from galley.recipe.hub_names import FILE_ENDING, is_hub_model
+from galley.recipe.hub_names import is_hub_model
 from galley.recipe.layers import leaves
 from galley.submit.bundle import Bundle
 from galley.submit.pod import SHARED, Pod
@@ -48,10 +48,7 @@ def _local_paths(recipe: Recipe) -> Iterator[tuple[str, str]]:
     model = recipe.model.path
     if not is_hub_model(model):
         yield "model.path", model
-    sources = [("data.train", part.source) for part in recipe.data.sources]
-    for key, source in (*sources, ("data.validation", recipe.data.validation or "")):
-        if source.startswith(("/", ".", "~")) or FILE_ENDING.search(source):
-            yield key, source
+    yield from recipe.data.local_paths
     # These are free-form, so only a text that names something on this host counts as a path.
     arguments = {f"the reward {term.label}'s ": term.arguments for term in recipe.reward.terms}
     arguments["rollout.vllm_arguments."] = recipe.rollout.vllm_arguments

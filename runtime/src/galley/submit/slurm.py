@@ -1,12 +1,16 @@
 """An sbatch script that starts Ray on its allocation and trains."""
 
 import json
+import re
 import shlex
 from importlib.resources import files
 from string import Template
 
+from galley.errors import InputError
 from galley.hardware import Hardware
 from galley.submit.bundle import RECIPE_FILE, Bundle
+
+GRES = re.compile(r"(?a)\w[\w.+/-]*(:[\w.+-]+)?")
 
 
 class _Script(Template):
@@ -15,6 +19,11 @@ class _Script(Template):
 
 def sbatch_script(job: Bundle, hardware: Hardware, resource: str | None, minutes: int) -> str:
     job.check_fits(hardware)
+    if resource and not GRES.fullmatch(resource):  # no quoting keeps a line end in an #SBATCH line
+        raise InputError(
+            f"--device-resource {resource!r} is not valid. Give NAME[:TYPE], as in "
+            f"{hardware.slurm_resource}, without a count."
+        )
     cluster = job.recipe.cluster
     devices = cluster.devices_per_node
     custom = f"--resources={json.dumps({hardware.ray_resource: devices})}"
