@@ -6,6 +6,7 @@ import typer
 from galley.cli.arguments import FamilyOption, RecipeArguments, recipe_from
 from galley.errors import InputError
 from galley.hardware import HARDWARE, hardware_named, usual_hardware
+from galley.recipe import Recipe
 
 
 def plan(
@@ -26,7 +27,12 @@ def plan(
 
     recipe, host = recipe_from(arguments, family), this_host()
     claimed = recipe.cluster.platforms
-    if not hardware and claimed and host.platform not in claimed:
+    is_for_elsewhere = (
+        host.platform not in claimed
+        if claimed
+        else host.platform == "cpu" and _needs_devices(recipe)
+    )
+    if not hardware and is_for_elsewhere:
         hardware = usual_hardware(claimed, recipe.cluster.devices_per_node)
     if hardware and recipe.cluster.devices_per_node > (
         most := hardware_named(hardware).devices_per_node
@@ -48,5 +54,12 @@ def plan(
             ", ".join(f"{k} {v}" for k, v in found.items()) if isinstance(found, dict) else found
         )
         typer.echo(f"{name:38}{details}")
-    if not summary["fits"]:
+    if not summary["fits"] or (data and summary["data"]["bad rows"]["count"]):
         raise typer.Exit(1)
+
+
+def _needs_devices(recipe: Recipe) -> bool:
+    """Returns True for a recipe that is written for accelerators, though it names no platform."""
+    cluster = recipe.cluster
+    is_cluster = cluster.nodes > 1 or (cluster.launcher == "ray" and cluster.devices > 1)
+    return is_cluster or recipe.rollout.engine == "vllm"

@@ -1,61 +1,98 @@
-"""Reads small data before the first step, so that its faults show at once."""
+"""Reads small data, and a sample of large data, so that its faults show before the first step."""
 
 import logging
 from collections.abc import Callable, Sequence
-from itertools import islice
 
+from galley.data.bad_rows import check_bad_share
 from galley.data.encoding import Prompt
-from galley.data.prompts import PromptSet
-from galley.data.tasks import TASKS
+from galley.data.prompts import PromptSet, RowSummary
 from galley.errors import InputError
+from galley.recipe.hub_names import HOLDOUT
 
 logger = logging.getLogger(__name__)
 
-# Of larger data only a glance is taken; its other rows are checked as they come.
-WHOLE_UP_TO_ROWS, GLANCE_ROWS = 10_000, 200
-
 
 def audit(
-    train: Sequence[PromptSet], validation: Sequence[PromptSet], check: Callable[[Prompt], None]
+    train: Sequence[PromptSet],
+    validation: Sequence[PromptSet],
+    check: Callable[[Prompt], None] | None = None,
 ) -> list[Prompt]:
-    """Raises on a bad row and warns of doubtful ones. Returns the validation prompts that fit."""
-    trained = [prompt for part in train for prompt in _read(part)]
-    validated = [prompt for part in validation for prompt in part]
-    for prompt in trained + validated:
-        check(prompt)
-    fits, limits = train[0].fits, train[0].limits
+    """Raises if too many rows are bad, warns of doubtful ones, and returns those to validate on."""
+    if check:  # TRANSITION
+        for part in (*train, *validation):
+            object.__setattr__(part, "check", check)
+            part.summaries.clear()
+    prompts = [part.read(position) for part in validation for position in range(len(part))]
+    validated = [part.summary(index) for part in validation for index in part.indices.tolist()]
+    samples = [part.sample(with_first=True) for part in train]
+    for part in (*train, *validation):
+        _refuse_many_bad_rows(part)
+    for part, sample in zip(train, samples, strict=True):
+        if part.is_read_whole and not any(row.fits for row in sample if not row.problem):
+            if problem := sample[0].problem:
+                raise InputError(f"{problem}\n{part.source.name} has no row to train on.")
+            raise InputError(f"Every training row of {part.name} is longer than {part.limits}.")
+
+    trained = [row for sample in samples for row in sample]
+    total = sum(map(len, train))
+    among = f", among the {len(trained)} of {total} training rows read" * (len(trained) < total)
+    if bad := [row.problem for row in trained + validated if row.problem]:
+        logger.warning("Bad rows, which are skipped%s: %d.%s", among, len(bad), _lines(bad))
     _warn(
-        [p for p in trained + validated if not fits(p)],
-        f"Rows longer than {limits}, which are left out",
+        [row for row in trained + validated if not row.fits],
+        f"Rows longer than {train[0].limits}, which are left out{among}",
     )
-    _warn(repeated(trained), "Rows that repeat an earlier one")
-    _warn(seen_in_training(validated, trained), "Validation rows also in training")
-    if validation and not validated:
-        logger.warning("No validation: fewer than 10 rows are too few to hold one out.")
-    return list(filter(fits, validated))
-
-
-def repeated(prompts: list[Prompt]) -> list[Prompt]:
-    first_seen = {prompt.identity: prompt for prompt in reversed(prompts)}
-    return [prompt for prompt in prompts if first_seen[prompt.identity] is not prompt]
-
-
-def seen_in_training(validated: list[Prompt], trained: list[Prompt]) -> list[Prompt]:
-    known = {prompt.tokens for prompt in trained}
-    return [prompt for prompt in validated if prompt.tokens in known]
-
-
-def _read(part: PromptSet) -> list[Prompt]:
-    whole = len(part) <= WHOLE_UP_TO_ROWS and part.source.source not in TASKS
-    prompts = list(islice(part, None if whole else GLANCE_ROWS))
-    if whole and not any(map(part.fits, prompts)):
-        raise InputError(
-            f"Every training row of {part.source.source} is longer than {part.limits}."
+    _warn(repeated(trained), f"Rows that repeat an earlier one{among}")
+    if train[0].recipe.data.validation == HOLDOUT:
+        _warn(
+            withheld(trained, train[0]),
+            f"Training rows that are left out since the holdout has their prompt{among}",
         )
-    return prompts
+    elif overlap := seen_in_training(validated, trained):
+        partly = f" Only {len(trained)} of {total} training rows were compared." * bool(among)
+        logger.warning(
+            "Validation rows also in training: %s%d (%s).%s",
+            *("at least " * bool(among), len(overlap), _places(overlap), partly),
+        )
+    if validation and not validated:
+        is_small = all(len(part.rows) < 10 for part in train)
+        reason = "fewer than 10 rows are too few" if is_small else "the prompts are too much alike"
+        logger.warning("No validation: %s to hold one out.", reason)
+    return [prompt for prompt in prompts if prompt and train[0].fits(prompt)]
 
 
-def _warn(prompts: list[Prompt], problem: str) -> None:
-    if prompts:
-        places = "; ".join(prompt.where for prompt in prompts[:3]) + "; ..." * (len(prompts) > 3)
-        logger.warning("%s: %d (%s).", problem, len(prompts), places)
+def repeated(rows: Sequence[RowSummary]) -> list[RowSummary]:
+    first_seen = {row.row_hash: row for row in reversed(rows) if not row.problem}
+    return [row for row in rows if not row.problem and first_seen[row.row_hash] is not row]
+
+
+def withheld(trained: Sequence[RowSummary], part: PromptSet) -> list[RowSummary]:
+    return [row for row in trained if not row.problem and row.prompt_hash in part.withheld]
+
+
+def seen_in_training(
+    validated: Sequence[RowSummary], trained: Sequence[RowSummary]
+) -> list[RowSummary]:
+    known = {row.prompt_hash for row in trained if not row.problem}
+    return [row for row in validated if not row.problem and row.prompt_hash in known]
+
+
+def _refuse_many_bad_rows(part: PromptSet) -> None:
+    """Judges all the rows that were read of the part's source, in its holdout or not."""
+    read = part.summaries
+    if bad := [problem for _, row in sorted(read.items()) if (problem := row.problem)]:
+        whole = len(read) == len(part.rows) or len(bad) == len(read)
+        check_bad_share(len(bad), len(read), part.recipe.data.max_bad_fraction, bad[0], whole=whole)
+
+
+def _warn(rows: Sequence[RowSummary], problem: str) -> None:
+    if rows:
+        logger.warning("%s: %d (%s).", problem, len(rows), _places(rows))
+
+
+def _places(rows: Sequence[RowSummary]) -> str:
+    return "; ".join(row.where for row in rows[:3]) + "; ..." * (len(rows) > 3)
+
+
+def _lines(problems: Sequence[str]) -> str:
+    return "".join(f"\n  {problem}" for problem in problems[:10]) + "\n  ..." * (len(problems) > 10)

@@ -1,83 +1,202 @@
-"""CSV and TSV files as spreadsheets save them. Every value stays text."""
+"""CSV and TSV files as spreadsheets and scripts save them. Every cell stays text, as written.
+
+The standard library's csv parses them. pyarrow's reader refuses a row that ends early and a space
+before an opening quote, and counts rows where a message has to name the line.
+"""
 
 import csv
-from collections.abc import Collection, Iterator
+import io
+import logging
+from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
-from pathlib import Path
-from typing import BinaryIO
+from typing import NamedTuple
 
-from galley.data.rows import Row, TextRows, field_key
+from galley.data.rows import Row, field_key
+from galley.data.storage import Content
+from galley.data.text import TextRows
 from galley.errors import InputError
 
-DELIMITERS = ",;\t|"
+logger = logging.getLogger(__name__)
+
 MOST_TITLE_LINES = 20
 LONGEST_FIELD = 2**30
 
 
+class Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
+
+
+class Record(NamedTuple):
+    """What the parser made of the lines from `line` to `last_line`: cells, or else an error."""
+
+    line: int
+    last_line: int
+    offset: int
+    cells: list[str]
+    error: csv.Error | None
+
+
 class DelimitedRows(TextRows):
-    def __init__(self, path: Path, known_fields: Collection[str]) -> None:
+    def __init__(self, content: Content, known_fields: Collection[str], *, is_tsv: bool) -> None:
         csv.field_size_limit(LONGEST_FIELD)
-        self._known_fields = known_fields
-        super().__init__(path)
+        super().__init__(content)
+        with content.open() as file:
+            head = [raw.decode("utf-8-sig", "replace") for raw in islice(file, MOST_TITLE_LINES)]
+        self._header = _find_header(head, "\t,;|" if is_tsv else ",;\t|", known_fields)
+        line, delimiter, names = self._header
+        self._check_header(head)
+        # A space after the header's delimiters shows that it only sets the columns apart.
+        self._is_spaced = line > 0 and f"{delimiter} " in head[line - 1]
+        self._quotes_are_text = False
+        if delimiter == "\t" and len(names) > 1:
+            self._quotes_are_text = self._is_plain_tsv()
+        self._index(self._places())
 
-    def _scan(self, file: BinaryIO) -> Iterator[tuple[int, int]]:
-        header_line = self._find_header(file)
-        for line, offset, cells in self._records(file, header_line + 1):
-            cells = _without_empty_end(cells)
-            if len(cells) > len(self._header):
-                raise InputError(
-                    f"{self._path}, line {line} has {len(cells)} fields, and the header has "
-                    f"{len(self._header)}. Put quotes around a value that holds "
-                    f"{self._delimiter!r}."
-                )
-            if cells and cells != self._header:
-                yield line, offset
+    def __getitem__(self, index: int) -> Row:
+        names, delimiter = self._header.names, self._header.delimiter
+        try:
+            cells = self._cells(self._text(index))
+        except csv.Error as error:
+            raise InputError(self._stray_quote(self._lines[index], error)) from None
+        if len(_without_empty_end(cells)) > len(names):
+            raise InputError(
+                f"{self.where(index)} has {len(_without_empty_end(cells))} fields, and the header "
+                f"has {len(names)}. Put quotes around a value that holds {delimiter!r}."
+            )
+        pairs = zip(names, cells + [""] * len(names), strict=False)
+        return {name.strip(): cell for name, cell in pairs if name.strip()}
 
-    def _read(self, file: BinaryIO, line: int) -> Row:
-        _, _, cells = next(self._records(file, line))
-        pairs = zip(self._header, cells, strict=False)
+    def trimmed(self, index: int) -> Row:
+        """Returns a row as Galley 0.1 read it, for the checksums in its run folders."""
+        cells = self._cells(self._text(index).replace("\r\n", "\n"))
+        pairs = zip(self._header.names, cells, strict=False)
         return {name.strip(): cell.strip() for name, cell in pairs if name.strip()}
 
-    def _find_header(self, file: BinaryIO) -> int:
-        """The first line that names a known field, past any titles. Leaves `file` after it."""
-        lines = [self._decode(raw, n) for n, raw in enumerate(islice(file, MOST_TITLE_LINES), 1)]
-        splits = [
-            (number, delimiter, _without_empty_end(cells))
-            for number, text in enumerate(lines, 1)
-            for delimiter in DELIMITERS
-            for cells in csv.reader(
-                text.splitlines()[:1], delimiter=delimiter, skipinitialspace=True
-            )
-        ]
-
-        def rank(split: tuple[int, str, list[str]]) -> tuple[int, bool, int, int]:
-            number, _, cells = split
-            known = sum(field_key(cell) in self._known_fields for cell in cells)
-            return min(known, 2), len(cells) > 1, -number, len(cells)
-
-        number, self._delimiter, self._header = max(splits, key=rank, default=(0, ",", []))
-        names = [field_key(name) for name in self._header if name.strip()]
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise InputError(f"{self._path}, line {number} has the column '{twice[0]}' twice.")
-        file.seek(0)
-        for _ in range(number):
-            file.readline()
-        return number
-
-    def _records(self, file: BinaryIO, first_line: int) -> Iterator[tuple[int, int, list[str]]]:
-        lines = (
-            self._decode(raw, number).replace("\r\n", "\n")
-            for number, raw in enumerate(iter(file.readline, b""), first_line)
+    def _reader(self, lines: Iterable[str], *, keep_spaces: bool = False) -> Iterator[list[str]]:
+        return csv.reader(
+            lines,
+            delimiter=self._header.delimiter,
+            quoting=csv.QUOTE_NONE if self._quotes_are_text else csv.QUOTE_MINIMAL,
+            skipinitialspace=not keep_spaces,
+            strict=not keep_spaces,
         )
-        reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True, strict=True)
-        while True:
-            line, offset = first_line + reader.line_num, file.tell()
-            try:
-                yield line, offset, next(reader)
-            except StopIteration:
-                return
-            except csv.Error as error:
-                raise InputError(f"{self._path}, line {line} has a stray quote: {error}.") from None
+
+    def _cells(self, text: str) -> list[str]:
+        """Splits a row. Spaces that begin a cell are kept, unless they lead up to its quote."""
+        cells = next(self._reader(io.StringIO(text, newline="\n")))
+        if self._is_spaced:
+            return cells
+        written = next(self._reader(io.StringIO(text, newline="\n"), keep_spaces=True))
+        agree = [cell.lstrip(" ") for cell in written] == [cell.lstrip(" ") for cell in cells]
+        return written if agree else cells
+
+    def _records(self) -> Iterator[Record]:
+        """Parses the file from the line after the header."""
+        line, offset = 0, self._content.start
+        with self._content.open() as file:
+
+            def lines() -> Iterator[str]:
+                nonlocal line, offset
+                for raw in file:
+                    line, offset = line + 1, offset + len(raw)
+                    yield raw.decode("utf-8", "replace").removeprefix("\ufeff")
+
+            for _ in islice(lines(), self._header.line):
+                pass
+            reader = self._reader(lines())
+            while True:
+                first_line, first_offset = line + 1, offset
+                try:
+                    cells = next(reader)
+                except StopIteration:
+                    return
+                except csv.Error as error:
+                    yield Record(first_line, line, first_offset, [], error)
+                else:
+                    yield Record(first_line, line, first_offset, cells, None)
+
+    def _places(self) -> Iterator[tuple[int, int]]:
+        for line, last_line, offset, cells, error in self._records():
+            if error and last_line > line:  # nothing tells where the rows after it begin
+                raise InputError(self._stray_quote(line, error))
+            cells = _without_empty_end(cells)
+            if error or (cells and cells != self._header.names):
+                yield line, offset
+
+    def _is_plain_tsv(self) -> bool:
+        """Returns True for a TSV that was joined with tabs, so that its quotes are text.
+
+        Every line of such a file is a row. Read as CSV, its quotes fail or swallow whole rows.
+        """
+        tabs = len(self._header.names) - 1
+        with self._content.open() as file:
+            lines = (line for line in islice(file, self._header.line, None) if line.strip())
+            has_quotes = False
+            for line in lines:
+                if line.count(b"\t") < tabs:
+                    return False
+                has_quotes = has_quotes or b'"' in line
+        for line, last_line, _, cells, error in self._records() if has_quotes else ():
+            if error:
+                return True
+            # A line that begins with a tab is indented text in a cell, and no row.
+            if last_line > line and not any("\n\t" in cell for cell in cells):
+                logger.warning(
+                    "%s, line %d opens a quote that would make one cell of the rows up to line "
+                    "%d, so this file's quotes are read as text. If they do enclose cells, save "
+                    "it as CSV.",
+                    *(self._path, line, last_line),
+                )
+                return True
+        return False
+
+    def _check_header(self, head: list[str]) -> None:
+        line, _, names = self._header
+        if any("\N{REPLACEMENT CHARACTER}" in name for name in names):
+            raise InputError(f"{self._path}, line {line} is not UTF-8. Save the file as UTF-8.")
+        keys = [field_key(name) for name in names if name.strip()]
+        if twice := [key for key in keys if keys.count(key) > 1]:
+            raise InputError(f"{self._path}, line {line} has the column '{twice[0]}' twice.")
+        if any(text.strip() for text in head[: line - 1]):
+            logger.warning(
+                "%s: line %d is read as the header, and what is above it is left out.",
+                *(self._path, line),
+            )
+
+    def _stray_quote(self, line: int, error: csv.Error) -> str:
+        return (
+            f"{self._path}, line {line} has a stray quote: {error}. Put quotes around a whole "
+            "value, and double those inside it."
+        )
+
+
+def _find_header(head: list[str], delimiters: str, known_fields: Collection[str]) -> Header:
+    """Returns the first line that names the most known fields, past any titles."""
+
+    def rank(header: Header) -> tuple[int, bool, int, int]:
+        known = sum(field_key(name) in known_fields for name in header.names)
+        return min(known, 2), len(header.names) > 1, -header.line, len(header.names)
+
+    best, inside_cells = Header(0, ",", []), set[int]()
+    for number, text in enumerate(head, 1):
+        for delimiter in () if number in inside_cells else delimiters:
+            reader = csv.reader(text.splitlines()[:1], delimiter=delimiter, skipinitialspace=True)
+            header = Header(number, delimiter, _without_empty_end(next(reader, [])))
+            if not best.line or rank(header) > rank(best):
+                best = header
+        if best.line == number and rank(best)[0]:
+            inside_cells = _lines_inside_cells(head, best)
+    return best
+
+
+def _lines_inside_cells(head: list[str], header: Header) -> set[int]:
+    """Returns the lines below a header that go on with a quoted cell, and so are no header."""
+    lines = (text.replace("\r", "") for text in head[header.line :])
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True)
+    starts = {header.line + 1, *(header.line + reader.line_num + 1 for _ in reader)}
+    return set(range(header.line + 1, len(head) + 1)) - starts
 
 
 def _without_empty_end(cells: list[str]) -> list[str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import datasets
 
+from galley.data.fields import ArrowRow
 from galley.data.rows import Rows, TableRows
 from galley.errors import InputError, suggest
 from galley.hub import explaining_hub_errors, resolve_commit
@@ -33,7 +34,7 @@ def hub_rows(dataset: HubDataset, revision: str | None, *, validation: bool) -> 
         if builder.config.data_files and EVERY_SPLIT not in names:
             _keep_splits(builder, names)
         builder.download_and_prepare()
-        return TableRows(f"{dataset.name}@{split}", builder.as_dataset(split=split))
+        return TableRows(f"{dataset.name}@{split}", builder.as_dataset(split=split), ArrowRow)
 
 
 def _split_names(split: str) -> list[str]:

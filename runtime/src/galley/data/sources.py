@@ -1,67 +1,126 @@
 """Opens what `data.train` or `data.validation` names."""
 
-from collections.abc import Collection, Mapping
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from galley.data import layouts
 from galley.data.delimited import DelimitedRows
-from galley.data.rows import JsonLines, Rows, json_rows
+from galley.data.fields import ArrowRow
+from galley.data.rows import JoinedRows, Rows, TableRows, field_key
+from galley.data.shards import FORMATS, format_of, shards_of_folder, shards_of_glob
+from galley.data.storage import DECOMPRESSORS, Content, Scratch
 from galley.data.tasks import TASKS, task_rows
+from galley.data.text import JsonLines, json_rows
 from galley.errors import InputError, suggest
-from galley.recipe.hub_names import parse_hub_dataset
+from galley.recipe.columns import Columns
+from galley.recipe.hub_names import is_glob, parse_hub_dataset
+
+logger = logging.getLogger(__name__)
 
 
 def open_rows(
-    source: str,
+    source: str | Sequence[str],
     *,
     validation: bool,
     known_fields: Collection[str] = (),
     revisions: Mapping[str, str | None] | None = None,
-) -> Rows:
-    """Opens a built-in task, a file or a Hub dataset.
+) -> JoinedRows:
+    """Opens a built-in task, a file, a folder, a glob or a Hub dataset, or a list as one table.
 
     `known_fields` tell a table's header from the titles above it. `revisions` are by dataset name.
     """
-    rows = _open(source, validation, known_fields, revisions or {})
+    names = [source] if isinstance(source, str) else source
+    known_fields = known_fields or layouts.known_fields(Columns())
+    shards: list[Rows] = []
+    files: list[Path] = []
+    scratch = Scratch()
+    for name in names:
+        try:
+            if name in TASKS:
+                shards.append(task_rows(name, held_out=validation))
+            elif not Path(name).exists() and (dataset := parse_hub_dataset(name)):
+                from galley.data.hub import hub_rows
+
+                revision = (revisions or {}).get(dataset.name)
+                shards.append(hub_rows(dataset, revision, validation=validation))
+            else:
+                for path in _local_shards(name, validation):
+                    shards.append(_open_shard(path, known_fields, scratch))
+                    files += sorted(path.glob("data-*.arrow")) if path.is_dir() else [path]
+        except OSError as error:
+            raise InputError(
+                f"{error.filename or name} cannot be read: {error.strerror or error}."
+            ) from None
+    rows = JoinedRows(shards, files)
     if not len(rows):
-        raise InputError(f"{source} holds no rows.")
+        raise InputError(f"{', '.join(names)} holds no rows.")
+    _compare_columns(shards, known_fields)
     return rows
 
 
-def _open(
-    source: str,
-    validation: bool,
-    known_fields: Collection[str],
-    revisions: Mapping[str, str | None],
-) -> Rows:
-    if source in TASKS:
-        return task_rows(source, held_out=validation)
-    path = Path(source)
-    if path.is_file():
-        try:
-            return _file_rows(path, known_fields)
-        except OSError as error:
-            raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+def _local_shards(name: str, validation: bool) -> list[Path]:
+    path = Path(name)
     if path.is_dir():
-        raise InputError(f"{path} is a folder. Name a file in it.")
-    if dataset := parse_hub_dataset(source):
-        from galley.data.hub import hub_rows
-
-        return hub_rows(dataset, revisions.get(dataset.name), validation=validation)
-    if source.isidentifier():
-        raise InputError(f"There is no built-in task '{source}'. {suggest(source, TASKS)}")
+        return shards_of_folder(path, validation=validation)
+    if path.is_file():
+        return [path]
+    if is_glob(name):
+        return shards_of_glob(name, validation=validation)
+    if name.isidentifier():
+        raise InputError(f"There is no built-in task '{name}'. {suggest(name, TASKS)}")
     raise InputError(f"There is no data file {path.resolve()}.")
 
 
-def _file_rows(path: Path, known_fields: Collection[str]) -> Rows:
-    match path.suffix.lower():
-        case ".jsonl" | ".ndjson":
-            return JsonLines(path)
-        case ".json":
-            return json_rows(path)
-        case ".csv" | ".tsv":
-            return DelimitedRows(path, known_fields)
-        case ".parquet":
+def _open_shard(path: Path, known_fields: Collection[str], scratch: Scratch) -> Rows:
+    match "arrow" if path.is_dir() else format_of(path):
+        case "json" if ".json" in (suffix.lower() for suffix in path.suffixes[-2:]):
+            return json_rows(Content(path, scratch), known_fields)
+        case "json":
+            return JsonLines(Content(path, scratch))
+        case "csv" | "tsv" as kind:
+            return DelimitedRows(Content(path, scratch), known_fields, is_tsv=kind == "tsv")
+        case "parquet":
             from galley.data.parquet import ParquetRows
 
-            return ParquetRows(path)
-    raise InputError(f"{path}: Galley reads .jsonl, .json, .csv, .tsv and .parquet files.")
+            return ParquetRows(path, scratch)
+        case "arrow":
+            return _saved_rows(path)
+    raise InputError(
+        f"{path}: Galley reads {', '.join(FORMATS)} files, and text that is compressed as "
+        f"{', '.join(DECOMPRESSORS)}, as in rows.jsonl.gz."
+    )
+
+
+def _saved_rows(path: Path) -> Rows:
+    """Opens a folder that `save_to_disk` wrote, or one of its Arrow files."""
+    from datasets import Dataset
+
+    try:
+        table = Dataset.load_from_disk(path) if path.is_dir() else Dataset.from_file(str(path))
+    except (ValueError, KeyError, IndexError) as error:
+        raise InputError(f"{path} cannot be read as a saved dataset: {error}") from None
+    # A format that was saved with it would hide columns, or turn them into tensors.
+    return TableRows(str(path), table.with_format(None), ArrowRow)
+
+
+def _compare_columns(shards: Sequence[Rows], known_fields: Collection[str]) -> None:
+    """Reports shards whose first rows differ in the fields that Galley reads."""
+    roots = {field.partition(".")[0] for field in known_fields} | set(known_fields)
+    places: dict[frozenset[str], str] = {}
+    for shard in shards if len(shards) > 1 else ():
+        with suppress(InputError, IndexError):  # a bad row is named when it is read
+            places.setdefault(frozenset(roots & set(map(field_key, shard[0]))), shard.where(0))
+    if len(places) < 2:
+        return
+    described = "; ".join(
+        f"{where} has {', '.join(sorted(fields)) or 'no field that Galley reads'}"
+        for fields, where in places.items()
+    )
+    if frozenset() in places:
+        raise InputError(
+            f"These files are not of one table: {described}. Give every file a header, leave one "
+            "out, or mix them as {source, columns} entries."
+        )
+    logger.warning("The files differ in their columns, and each is read by its own: %s.", described)

@@ -3,28 +3,28 @@
 from collections.abc import Sequence
 from typing import Self
 
-import numpy as np
-
+from galley.data.bad_rows import check_bad_share
 from galley.data.encoding import Prompt
 from galley.data.prompts import PromptSet, permutation
 from galley.errors import InputError
 
-MOST_DROPPED_IN_A_ROW = 20_000
+MOST_SKIPPED_IN_A_ROW = 20_000
 
 
 class _Part:
     def __init__(self, prompts: PromptSet, seed: int) -> None:
         self.prompts, self._seed = prompts, seed
-        self._order, self._order_epoch = np.arange(len(prompts)), -1
-        self.drawn = self.dropped_in_a_row = 0
+        self._order, self._order_epoch = prompts.indices, -1
+        self.drawn = self.skipped_in_a_row = 0
 
-    def draw(self) -> Prompt:
+    def draw(self) -> int:
+        """Returns the index of the next row in its source."""
         epoch, offset = divmod(self.drawn, len(self.prompts))
         if self.prompts.recipe.data.shuffle and epoch != self._order_epoch:
-            self._order = permutation(len(self.prompts), self._seed, "epoch", epoch)
-            self._order_epoch = epoch
+            positions = permutation(len(self.prompts), self._seed, "epoch", epoch)
+            self._order, self._order_epoch = self.prompts.indices[positions], epoch
         self.drawn += 1
-        return self.prompts[self._order[offset]]
+        return int(self._order[offset])
 
 
 class PromptStream:
@@ -33,14 +33,18 @@ class PromptStream:
     def __init__(self, parts: Sequence[PromptSet], seed: int) -> None:
         self._seed = seed
         self._parts = [_Part(part, seed + index) for index, part in enumerate(parts)]
-        self.dropped = 0
+        self.dropped = self.bad = 0
 
     def from_the_start(self) -> Self:
-        return type(self)([part.prompts for part in self._parts], self._seed)
+        return type(self)(self.parts, self._seed)
+
+    @property
+    def parts(self) -> list[PromptSet]:
+        return [part.prompts for part in self._parts]
 
     @property
     def position(self) -> int:
-        """Rows read so far: all that a checkpoint needs."""
+        """The number of rows drawn so far, from which a resume finds its place."""
         return sum(part.drawn for part in self._parts)
 
     def skip(self, rows: int) -> None:
@@ -51,23 +55,46 @@ class PromptStream:
     def epochs(self) -> float:
         return self.position / sum(len(part.prompts) for part in self._parts)
 
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {
+            "data/epochs": self.epochs,
+            "data/dropped_rows": self.dropped,
+            "data/bad_rows": self.bad,
+        }
+
     def take(self, count: int) -> list[Prompt]:
+        """Returns the next rows to train on, past any that are bad, too long or held out."""
         prompts: list[Prompt] = []
         while len(prompts) < count:
             part = self._next_part()
-            if part.prompts.fits(prompt := part.draw()):
+            if prompt := self._usable(part.prompts, part.draw()):
                 prompts.append(prompt)
-                part.dropped_in_a_row = 0
+                part.skipped_in_a_row = 0
                 continue
-            self.dropped += 1
-            part.dropped_in_a_row += 1
+            part.skipped_in_a_row += 1
             # Twice the rows hold a whole pass, wherever they begin.
-            if part.dropped_in_a_row >= min(2 * len(part.prompts), MOST_DROPPED_IN_A_ROW):
+            if part.skipped_in_a_row >= min(2 * len(part.prompts), MOST_SKIPPED_IN_A_ROW):
                 raise InputError(
-                    f"{part.dropped_in_a_row} rows of {part.prompts.source.source} in a row are "
-                    f"longer than {part.prompts.limits}."
+                    f"{part.skipped_in_a_row} rows of {part.prompts.source.name} in a row are "
+                    f"longer than {part.prompts.limits}, or bad, or in the holdout."
                 )
         return prompts
+
+    def _usable(self, part: PromptSet, index: int) -> Prompt | None:
+        try:
+            prompt = part.encode(index)
+        except InputError as error:
+            self.bad += 1
+            part.bad_rows.add(str(error), index, part.rows.digest)
+            if not part.is_read_whole:  # else the start has judged its exact share
+                limit = part.recipe.data.max_bad_fraction
+                check_bad_share(self.bad, self.position, limit, str(error), whole=False)
+            return None
+        if not part.fits(prompt):
+            self.dropped += 1
+            return None
+        return None if part.withholds(prompt) else prompt
 
     def _next_part(self) -> _Part:
         return min(self._parts, key=lambda part: (part.drawn + 0.5) / part.prompts.source.weight)

@@ -1,15 +1,16 @@
-"""What a recipe's rows are like: lengths, repeats, overlap, and how their own answers score."""
+"""What a recipe's rows are like: lengths, faults, repeats, overlap, and how their answers score."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from galley.data.audit import WHOLE_UP_TO_ROWS, repeated, seen_in_training
+from galley.data.audit import repeated, seen_in_training, withheld
 from galley.data.encoding import Prompt
-from galley.data.prompts import PromptSet, permutation
+from galley.data.epochs import with_steps
+from galley.data.prompts import PromptSet, RowSummary, permutation
 
-MOST_SCORED = 500
+MOST_READ, MOST_SCORED = 100_000, 500
 
 
 def survey(
@@ -17,33 +18,50 @@ def survey(
     validation: Sequence[PromptSet],
     score: Callable[[list[Prompt]], list[bool]],
 ) -> dict[str, Any]:
-    """`score` says of each prompt whether its reference answer gets full marks."""
-    trained = [
-        part[position]
-        for part in train
-        for position in np.sort(permutation(len(part), "survey")[:WHOLE_UP_TO_ROWS])
-    ]
-    validated = [prompt for part in validation for prompt in part]
+    """Reads the rows and counts what is wrong with them.
+
+    `score` says of each prompt whether its reference answer gets full marks.
+    """
+    trained: list[RowSummary] = []
+    answered: list[Prompt] = []
+    prompt_tokens, response_tokens = [], []
+    for part in train:
+        for position in np.sort(permutation(len(part), "survey")[:MOST_READ]).tolist():
+            if prompt := part.read(position):
+                prompt_tokens.append(len(prompt.tokens))
+                response_tokens += [len(sample.response) for sample in prompt.samples]
+                if "answer" in prompt.row and not prompt.samples and len(answered) < MOST_SCORED:
+                    answered.append(prompt)
+            trained.append(part.summary(int(part.indices[position])))
+    validated = [part.summary(index) for part in validation for index in part.indices.tolist()]
+    total, recipe = sum(map(len, train)), train[0].recipe
     found: dict[str, Any] = {
-        "training rows": sum(map(len, train)),
+        "training rows": total,
         "rows read": len(trained),
         "validation rows": len(validated),
-        "prompt tokens": _spread([len(prompt.tokens) for prompt in trained]),
     }
-    if responses := [len(sample.response) for prompt in trained for sample in prompt.samples]:
-        found["response tokens"] = _spread(responses)
-    found |= {
-        "too long": _listed(
-            [prompt for prompt in trained + validated if not train[0].fits(prompt)]
-        ),
-        "repeats": _listed(repeated(trained)),
-        "validation rows also in training": _listed(seen_in_training(validated, trained)),
+    if recipe.run.epochs:
+        found["steps"] = with_steps(recipe, train).run.steps
+    for name, lengths in (("prompt tokens", prompt_tokens), ("response tokens", response_tokens)):
+        if lengths:
+            found[name] = _spread(lengths)
+
+    left_out = withheld(trained, train[0])
+    kept = [row for row in trained if row.prompt_hash not in train[0].withheld]
+    counted = {
+        "bad rows": [row for row in trained + validated if row.problem],
+        "too long": [row for row in trained + validated if not row.fits],
+        "repeats": repeated(trained),
+        **({"left out for the holdout": left_out} if left_out else {}),
+        "validation rows also in training": seen_in_training(validated, kept),
     }
-    answered = [p for p in trained if "answer" in p.row and not p.samples][:MOST_SCORED]
+    partly = {"among": f"{len(trained)} of {total} training rows"} if len(trained) < total else {}
+    for name, rows in counted.items():
+        found[name] = _listed([row.problem or row.where for row in rows]) | partly
     if answered:
         failed = [p for p, correct in zip(answered, score(answered), strict=True) if not correct]
         found["reference answers scored"] = len(answered)
-        found["reference answers without full marks"] = _listed(failed)
+        found["reference answers without full marks"] = _listed([p.where for p in failed])
     return found
 
 
@@ -54,5 +72,5 @@ def _spread(lengths: list[int]) -> dict[str, int]:
     }
 
 
-def _listed(prompts: list[Prompt]) -> dict[str, Any]:
-    return {"count": len(prompts)} | ({"first": prompts[0].where} if prompts else {})
+def _listed(places: list[str]) -> dict[str, Any]:
+    return {"count": len(places)} | ({"first": places[0]} if places else {})

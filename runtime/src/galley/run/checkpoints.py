@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import re
-import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from functools import partial
@@ -16,7 +15,6 @@ from galley.cluster.group import WorkerGroup
 from galley.cluster.worker import Worker
 from galley.errors import InputError
 from galley.files import write_json
-from galley.recipe import schema
 from galley.run.folder import FORMAT, refuse_newer
 from galley.trainer.driver import Trainer
 from galley.trainer.state_files import digest_of
@@ -68,14 +66,6 @@ def write_state(checkpoint: Path, progress: Progress, digests: Mapping[str, str]
     write_json(checkpoint / STATE_FILE, state | {"checksum": _checksum(state)})
 
 
-def remove_old(folder: Path, settings: schema.Checkpoint) -> None:
-    best = best_checkpoint(folder) if settings.keep_best else None
-    for step, old in list(saved_checkpoints(folder).items())[: -settings.keep]:
-        if not best or step != best.step:
-            # Hidden first, so that a crash leaves no half of a checkpoint in sight.
-            shutil.rmtree(old.rename(old.with_name(f".{old.name}.old")))
-
-
 def load_checkpoint(
     checkpoint: Path, workers: WorkerGroup, trainers: Mapping[str, Trainer]
 ) -> Progress:
@@ -111,11 +101,6 @@ def load_newest(
             f"{reasons}\nThere is no other. --fresh sets the run aside, and starts again."
         )
     return None
-
-
-def remove_unfinished(folder: Path) -> None:
-    for leftover in folder.glob(".step-*"):
-        shutil.rmtree(leftover, ignore_errors=True)
 
 
 def _read_state(checkpoint: Path) -> tuple[Progress, dict[str, str]]:
