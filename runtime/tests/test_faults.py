@@ -56,7 +56,9 @@ def steps_in(folder):
 
 def ranks_of(driver):
     under = psutil.Process(driver.pid).children(recursive=True)
-    return [process for process in under if process.ppid() != driver.pid]
+    return [
+        p for p in under if p.ppid() != driver.pid and "galley.rewards.watchdog" not in p.cmdline()
+    ]
 
 
 def assert_gone(processes):

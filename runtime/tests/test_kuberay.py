@@ -232,6 +232,7 @@ def test_a_bad_patch_is_refused(submit, patch, expected):
         ("model.revision=main trainer.backend=megatron trainer.tp=3", "TP"),
         ("--secret=a/b", "--secret 'a/b' is not valid"),
         ("run.dir=../outside", "would vanish"),
+        ("run.dir=/shared/a/../../tmp/x", "would vanish"),
         ("run.dir=/dev/shm/run", "would vanish"),
     ],
 )
@@ -252,6 +253,44 @@ def test_a_number_out_of_range_is_refused(number):
 def test_an_option_for_kuberay_is_refused_without_it(option):
     with pytest.raises(InputError, match=f"--{option} has no effect without --kuberay"):
         invoke("--slurm", f"--{option}=1")
+
+
+@pytest.mark.parametrize(
+    ("way", "option"),
+    [
+        ((), "address"),
+        *((("--slurm",), option) for option in ("hardware", "device-resource")),
+        *(
+            (("--kuberay",), option)
+            for option in ("image", "volume-claim", "secret", "node-selector", "toleration")
+        ),
+    ],
+)
+def test_a_line_end_in_an_option_is_refused(way, option):
+    with pytest.raises(InputError, match=f"--{option} .* holds a line end"):
+        invoke(*way, f"--{option}=gpu\n#SBATCH --nodes=9")
+
+
+def test_slurm_takes_one_resource_with_its_type():
+    assert (
+        "--gres=gpu:a100_3g.20gb:1\n"
+        in invoke("--slurm", "--device-resource=gpu:a100_3g.20gb").output
+    )
+    with pytest.raises(InputError, match=r"Give NAME\[:TYPE\]"):
+        invoke("--slurm", "--device-resource=gpu --nodes=9")
+
+
+def test_folders_globs_and_lists_of_local_data_are_announced_and_a_template_is_not(submit):
+    Path("shards").mkdir()
+    for name in ("shards/a.jsonl", "chat.jinja"):
+        Path(name).touch()
+    keys = (
+        "data.train=shards",
+        "data.validation=[shards/*.jsonl]",
+        "data.chat_template=chat.jinja",
+    )
+    named = [line.partition(",")[0].rpartition(" ")[2] for line in submit(*keys)[1]]
+    assert named == [str(Path(name).absolute()) for name in ("shards", "shards/*.jsonl")]
 
 
 def test_each_path_that_the_pods_lack_is_announced(submit, tmp_path):

@@ -6,10 +6,12 @@ import sys
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import galley
 from galley.algorithms.base import POLICY
 from galley.algorithms.losses import LikelihoodLoss
+from galley.cli import app
 from galley.family.discovery import family_named
 from galley.packing.batch import Sample
 from galley.plan.fit import Device
@@ -283,6 +285,19 @@ def test_the_default_is_the_first_that_the_host_holds(listing, expected, tmp_pat
     name, reason = default_recipe(family_named("qwen3_8"))
     assert name == expected
     assert f"{FLAGSHIP} needs 2 x 8 devices" in reason
+
+
+@pytest.mark.parametrize(
+    ("key", "device"),
+    [
+        ("cluster={launcher: ray, nodes: 2, devices_per_node: 8}", "h100"),
+        ("rollout.engine=vllm", "h100"),
+        ("cluster.devices_per_node=2", "this host's CPU"),
+    ],
+)
+def test_a_cluster_recipe_is_planned_for_accelerators_on_a_host_without_them(key, device):
+    result = CliRunner().invoke(app, ["plan", "qwen3/tiny", "--json", key])
+    assert json.loads(result.stdout)["device"] == device
 
 
 def test_colocated_vllm_cannot_have_the_whole_device():

@@ -9,6 +9,7 @@ import pytest
 from galley import InputError, load_recipe
 from galley.family.discovery import shipped_recipes
 from galley.recipe.files import dump_yaml
+from galley.recipe.layers import override_layer
 from support.runs import cli
 
 
@@ -52,6 +53,31 @@ def test_prose_in_an_override_stays_as_typed():
 
 
 @pytest.mark.parametrize(
+    "text",
+    [
+        *("#1", "####", "&x", "*x", "!x", "|", ">", "---", "...", "-", "?", "Answer:", "%d", "@me"),
+        *("007", "2024-01-01", "{answer}", "[A-D]", "[0-9]+", "[^a]", r"\d+", "<<", "=", "no"),
+    ],
+)
+def test_text_in_an_override_is_not_changed_by_yaml(text):
+    tree = override_layer([f"data.system_prompt={text}", f"reward.arguments.pattern={text}"]).tree
+    assert tree["data"]["system_prompt"] == tree["reward"]["arguments"]["pattern"] == text
+
+
+def test_an_override_is_read_by_the_type_of_its_key():
+    values = {"1e-3": 0.001, "-2": -2, "true": True, "null": None, "'3'": "3", "[1, a]": [1, "a"]}
+    for text, value in values.items():
+        assert override_layer([f"reward.arguments.x={text}"]).tree["reward"]["arguments"] == {
+            "x": value
+        }
+    keys = ["model.revision=1234e56", "data.system_prompt=[INST] Be brief", "run.dir=2024"]
+    recipe = load_recipe("quickstart", keys)
+    assert [recipe.model.revision, recipe.data.system_prompt, recipe.run.dir] == [
+        key.partition("=")[2] for key in keys
+    ]
+
+
+@pytest.mark.parametrize(
     ("override", "expected"),
     [
         ("rollout.temprature=1", "rollout.temprature: unknown key. Did you mean 'rollout.temperat"),
@@ -76,6 +102,10 @@ def test_prose_in_an_override_stays_as_typed():
         ("data.columns.chosen=a", "'chosen' has no effect"),
         ("algorithm.baseline=batch_mean", "set normalize to batch or none"),
         ("steps", "Write key=value"),
+        ("data.system_prompt='Rule' #1", "ends in '#1', which YAML would drop"),
+        (r'data.system_prompt="Use \boxed{}"', "put it in single quotes"),
+        ("rollout.samples_per_prompt=100000000", "and the limit is 2,097,152"),
+        ("reward.workers=100000000", "reward.workers is 100,000,000"),
     ],
 )
 def test_bad_override_is_explained(override, expected):
@@ -114,6 +144,23 @@ def test_only_overrides_that_matter_get_a_run_folder_of_their_own():
 
     assert folder() == folder("run.steps=99", "checkpoint.keep=1") == "runs/smollm2-quickstart"
     assert len({folder(), folder("run.seed=1"), folder("run.seed=2")}) == 3
+
+
+def test_a_mixtures_run_folder_keeps_its_name_of_the_first_release():
+    mixture = "data.train=[{source: addition, weight: 2}, {source: first_digit}]"
+    assert load_recipe("qwen3/tiny", [mixture]).run.dir == "runs/qwen3-tiny-ed611d"
+
+
+def test_a_family_that_cannot_be_imported_is_named_and_stops_no_other(tmp_path):
+    info = tmp_path / "galley_broken-1.0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Name: galley-broken\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[galley.families]\nbroken = galley_broken:FAMILY\n")
+    (tmp_path / "galley_broken.py").write_text("import not_installed\n")
+    result = cli("plan", "qwen3/tiny", cwd=tmp_path)
+    assert result.returncode == 0
+    assert result.stderr.count("'broken' cannot be imported (ModuleNotFoundError") == 1
+    assert "Traceback" not in result.stderr
 
 
 def test_bad_key_is_found_before_anything_heavy_is_imported():

@@ -175,6 +175,17 @@ def test_bad_placements_are_refused(keys, expected):
         check()
 
 
+def test_a_chat_template_travels_with_the_job(tmp_path):
+    (tmp_path / "mine.jinja").write_text("{{ messages }}")
+    recipe = galley.load_recipe("qwen3/tiny", [f"data.chat_template={tmp_path / 'mine.jinja'}"])
+    job = tmp_path / "job"
+    job.mkdir()
+    for name, text in bundle(recipe, tmp_path).files.items():
+        (job / name).write_text(text)
+    sent = Path(galley.load_recipe(job / "recipe.yaml").data.chat_template)
+    assert (sent.parent, sent.read_text()) == (job, "{{ messages }}")
+
+
 def test_several_nodes_need_a_running_cluster(tmp_path):
     with pytest.raises(InputError, match="a running Ray cluster"):
         train(tmp_path, "cluster.nodes=2", "cluster.launcher=ray")

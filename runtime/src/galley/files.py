@@ -52,6 +52,15 @@ def read_json(path: Path) -> Any:
         raise InputError(f"{path} is not valid JSON: {error}.") from None
 
 
+def read_json_object(path: Path) -> dict[str, Any]:
+    """Reads a record that Galley can do without. One that is missing or damaged is empty."""
+    try:
+        content = read_json(path)
+    except (InputError, OSError):
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
 @contextmanager
 def building(folder: Path) -> Iterator[Path]:
     """Yields a scratch folder, whose files appear in `folder` only if the block succeeds.

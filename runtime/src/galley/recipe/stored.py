@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from galley.errors import InputError
-from galley.files import read_json, write_json
+from galley.files import read_json_object, write_json
 from galley.recipe.files import parse_yaml
 from galley.recipe.paths import absolute_paths, exists, map_paths
 
@@ -19,7 +19,7 @@ RECIPE_FILE, RECORD_FILE, LOCATION_FILE = "recipe.yaml", "run.json", "location.j
 
 def run_id(folder: Path) -> str | None:
     """Returns the id of the run in a folder, or None if Galley's run.json is not there."""
-    found = _read_object(folder / RECORD_FILE).get("id")
+    found = read_json_object(folder / RECORD_FILE).get("id")
     return found if isinstance(found, str) and re.fullmatch("[0-9a-f]{32}", found) else None
 
 
@@ -50,7 +50,7 @@ class StoredRecipe:
         if not isinstance(tree, dict) or not isinstance(tree.get("run", {}), dict):
             raise InputError(f"{file} must hold sections such as 'model:' and 'run:'.")
         run_dir = tree.get("run", {}).get("dir")
-        if isinstance((location := _read_object(folder / LOCATION_FILE)).get("path"), str):
+        if isinstance((location := read_json_object(folder / LOCATION_FILE)).get("path"), str):
             return cls(tree, folder, Path(location["path"]), run_dir != location.get("run_dir"))
         origin = _infer_origin(folder, Path(str(run_dir)).expanduser(), absolute_paths(tree))
         return cls(tree, folder, origin, False)
@@ -69,9 +69,10 @@ class StoredRecipe:
     def relocated(self) -> dict[str, Any]:
         """Returns the tree with `run.dir` and every path as they are now."""
         tree: dict[str, Any] = map_paths(self.tree, lambda key, path: self.locate(path))
-        if self.names_another_folder:
+        run = tree.get("run", {})
+        if self.names_another_folder or Path(str(run.get("dir"))).resolve() == self.folder:
             return tree
-        return tree | {"run": tree.get("run", {}) | {"dir": str(self.folder)}}
+        return tree | {"run": run | {"dir": str(self.folder)}}
 
 
 def _infer_origin(folder: Path, run_dir: Path, paths: list[str]) -> Path:
@@ -104,11 +105,3 @@ def _working_directory(folder: Path, run_dir: Path) -> Path | None:
     if ".." in run_dir.parts or depth >= len(folder.parts):
         return None
     return Path(*folder.parts[: len(folder.parts) - depth])
-
-
-def _read_object(file: Path) -> dict[str, Any]:
-    try:
-        content = read_json(file)
-    except (InputError, OSError):
-        return {}
-    return content if isinstance(content, dict) else {}

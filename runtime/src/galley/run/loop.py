@@ -110,6 +110,7 @@ def _resume(job: Job, folder: RunFolder, display: Display) -> int:
     if progress := checkpoints.load_newest(folder.checkpoints, job.workers, job.trained):
         job.stream.skip(progress.data_position)
         job.stream.dropped = progress.dropped_rows
+        job.stream.bad = progress.bad_rows
         if (finished := folder.record.exported_step or 0) > progress.step:
             logger.warning("The steps up to %d have no checkpoint, so they run again.", finished)
         display.say(f"Resuming after step {progress.step}.")
@@ -142,7 +143,8 @@ def _name_the_best(folder: RunFolder, display: Display) -> None:
 def _save(job: Job, folder: RunFolder, saver: Saver, step: int, score: float | None) -> None:
     for journal in (folder.metrics_file, folder.samples_file):
         flush(journal)  # or a power cut could leave steps that are saved and not recorded
-    saver.save(checkpoints.Progress(step, job.stream.position, job.stream.dropped, score))
+    stream = job.stream
+    saver.save(checkpoints.Progress(step, stream.position, stream.dropped, score, stream.bad))
 
 
 def _finish(job: Job, folder: RunFolder, steps: int) -> None:
@@ -167,7 +169,7 @@ def _train(
         started = time.perf_counter()
         report = algorithm.step(step, lr)
         report.metrics["time/step"] = time.perf_counter() - started
-    progress = {"data/epochs": job.stream.epochs, "data/dropped_rows": job.stream.dropped}
+    progress = job.stream.metrics
     report.metrics.update({"train/lr": lr, **progress, **throughput.of_step(report.metrics)})
     return report
 

@@ -10,8 +10,8 @@ from galley.recipe import schema
 from galley.run.checkpoints import (
     STATE_FILE,
     Damaged,
-    _read_state,
     best_checkpoint,
+    recorded_digests,
     saved_checkpoints,
 )
 
@@ -48,7 +48,7 @@ def _foreign_entry(checkpoint: Path) -> Path | None:
     """Returns something in the checkpoint that was added or changed after it was saved."""
     state = checkpoint / STATE_FILE
     try:
-        digests = {checkpoint / name: d for name, d in _read_state(checkpoint)[1].items()}
+        digests = {checkpoint / name: d for name, d in recorded_digests(checkpoint).items()}
     except Damaged:
         return state
     own = {checkpoint, state, *digests, *(file.parent for file in digests)}

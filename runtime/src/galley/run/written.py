@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 
-from galley.files import file_digests, flush, read_json, scratch_folder, write_json
+from galley.files import file_digests, flush, read_json_object, scratch_folder, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,8 @@ class WrittenFolder:
     @property
     def recorded(self) -> dict[str, str]:
         """The digest of each file by its name. Runs of earlier releases have none."""
-        return self._read_record().get(self.path.name, {})
+        digests: dict[str, str] = read_json_object(self._record_file).get(self.path.name, {})
+        return digests
 
     def record(self) -> None:
         """Takes the folder's present files for Galley's own."""
@@ -95,11 +96,10 @@ class WrittenFolder:
             ", ".join(names),
         )
 
-    def _read_record(self) -> dict[str, dict[str, str]]:
-        return read_json(self._record_file) if self._record_file.exists() else {}
-
     def _write_record(self, digests: dict[str, str]) -> None:
-        write_json(self._record_file, self._read_record() | {self.path.name: digests})
+        write_json(
+            self._record_file, read_json_object(self._record_file) | {self.path.name: digests}
+        )
 
 
 def set_aside(path: Path) -> None:
