@@ -1,59 +1,24 @@
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
-from itertools import groupby
+"""How reward functions are called, and what becomes of their results."""
 
-import psutil
+import math
+from ast import literal_eval
+from itertools import groupby
+from pathlib import Path
+
 import pytest
 
 from galley import InputError
 from galley.data.encoding import Prompt
+from galley.family import Renderer
 from galley.journal import read_journal
 from galley.recipe.reward import Reward
-from galley.rewards import exact_match, math_answer, multiple_choice
-from galley.rewards.scorer import Scorer
+from galley.rewards.metrics import reward_metrics
+from galley.rewards.scorer import Completion, Scorer
 from galley.rollout.builtin.sampler import BuiltinSampler
 from support.models import save_model
 from support.ray_cluster import wait_for
 from support.runs import REWARDS, train, write_jsonl
-
-
-@pytest.mark.parametrize(
-    ("response", "answer", "expected"),
-    [
-        ("23 + 45 = 68", "68", 1),
-        ("The sum of 23 and 45 is 68.", 68, 1),
-        ("23 + 45 = 78", "68", 0),
-        ("23 + 45", "68", 0),
-        ("\\boxed{4 \\times 17}", "68", 0),
-        ("", "68", 0),
-        ("So she pays $1,200.", "It is 3*400 = <<3*400=1200>>1200.\n#### 1,200", 1),
-        ("The answer is 400", "It is 3*400 = 1200.\n#### 1,200", 0),
-        ("2 * 3 = $6 and the answer is 9\n#### 7", "#### 7", 1),
-        ("#### Step 1\nWe get 12.", "12", 1),
-        ("#### 2\\pi", "2", 0),
-        ("#### \\sqrt{2}", "\\sqrt{2}", 1),
-        ("\\boxed{0.00001}", 0.00001, 1),
-        ("The answer is -3", "-3", 1),
-        ("The answer is 25%", "25", 1),
-        ("\\boxed{0.5}", "\\frac{1}{2}", 1),
-        ("\\boxed{\\sqrt{8}}", "2\\sqrt{2}", 1),
-        ("\\boxed{1 + x}", "$x+1$", 1),
-        ("<think>It is 5.</think>It is 6.", "5", 0),
-        ("It may be 5.</think>It is 6.", "6", 1),
-        ("<think>It is 5.", "5", 0),
-    ],
-)
-def test_math_answer(response, answer, expected):
-    assert math_answer(response, {"answer": answer}) == expected
-
-
-def test_math_answer_works_off_the_main_thread():
-    with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(math_answer, "It is 41.", {"answer": "41"}).result() == 1
-
-
-def test_exact_match_compares_text():
-    assert [exact_match(text, {"answer": "007"}) for text in (" 007\n", "7")] == [1, 0]
+from support.scoring import own, prompts_of, score, started, totals
 
 
 @pytest.mark.parametrize(
@@ -61,7 +26,8 @@ def test_exact_match_compares_text():
     [
         (REWARDS + "not_a_number", "row .*returned nan"),
         (REWARDS + "text", "returned 'good'"),
-        (REWARDS + "raises", "raised KeyError"),
+        (REWARDS + "raises", r"8 of the last 8 answers \(100%\).*raised KeyError"),
+        (REWARDS + "one_for_all", "a reward for each of 4 completions"),
         (REWARDS + "takes_one", "cannot be called"),
         (REWARDS + "constnt", "Did you mean 'constant'"),
         ("reward.function=nowhere.py:score", "no Python file"),
@@ -90,34 +56,7 @@ def test_thinking_that_the_template_opened_must_be_closed(tmp_path):
         "rollout.max_new_tokens=40",
         "run.steps=1",
     ).metrics[-1]
-    assert step["train/reward"] < 0.35 / 2
-
-
-@pytest.mark.parametrize(
-    ("response", "answer", "expected"),
-    [
-        ("B", "B", 1),
-        ("(B) Paris", "b", 1),
-        ("A tower stands there, so the answer is **C**.", 2, 1),
-        ("A tower stands there.", "A", 0),
-        ("The answer is A. No: \\boxed{D}", "D", 1),
-        ("The answer is A or B", "A", 0),
-    ],
-)
-def test_multiple_choice(response, answer, expected):
-    assert multiple_choice(response, {"answer": answer}) == expected
-
-
-def own(name):
-    return REWARDS.partition("=")[2] + name
-
-
-def score(responses, row=None, **settings):
-    rows = row if isinstance(row, list) else [row or {}] * len(responses)
-    prompts = [Prompt((1,), "", each, f"row {i}") for i, each in enumerate(rows)]
-    with closing(Scorer(Reward.model_validate({"workers": 1, **settings}))) as scorer:
-        scorer.start()
-        return scorer.score([(p, text, True) for p, text in zip(prompts, responses, strict=True)])
+    assert step["train/unfinished"] > 0.5
 
 
 def test_reference_answers_get_full_marks_through_the_workers():
@@ -170,39 +109,6 @@ def test_a_verl_function_works_unchanged():
     ]
 
 
-def test_a_stuck_raising_or_crashing_call_costs_only_its_own_answer(caplog):
-    scores = score(
-        ["a", "spin", "bb", "", "crash", "cccc"], function=own("misbehaves"), timeout_seconds=2.0
-    )
-    assert [each.total for each in scores] == [1, 0, 0.5, 0, 0, 0.25]
-    assert [each.timed_out for each in scores] == [False, True, False, False, False, False]
-    assert sum(bool(each.failure) for each in scores) == 3
-    assert "row 1: the reward" in caplog.text
-
-
-def test_async_calls_run_together_and_one_that_hangs_is_stopped():
-    scores = score(["a", "hang", "b"], function=own("judge"), timeout_seconds=2.0)
-    assert [(each.total, each.timed_out) for each in scores] == [(1, False), (0, True), (1, False)]
-
-
-def test_a_plain_reward_may_run_its_own_loop_and_its_children_end_with_it(tmp_path):
-    row = {"file": str(tmp_path / "pid")}
-    scores = score(["own loop", "child"], row, function=own("misbehaves"), timeout_seconds=2.0)
-    assert [(each.total, each.timed_out) for each in scores] == [(7, False), (0, True)]
-    with suppress(psutil.NoSuchProcess):
-        assert psutil.Process(int((tmp_path / "pid").read_text())).status() == psutil.STATUS_ZOMBIE
-
-
-def test_failures_get_the_floor_and_a_failing_extra_adds_nothing():
-    answers = ["", "<think>hm", "aa"]
-    floored = score(answers, function=own("misbehaves"), failure_score=-1.0)
-    assert [each.total for each in floored] == [-1, -1, 0.5]
-    extra = score(["", "aa"], function=own("constant"), extra=[{"function": own("misbehaves")}])
-    assert [(each.total, bool(each.failure)) for each in extra] == [(0.35, True), (0.85, False)]
-    with pytest.raises(InputError, match="'Paris' is no letter"):
-        score(["A"], {"answer": "Paris"}, function="multiple_choice")
-
-
 def test_answers_are_scored_while_others_are_still_generated(tmp_path, monkeypatch):
     mark, generate = tmp_path / "mark", BuiltinSampler.generate
 
@@ -221,3 +127,166 @@ def test_answers_are_scored_while_others_are_still_generated(tmp_path, monkeypat
     answers = [a for a in read_journal(run / "samples.jsonl") if a["split"] == "train"]
     assert [a["reward"] for a in answers] == [len(a["response"]) for a in answers]
     assert [len(list(group)) for _, group in groupby(a["prompt"] for a in answers)] == [4] * 4
+
+
+@pytest.mark.parametrize("function", ["pops", "pops_later", "pops_in_a_group"])
+def test_each_call_gets_its_own_copy_of_the_row(function):
+    (prompt,) = prompts_of([{"tests": [1, 2, 3]}])
+    group = [Completion(prompt, "a", place=(0, index)) for index in range(3)]
+    with started(function=own(function)) as scorer:
+        assert totals(scorer.score(group, Renderer(), 3)) == [2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    "function", ["lengths", "lengths_later", "lengths_object", "lengths_partial"]
+)
+def test_every_kind_of_trl_callable_works(function):
+    assert totals(score(["a", "bcd"], function=own(function))) == [1, 3]
+
+
+def test_a_trl_function_gets_whole_groups_in_order_with_trls_arguments(tmp_path):
+    chat = [{"role": "user", "content": "Hi"}]
+    rows = [{"prompt": chat, "level": 1}, {"prompt": "Ho", "topic": "sums"}]
+    keys = [
+        f"data.train={write_jsonl(tmp_path / 'rows.jsonl', rows)}",
+        "rollout.prompts_per_step=2",
+        "logging.samples=8",
+        "run.steps=2",
+    ]
+    result = train(tmp_path / "run", REWARDS + "logs_its_arguments", *keys)
+    assert [step["train/reward/steps"] for step in result.metrics] == [0.2, 1.2]
+    samples = read_journal(result.run_dir / "samples.jsonl")
+    assert [sample["reward"] for sample in samples] == [0, 1, 2, 3] * 4
+    for sample in samples:
+        given, text = sample["extra"], sample["response"]
+        assert 0 < len(literal_eval(given.pop("completion_ids"))) <= 5
+        as_chat = {"prompts": str(chat), "level": 1, "topic": None}
+        as_chat["completions"] = str([{"role": "assistant", "content": text}])
+        as_text = {"prompts": "Ho", "level": None, "topic": "sums", "completions": text}
+        assert given == (as_chat if sample["prompt"] == "Hi" else as_text)
+
+
+def test_a_group_is_judged_whole_but_its_unfinished_answer_gets_no_score():
+    (prompt,) = prompts_of([{}])
+    texts = {2: "ccc", 0: "<think>hm", 1: "b"}
+    group = [Completion(prompt, text, place=(0, index)) for index, text in texts.items()]
+    with started(function=own("logs_its_arguments")) as scorer:
+        results = scorer.score(group, Renderer(), 3)
+    assert totals(results) == [2, None, 1]
+    assert [result.is_unfinished for result in results] == [False, True, False]
+
+
+@pytest.mark.full
+def test_trls_own_rewards_give_the_values_that_they_give_in_trl(tmp_path):
+    source = (
+        "from trl.rewards import *\n"
+        "repetition = get_repetition_penalty_reward(2)\n"
+        "overlong = get_soft_overlong_punishment(6, 4)\n"
+    )
+    (file := tmp_path / "theirs.py").write_text(source)
+    exec(source, theirs := {})
+    names = ["accuracy_reward", "think_format_reward", "repetition", "overlong"]
+    texts, ids = ["<think>a</think>\\boxed{4}", "\\boxed{5}"], [[1, 2, 1, 2, 1], [3, 4]]
+    chat = [{"role": "user", "content": "2+2?"}]
+    prompt = Prompt((1,), "", {"solution": "$4$"}, "row", messages=chat, is_conversational=True)
+    first, *extra = ({"function": f"{file}:{name}"} for name in names)
+    with started(**first, extra=extra, timeout_seconds=300.0) as scorer:
+        group = [Completion(prompt, texts[i], True, ids[i], (0, i)) for i in range(2)]
+        results = scorer.score(group, Renderer(), 2)
+    completions = [[{"role": "assistant", "content": text}] for text in texts]
+    for name in names:
+        expected = theirs[name](completions=completions, completion_ids=ids, solution=["$4$"] * 2)
+        assert [result.parts[name] for result in results] == expected
+        assert expected[0] != expected[1]
+
+
+def test_none_means_that_a_reward_does_not_apply(caplog):
+    rows = [{"task": "maths"}, {"task": "code"}, {}]
+    alone = score(["a"] * 3, rows, function=own("by_task"), max_failure_rate=0.0)
+    assert [result.is_left_out for result in alone] == [False, True, True]
+    assert "returned None for 2 of 3 answers" in caplog.text
+
+    summed = score(["a"] * 3, rows, function=own("by_task"), extra=[{"function": own("constant")}])
+    assert totals(summed) == [2.35, 0.35, 0.35]
+    metrics = reward_metrics(summed)
+    assert (metrics["reward/by_task"], metrics["accuracy"], metrics["left_out"]) == (2, 1, 0)
+
+    row = {"rewards": {"a": None, "b": {"x": 1, "y": None}, "c": {"score": None, "x": 1}}}
+    assert totals(score(["a", "b", "c"], row, function=own("by_response"))) == [None, 1, None]
+
+
+def test_a_failing_extra_reward_leaves_the_answer_out_of_the_metrics_too():
+    extra = [{"function": own("misbehaves")}]
+    results = score(["", "aa", "<think>"], function=own("below_zero"), extra=extra)
+    assert [result.is_left_out for result in results] == [True, False, False]
+    metrics = reward_metrics(results)
+    assert metrics["reward/below_zero"] == results[1].parts["below_zero"] < 0
+    assert (metrics["reward/misbehaves"], metrics["reward_errors"]) == (0.25, 1)
+
+
+def test_failures_below_the_limit_are_counted_and_above_it_stop_the_run(caplog):
+    def batch(scorer, *texts):
+        return scorer.score(map(Completion, prompts_of([{}] * len(texts)), texts), Renderer())
+
+    with started(function=own("misbehaves"), max_failure_rate=0.3) as scorer:
+        batch(scorer, "")  # one row may be a bad one
+        batch(scorer, *["a"] * 200)
+        batch(scorer, *[""] * 30)
+        assert "failed on 31 of 231 answers so far (13%), as at row 0: the reward" in caplog.text
+        cause = r"40 of the last 128 answers \(31%\).* is 0.3.*row 1: .*ZeroDivisionError"
+        with pytest.raises(InputError, match=cause):
+            batch(scorer, "a", *[""] * 10)
+    assert totals(score([""] * 3, function=own("raises"), max_failure_rate=1.0)) == [None] * 3
+    with pytest.raises(InputError, match="1 of the last 2 answers"):
+        score(["a", ""], function=own("misbehaves"), max_failure_rate=0.0)
+
+
+def test_an_answer_that_stalls_a_built_in_reward_is_the_models_fault():
+    keys = {"function": "format_match", "arguments": {"pattern": "(a+)+$"}, "timeout_seconds": 0.5}
+    stalled, sound = score(["a" * 99 + "b", "a"], **keys)
+    assert (stalled.is_unfinished, stalled.timed_out, sound.total) == (True, True, 1)
+
+
+def test_thinking_is_found_by_the_familys_own_tags():
+    texts = ["[T]8[/T]7", "[T]7", "<think>7"]
+    with started(function="exact_match", extra=[{"function": own("parts")}]) as scorer:
+        completions = map(Completion, prompts_of([{"answer": "7"}] * 3), texts)
+        results = scorer.score(completions, Renderer(thinking_start="[T]", thinking_end="[/T]"))
+    assert [result.is_unfinished for result in results] == [False, True, False]
+    assert (results[0].correct, results[0].parts["parts/second"]) == (True, len(texts[0]))
+
+
+def test_an_unfinished_answer_gets_the_lowest_reward_that_the_run_knows_of():
+    with started(function=own("constant")) as scorer:
+        assert math.isnan(scorer.unfinished_reward(math.inf))
+        assert [scorer.unfinished_reward(lowest) for lowest in (5, -2)] == [0, -2]
+        scorer.lowest_reward = -3
+        assert [scorer.unfinished_reward(lowest) for lowest in (math.inf, -2)] == [-3, -3]
+    assert Scorer(Reward()).unfinished_reward(math.inf) == 0
+    scorer = Scorer(Reward(function=own("constant"), failure_score=-5.0))
+    assert [scorer.unfinished_reward(lowest) for lowest in (math.inf, -2, -7)] == [-5, -5, -7]
+
+
+def test_references_that_fail_against_themselves_are_named(caplog, monkeypatch):
+    prompts = prompts_of([{"answer": answer} for answer in ("7", "<think>8", "7", "9")])
+    with started(function=own("constant"), extra=[{"function": "exact_match"}]) as scorer:
+        assert scorer.failing_references(prompts) == prompts
+        scorer.warn_of_failing_references(prompts)
+        assert "under exact_match" in caplog.text
+        assert "1 of 3 checked (row 1: '<think>8')" in caplog.text
+        monkeypatch.setattr("galley.rewards.scorer.MOST_REFERENCES_SCORED", 2)
+        scorer.warn_of_failing_references(prompts_of({"answer": f"<think>{n}"} for n in range(9)))
+        assert "2 of 2 checked" in caplog.text
+    with pytest.raises(InputError, match=r"row 0: .*'Paris' is no letter"):
+        Scorer(Reward(function="multiple_choice")).check(*prompts_of([{"answer": "Paris"}]))
+
+
+def test_the_scorer_knows_the_local_files_of_a_reward(tmp_path, monkeypatch):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/judge.py").write_text("import csv, psutil\nfrom helper import score")
+    (tmp_path / "mine/helper.py").write_text("from galley.rewards import hashed as score")
+    (tmp_path / "helper.py").write_text("raise SystemExit")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    with started(function="mine/judge.py:score") as scorer:
+        assert scorer.files == [Path(f"mine/{name}.py").resolve() for name in ("helper", "judge")]

@@ -105,7 +105,8 @@ def _end_with_driver() -> None:
     """
     driver = multiprocessing.parent_process()
     assert driver is not None
-    command = ["/bin/sh", "-c", "trap '' TERM; read -r _; kill -s KILL 0"]
+    script = "trap '' TERM; read -r _; kill -s KILL 0"
+    command = ["/bin/sh", "-c", script, "galley.rewards.watchdog"]
     subprocess.Popen(command, stdin=driver.sentinel, stdout=subprocess.DEVNULL)
 
 

@@ -14,6 +14,7 @@ from galley.journal import read_journal
 from galley.run.folder import RunFolder
 
 SAMPLE_CHARACTERS = 300
+FAILURES = ("errors", "timeouts")
 
 
 class Display(logging.Handler):
@@ -86,7 +87,12 @@ class Display(logging.Handler):
         trained = [row for row in history if "train/grad_norm" in row]
         if trained and not any(row["train/grad_norm"] for row in trained):
             self.say("No step had a gradient, so the model has learnt nothing.")
+        failed = sum(row.get(f"train/reward_{kind}", 0) for row in history for kind in FAILURES)
+        if failed:
+            self.say(f"A reward raised, crashed or ran out of time on {failed} training answers.")
         last = trained[-1] if trained else {}
+        if (unfinished := last.get("train/unfinished", 0)) > 0.5:
+            self.say(f"{unfinished:.0%} of the last step's answers were unfinished, so not scored.")
         if last.get("train/truncated", 0) > 0.5 and last["train/response_tokens"] > 1:
             self.say(
                 f"{last['train/truncated']:.0%} of the last step's answers were cut off. "

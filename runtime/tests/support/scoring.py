@@ -1,0 +1,35 @@
+"""A scorer without a run around it."""
+
+import math
+from contextlib import closing, contextmanager
+
+from galley.data.encoding import Prompt
+from galley.family import Renderer
+from galley.recipe.reward import Reward
+from galley.rewards.scorer import Completion, Scorer
+from support.runs import REWARDS
+
+
+def own(name):
+    return REWARDS.partition("=")[2] + name
+
+
+def prompts_of(rows):
+    return [Prompt((1,), "", row, f"row {index}") for index, row in enumerate(rows)]
+
+
+@contextmanager
+def started(**settings):
+    with closing(Scorer(Reward.model_validate({"workers": 1, **settings}))) as scorer:
+        scorer.start()
+        yield scorer
+
+
+def score(responses, row=None, **settings):
+    prompts = prompts_of(row if isinstance(row, list) else [row or {}] * len(responses))
+    with started(**settings) as scorer:
+        return scorer.score(map(Completion, prompts, responses), Renderer())
+
+
+def totals(results):
+    return [None if math.isnan(result.total) else result.total for result in results]

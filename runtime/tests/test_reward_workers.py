@@ -1,0 +1,119 @@
+"""Rewards that hang, crash, print or start processes, and the workers that contain them."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from galley import InputError
+from galley.family import Renderer
+from galley.rewards.scorer import Completion
+from support.ray_cluster import wait_for
+from support.runs import SMALL
+from support.scoring import own, prompts_of, score, started, totals
+
+
+def is_gone(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def test_a_stuck_raising_or_crashing_call_costs_only_its_own_answer():
+    texts = ["a", "spin", "bb", "", "crash", "exit", "cccc"]
+    results = score(texts, function=own("misbehaves"), timeout_seconds=1.0, max_failure_rate=1.0)
+    assert totals(results) == [1, None, 0.5, None, None, None, 0.25]
+    assert [result.timed_out for result in results] == [text == "spin" for text in texts]
+    assert "ended its process" in results[4].failure
+
+
+def test_a_slow_call_holds_up_no_other(tmp_path):
+    texts, row = ["slow", *"abcdefg", "last"], {"file": str(tmp_path / "mark")}
+    results = score(texts, row, function=own("waits_for_the_others"), workers=None)
+    assert totals(results) == [1] * len(texts)
+
+
+def test_async_calls_run_together_and_one_that_hangs_is_stopped():
+    results = score(["a", "hang", "b"], function=own("judge"), timeout_seconds=1.0)
+    assert totals(results) == [1, None, 1]
+    assert results[1].timed_out
+
+
+@pytest.mark.parametrize(
+    ("culprit", "limit", "expected"),
+    [
+        ("crash", 30.0, None),
+        ("blocks at once", 30.0, 1),
+        pytest.param("blocks", 1.0, None, marks=pytest.mark.slow),
+        pytest.param("blocks for a while", 1.0, None, marks=pytest.mark.full),
+    ],
+)
+def test_an_async_call_that_blocks_or_crashes_its_loop_fails_no_other(culprit, limit, expected):
+    results = score(["a", culprit, "b"], function=own("blocks"), timeout_seconds=limit)
+    assert totals(results) == [1, expected, 1]
+
+
+def test_a_reward_may_run_its_own_loop_or_processes_which_end_with_it(tmp_path):
+    row, texts = {"file": str(tmp_path / "pid")}, ["own loop", "own process", "child"]
+    results = score(texts, row, function=own("misbehaves"), timeout_seconds=1.0)
+    assert totals(results) == [7, 5, None]
+    wait_for(lambda: is_gone(int((tmp_path / "pid").read_text())), 30)
+
+
+def test_a_worker_that_is_killed_while_idle_is_replaced():
+    ask = [Completion(*prompts_of([{}]), "pid")]
+    with started(function=own("misbehaves")) as scorer:
+        first = int(scorer.score(ask, Renderer())[0].total)
+        os.kill(first, signal.SIGKILL)
+        wait_for(lambda: not psutil.pid_exists(first), 30)
+        assert totals(scorer.score(ask, Renderer())) not in ([None], [first])
+
+
+def test_what_a_reward_prints_reaches_a_file_even_if_it_then_crashes(capfd, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    score(["a", "crash", "b"], function=own("prints"))
+    assert capfd.readouterr().out.splitlines() == ["seen a", "seen crash", "seen b"]
+
+
+def test_a_file_that_ends_its_process_as_it_loads_is_refused(tmp_path):
+    (tmp_path / "mine.py").write_text("import os\nos._exit(1)")
+    with pytest.raises(InputError, match="ended its process while loading"):
+        score([], function=f"{tmp_path}/mine.py:score")
+
+
+def test_a_file_that_trains_as_it_is_imported_is_told_of_the_guard(tmp_path):
+    keys = [*SMALL, f"run.dir={tmp_path / 'run'}"]
+    (tmp_path / "mine.py").write_text(
+        f"import galley\nscore = galley.rewards.hashed\n"
+        f"galley.train(galley.load_recipe('qwen3/tiny', {keys}))"
+    )
+    with pytest.raises(InputError, match=r'mine\.py .*if __name__ == "__main__"'):
+        score([], function=f"{tmp_path}/mine.py:score")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_a_script_runs_once_and_its_stuck_worker_ends_when_it_is_killed(tmp_path):
+    pid, script = tmp_path / "pid", tmp_path / "script.py"
+    script.write_text(
+        "from support.scoring import own, score\nprint('started', flush=True)\n"
+        f"score(['crash', 'spin'], {{'file': '{pid}'}}, function=own('misbehaves'), "
+        "timeout_seconds=600.0)"
+    )
+    paths = [str(Path(__file__).parent), *sys.path]
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    with subprocess.Popen(
+        [sys.executable, script], env=variables, stdout=subprocess.PIPE
+    ) as driver:
+        try:
+            wait_for(lambda: pid.exists() and pid.read_text())
+            everyone = psutil.Process(driver.pid).children(recursive=True)
+        finally:
+            driver.kill()
+        wait_for(lambda: all(is_gone(process.pid) for process in everyone), 30)
+        assert driver.stdout.read() == b"started\n"
