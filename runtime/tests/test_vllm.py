@@ -1,5 +1,6 @@
 """The vLLM sampler, on vLLM's own engine. `hatch run vllm:test-full` runs these."""
 
+import json
 import os
 import re
 import signal
@@ -78,6 +79,21 @@ def test_every_token_has_the_trainers_log_probability(family, devices, keys, tmp
     print("largest gaps:", [step["train/max_logprob_error"] for step in steps])
     assert [step["train/grad_norm"] > 0 for step in steps] == [True] * 3
     assert max(step["train/max_logprob_error"] for step in steps) < 2e-4
+
+
+@full
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_8"])
+def test_yarn_reaches_past_the_stated_positions(family, tmp_path):
+    model = train(tmp_path / "start", "run.steps=1", recipe=f"{family}/tiny").model_dir
+    config = json.loads((model / "config.json").read_text())
+    text = config.get("text_config", config)
+    text["max_position_embeddings"] = 256
+    yarn = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 256}
+    text["rope_parameters"] = text.get("rope_parameters", {}) | yarn
+    (model / "config.json").write_text(json.dumps(config))
+    keys = [*HOT, f"model.path={model}", "data.max_prompt_tokens=1024", "run.steps=1"]
+    step = train(tmp_path / "long", *keys, recipe=f"{family}/tiny").metrics[-1]
+    assert step["train/max_logprob_error"] < 2e-4
 
 
 @full

@@ -8,6 +8,7 @@ import traceback
 import typer
 
 from galley.cli import (
+    data,
     doctor,
     evaluate,
     export,
@@ -29,6 +30,7 @@ BAD_INPUT = 2
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(train.train)
 app.command()(plan.plan)
+app.command()(data.data)
 app.command()(verify.verify)
 app.command()(submit.submit)
 app.command("eval")(evaluate.evaluate)

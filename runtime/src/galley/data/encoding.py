@@ -120,9 +120,3 @@ class RowEncoder:
             wrapped = [{"type": "function", "function": tool} for tool in tools]
             arguments["tools"] = wrapped if name == "functions" else tools
         return arguments
-
-
-def encode_row(
-    row: Row, where: str, columns: Columns, recipe: Recipe, tokenizer: ChatTokenizer
-) -> Prompt:
-    return RowEncoder(columns, recipe, tokenizer).encode(row, where)

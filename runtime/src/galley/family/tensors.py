@@ -75,3 +75,13 @@ def decoder_tensors(config: Config, *, qk_norm: bool = False) -> dict[str, Tenso
     if not config.get("tie_word_embeddings", False):
         tensors[HEAD] = tensors[EMBEDDING]
     return tensors
+
+
+def context_length(config: Config) -> int:
+    """Returns how many positions a text model has, with those that YaRN adds, or 0 if unstated."""
+    stated = config.get("max_position_embeddings") or 0
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if rope.get("rope_type", rope.get("type")) != "yarn":
+        return int(stated)
+    unscaled = rope.get("original_max_position_embeddings") or stated
+    return int(max(stated, unscaled * (rope.get("factor") or 1)))

@@ -30,7 +30,7 @@ class ChatTokenizer:
             raise InputError(f"The tokenizer in {source.folder} does not load: {error}") from None
         self._source, self._replaces_template = source, template_file is not None
         if template_file:
-            self._tokenizer.chat_template = _read_template(template_file)
+            self._tokenizer.chat_template = read_template(template_file)
         if not self._tokenizer.chat_template:
             raise InputError(
                 f"{source.folder} has no tokenizer with a chat template. For a base model, set "
@@ -42,7 +42,8 @@ class ChatTokenizer:
         )
         self._turn_end_id = self._find_turn_end()
         self.stop_ids = self._find_stop_ids()
-        self.stop_tokens = [self.decode([token], special=True) for token in sorted(self.stop_ids)]
+        texts = (self.decode([token], special=True) for token in self.stop_ids)
+        self.stop_tokens = set(filter(None, texts))  # a config may name ids beyond the vocabulary
 
     @classmethod
     def open(cls, source: SourceModel, data: Data) -> Self:
@@ -105,7 +106,7 @@ class ChatTokenizer:
         return frozenset(token for token in ids if token is not None)
 
 
-def _read_template(file: Path) -> str:
+def read_template(file: Path) -> str:
     try:
         text = file.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:

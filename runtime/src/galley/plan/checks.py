@@ -1,14 +1,18 @@
 """What a model's config alone can refuse of a recipe, before its weights are fetched."""
 
+import logging
+
 from galley.errors import InputError
 from galley.family import Config, ModelFamily, expert_count
 from galley.family.discovery import family_serving
 from galley.family.shrink import shrink
-from galley.family.tensors import text_config
+from galley.family.tensors import context_length, text_config
 from galley.plan.layout import check_layout
 from galley.plan.parameter_groups import treatments
 from galley.plan.placement import Placement
 from galley.recipe import Recipe
+
+logger = logging.getLogger(__name__)
 
 
 def check_recipe(recipe: Recipe, full_config: Config) -> tuple[ModelFamily, Config]:
@@ -40,11 +44,10 @@ def _check_text_model(recipe: Recipe, config: Config) -> None:
             f"data.max_prompt_tokens + the longest response = {prompt} + {response} is more than "
             f"the {context} positions that {recipe.model.path} has. Lower one of them."
         )
-
-
-def context_length(config: Config) -> int:
-    """Returns how many positions the model has, with any that RoPE scaling such as YaRN adds."""
-    stated = config.get("max_position_embeddings") or 0
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    unscaled = rope.get("original_max_position_embeddings") or stated
-    return max(stated, int(unscaled * (rope.get("factor") or 1)))
+    scaling, rope = config.get("rope_scaling") or {}, config.get("rope_parameters") or {}
+    if scaling and "rope_theta" in rope and not {"rope_theta"} & {*scaling, *config}:
+        logger.warning(
+            "The config of %s has rope_scaling beside rope_parameters, so transformers loses its "
+            "rope_theta. Move the keys of rope_scaling into rope_parameters.",
+            recipe.model.path,
+        )

@@ -10,6 +10,7 @@ from galley.platform.base import Transport
 from galley.recipe.algorithms import Ppo
 from galley.run.display import Display
 from galley.run.folder import RunFolder
+from galley.run.survey import describe_fields
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +22,11 @@ def announce(job: Job, folder: RunFolder, display: Display) -> None:
         f"{job.workers.fleet.describe()} ({describe_layout(recipe.trainer, job.workers.size)}), "
         f"in {folder.path}"
     )
+    for part in job.stream.parts:
+        if not part.source.is_task:
+            display.say(describe_fields(part))
+    if recipe.run.epochs:
+        display.say(f"run.epochs={recipe.run.epochs:g} is {recipe.run.steps} steps.")
     device = job.workers.call("asking for the device", Worker.describe_device)[0]
     if not device.is_host:
         display.say(f"Device: {device.name}")

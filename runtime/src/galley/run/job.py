@@ -1,12 +1,15 @@
 """Assembles a job from a recipe: the cheap checks first, the workers last."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from galley.algorithms.base import Job
 from galley.data.audit import audit
-from galley.data.prompts import open_prompts
+from galley.data.encoding import Prompt
+from galley.data.epochs import with_steps
+from galley.data.prompts import SAMPLED_ROWS, PromptSet, open_prompts
 from galley.data.stream import PromptStream
 from galley.model.locate import model_config, read_config
 from galley.model.source import SourceModel
@@ -68,14 +71,17 @@ def open_job(
         pins = recorded.resolve(recipe, has_trimmed_model=trimmed_folder.exists())
         pinned = pins.apply(recipe)
         source = open_source(pinned, trimmed_folder)
-        tokenizer = ChatTokenizer(source, recipe.data.chat_template_kwargs)
-        train, held_out = open_prompts(pinned, tokenizer)
-        validation = audit(train, held_out, scorer.check)
+        tokenizer = ChatTokenizer.open(source, recipe.data)
+        bad_rows_file = folder.bad_rows_file if folder else None
+        train, held_out = open_prompts(pinned, tokenizer, scorer.check, bad_rows_file)
+        parts, validation = [*train, *held_out], audit(train, held_out)
+        scorer.warn_of_failing_references(_spread_prompts(parts))
         if folder:
             resumes = bool(saved_checkpoints(folder.checkpoints))
             if not resumes:  # it starts again, perhaps from another model
                 folder.reference_file.unlink(missing_ok=True)
-            hold_inputs(folder.inputs_file, resumes, recipe, source, [*train, *held_out], pins)
+            hold_inputs(folder.inputs_file, resumes, recipe, source, parts, pins, scorer.files)
+        recipe = with_steps(recipe, train)
         workers = start_workers(
             Placement.of(recipe),
             recipe.trainer,
@@ -87,3 +93,10 @@ def open_job(
         stream = PromptStream(train, recipe.run.seed)
         adaptation = adapt(workers, source, recipe.trainer.dtype, recipe.rollout.engine == "vllm")
         yield Job(recipe, source, tokenizer, stream, validation, scorer, workers, adaptation)
+
+
+def _spread_prompts(parts: Sequence[PromptSet]) -> Iterator[Prompt]:
+    """Yields an even sample of the user's own rows."""
+    for part in (part for part in parts if not part.source.is_task):
+        stride = math.ceil(len(part) / SAMPLED_ROWS) or 1
+        yield from filter(None, map(part.read, range(0, len(part), stride)))

@@ -9,11 +9,14 @@ from typing import Any
 from galley.errors import InputError, RunError, suggest
 from galley.journal import read_journal
 from galley.model.source import SourceModel
+from galley.model.tokenizer import read_template
 from galley.plan.layout import describe_layout
 from galley.plan.placement import Placement
 from galley.platform import PLATFORMS, Platform
 from galley.recipe import Recipe, schema
 from galley.recipe.algorithms import DynamicSampling, Offline, Ppo
+from galley.recipe.data import Data
+from galley.recipe.reward import Reward
 from galley.rewards.pool import RewardPool
 from galley.run.display import Display
 from galley.run.folder import RunFolder
@@ -37,6 +40,8 @@ def rehearse(recipe: Recipe) -> list[dict[str, float]]:
             f"{platform.device_count()} of {platform.name}. Unset {PLATFORM_VARIABLE} for the CPU."
         )
     RewardPool(recipe.reward).close()  # it is not called, but it must load
+    if recipe.data.chat_template:
+        read_template(Path(recipe.data.chat_template))
     with TemporaryDirectory(prefix="galley-rehearsal-") as scratch, Display() as display:
         for steps in (STEPS_BEFORE_RESUMING, STEPS):
             shortened = _shortened(small, Path(scratch, "run"), steps)
@@ -71,7 +76,7 @@ def _shortened(recipe: Recipe, folder: Path, steps: int) -> Recipe:
     algorithm = recipe.algorithm
     rows = 2 * Placement.of(recipe).trainer_devices // recipe.trainer.replica_size
     changes: dict[str, Any] = {
-        "data": schema.Data(train="first_digit", max_prompt_tokens=64),
+        "data": Data(train="first_digit", max_prompt_tokens=64),
         "validation": schema.Validation(rows=4),
         "run": schema.Run(dir=str(folder), steps=steps, seed=recipe.run.seed),
         "checkpoint": schema.Checkpoint(background=recipe.checkpoint.background),
@@ -98,7 +103,7 @@ def _shortened(recipe: Recipe, folder: Path, steps: int) -> Recipe:
         )
     changes |= {
         "algorithm": algorithm.model_copy(update=eased),
-        "reward": schema.Reward(function="hashed"),
+        "reward": Reward(function="hashed"),
         "rollout": recipe.rollout.model_copy(update=rollout),
     }
     return recipe.model_copy(update=changes)

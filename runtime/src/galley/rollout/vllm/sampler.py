@@ -8,6 +8,7 @@ from typing import Any
 from galley.cluster.group import Remote, WorkerGroup
 from galley.cluster.worker import Task, Worker
 from galley.family import Quirk
+from galley.family.tensors import context_length
 from galley.plan.fit import Fit
 from galley.plan.memory import SYNC_BUCKET_BYTES
 from galley.plan.placement import Slot
@@ -88,7 +89,7 @@ class VllmSampler(Sampler):
 
 def _engine_arguments(recipe: Recipe, policy: Trainer) -> dict[str, Any]:
     rollout, source = recipe.rollout, policy.spec.source
-    return {
+    arguments: dict[str, Any] = {
         "model": str(source.folder),
         "load_format": "dummy",  # the first sync fills it
         "dtype": str(policy.dtype).removeprefix("torch."),
@@ -104,3 +105,10 @@ def _engine_arguments(recipe: Recipe, policy: Trainer) -> dict[str, Any]:
         **(TEXT_ONLY if "vision_config" in source.config else {}),
         **rollout.vllm_arguments,
     }
+    # vLLM 0.35 takes max_position_embeddings as the limit, and does not scale it by YaRN's factor.
+    positions, config = context_length(source.text_config), source.text_config
+    if positions > config.get("max_position_embeddings", positions):
+        longer: dict[str, Any] = {"max_position_embeddings": positions}
+        longer = {"text_config": longer} if "text_config" in source.config else longer
+        arguments["hf_overrides"] = longer | arguments.get("hf_overrides", {})
+    return arguments

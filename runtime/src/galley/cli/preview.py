@@ -1,0 +1,74 @@
+"""Writes out a recipe's first rows as the model sees them, with the trained tokens marked."""
+
+import re
+from collections.abc import Iterator
+from itertools import groupby
+
+import typer
+
+from galley.data.encoding import Prompt
+from galley.data.prompts import PromptSet, open_prompts
+from galley.errors import InputError
+from galley.model.tokenizer import ChatTokenizer
+from galley.packing.batch import Sample
+from galley.recipe import Recipe
+from galley.rewards.scorer import Scorer
+from galley.run.folder import with_recorded_commits
+from galley.run.survey import describe_fields, open_tokenizer
+
+# A terminal would obey these, and not show them.
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def preview_rows(recipe: Recipe, count: int) -> Iterator[str]:
+    """Yields a block of text for each row, and raises at the end if any of them was bad."""
+    recipe = with_recorded_commits(recipe)
+    train, _ = open_prompts(recipe, open_tokenizer(recipe), Scorer(recipe.reward).check)
+    bad = 0
+    for part in train:
+        for position in range(min(count, len(part))):
+            try:
+                yield _show_prompt(part[position], part)
+            except InputError as error:
+                bad += 1
+                yield _plain(f"--- Bad row: {error}\n")
+        yield _plain(describe_fields(part))
+    if bad:
+        raise InputError(f"{bad} of these rows cannot be trained on.")
+
+
+def _show_prompt(prompt: Prompt, part: PromptSet) -> str:
+    tokenizer, heading = part.tokenizer, _plain(f"--- {prompt.where}")
+    if not part.fits(prompt):
+        heading += f" (left out: it is longer than {part.limits})"
+    elif part.withholds(prompt):
+        heading += " (left out: its prompt is in the holdout)"
+    if not prompt.samples:
+        text = _plain(tokenizer.decode(prompt.tokens, special=True))
+        answer = f"Reference answer: {prompt.row['answer']!r}\n" if "answer" in prompt.row else ""
+        return f"{heading}: {len(prompt.tokens)} tokens\n{text}{_marked('...')}\n{answer}"
+    names = [f", sample {number}" for number in range(1, len(prompt.samples) + 1)]
+    if part.recipe.algorithm.name == "dpo":
+        names = [", chosen", ", rejected"]
+    return "\n".join(
+        f"{heading}{name * (len(names) > 1)}: {len(sample.prompt) + len(sample.response)} tokens, "
+        f"{sample.scored_tokens} trained\n{_show_sample(sample, tokenizer)}\n"
+        for name, sample in zip(names, prompt.samples, strict=True)
+    )
+
+
+def _show_sample(sample: Sample, tokenizer: ChatTokenizer) -> str:
+    pieces = [_plain(tokenizer.decode(sample.prompt, special=True))]
+    pairs = zip(sample.response.tolist(), sample.loss_mask, strict=True)
+    for is_trained, run in groupby(pairs, lambda pair: pair[1]):
+        text = _plain(tokenizer.decode([token for token, _ in run], special=True))
+        pieces.append(_marked(text) if is_trained else text)
+    return "".join(pieces)
+
+
+def _marked(text: str) -> str:
+    return typer.style(f"[[{text}]]", fg="green")
+
+
+def _plain(text: str) -> str:
+    return CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)

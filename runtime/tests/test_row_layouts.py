@@ -1,0 +1,200 @@
+"""The usual layouts of rows are read whole."""
+
+import pytest
+
+from galley import InputError
+from galley.data.fields import ArrowRow
+from support.chat import chat
+
+NAN = float("nan")
+SYSTEM = {"role": "system", "content": "S"}
+
+
+@pytest.fixture
+def model(under):
+    return under("chatml")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "Q", "answer": "7"},
+        {"problem": "Q", "generated_solution": "So 7.", "expected_answer": "7"},
+        {"question": "Q", "final_answer": "7", "r1_solution_1": "So 7.", "difficulty": 3.5},
+        {"prompt": chat("Q"), "reward_model": {"ground_truth": "7"}, "data_source": "sums"},
+        {"prompt": '[{"role": "user", "content": "Q"}]', "reward_model": "{'ground_truth': '7'}"},
+        {"instruction": "Q", "input": "", "output": "7"},
+        {"instruction": "Q", "input": NAN, "output": "7"},
+        {"input": "Q", "target": "7"},
+        {"prompt": None, "messages": chat("Q", "7")},
+        {"messages": chat("Q", "<think>Is it 6?</think>7")},
+        {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "7"}]},
+        {"conversations": {"from": ["human", "gpt"], "value": ["Q", "7"]}},
+        {"conversations": ["Q", "7"]},
+        {" Question": "Q", "Final Answer": "7"},
+        {"prompt": "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n", "answer": "7"},
+    ],
+    ids=lambda row: "-".join(row),
+)
+def test_usual_layouts_need_no_setup(row, model):
+    assert model.show(row, "grpo") == "user\nQ$\nassistant\n"
+    assert model.encode(row, "grpo").row["answer"] == "7"
+
+
+def test_any_other_layout_is_mapped(model):
+    row = {"text": "Q", "meta": {"gold": "7"}, "answer": "no", "doc": "D", "picks": ["x", "y"]}
+    columns = {"prompt": "text", "answer": "meta.gold", "context": "doc", "options": "picks"}
+    prompt = model.encode(row, "grpo", columns=columns)
+    assert (prompt.question, prompt.row["answer"]) == ("D\n\nQ\n\nA. x\nB. y", "7")
+    with pytest.raises(InputError, match=r"data.columns.prompt .* Did you mean 'text'"):
+        model.encode(row, "grpo", columns={"prompt": "txt"})
+
+
+@pytest.mark.parametrize("blank", [" ", None, NAN])
+def test_a_blank_cell_is_not_taken_from_another_column(blank, model):
+    row = {"prompt": "Q", "answer": blank, "completion": blank, "solution": "7"}
+    assert model.encode(row, "grpo").row["answer"] is blank
+    with pytest.raises(InputError, match="the field 'completion' is empty"):
+        model.encode(row)
+
+
+@pytest.mark.parametrize("value", [["a", "b"], [], {"a": 1}, True, float("inf")], ids=str)
+def test_only_text_and_numbers_are_trained_on(value, model):
+    with pytest.raises(InputError, match="'output'"):
+        model.encode({"instruction": "Q", "output": value})
+
+
+@pytest.mark.parametrize(
+    ("fields", "answer"),
+    [
+        ({"choices": ["x", "y", "z"], "answer": 1}, 1),
+        ({"choices": '["x", "y", "z"]', "answer": "B"}, "B"),
+        ({"options": ["A)x", "B)y", "C) z"], "correct": "B"}, "B"),
+        ({"options": {"A": "x", "B": "y", "C": "z", "D": None}, "answer": None, "label": "B"}, "B"),
+        ({"choices": {"text": ["x", "y", "z"], "label": ["1", "2", "3"]}, "answerKey": "2"}, "B"),
+        ({"choices": [{"label": k, "text": v} for k, v in ("Ax", "By", "Cz")], "answer": "B"}, "B"),
+        ({"A": "x", "B": "y", "C": "z", "D": "", "answer": "B"}, "B"),
+        ({"Option A": "x", "Option B": "y", "Option C": "z", "answer": "B"}, "B"),
+        ({"option1": "x", "option2": "y", "option3": "z", "answer": 2}, "B"),
+        ({"options": "A. x\nB. y\nC. z", "solution": "So B.", "answer": "B"}, "B"),
+    ],
+)
+def test_options_are_shown_under_letters(fields, answer, model):
+    for question in ("Q", chat("Q")):
+        prompt = model.encode({"question": question, **fields}, "grpo")
+        assert (prompt.question, prompt.row["answer"]) == ("Q\n\nA. x\nB. y\nC. z", answer)
+
+
+def test_an_index_is_trained_as_its_letter(model):
+    assert model.show({"question": "Q", "choices": ["x", "y"], "answer": 1}).endswith("[B$]")
+
+
+@pytest.mark.parametrize(
+    ("row", "question"),
+    [
+        ({"question": "Q (A) x (B) y", "choices": ["x", "y"]}, "Q (A) x (B) y"),
+        ({"question": "x or y?", "choices": ["x", "y"]}, "x or y?\n\nA. x\nB. y"),
+        ({"question": "a + b?", "a": 1, "b": 2, "c": 3}, "a + b?"),
+        ({"question": "Q", "context": "C"}, "C\n\nQ"),
+        ({"Question": "Q", "Body": "C"}, "C\n\nQ"),
+        ({"question": "Q", "contexts": ["C1", "C2"], "instruction": "I"}, "I\n\nC1\n\nC2\n\nQ"),
+        ({"prompt": "C, so Q", "context": "C"}, "C, so Q"),
+        ({"instruction": "Add 2 to", "input": 2}, "Add 2 to\n\n2"),
+        ({"prompt": "Q", "input": "I"}, "Q\n\nI"),
+        ({"prompt": "Human: a\n\nAssistant: b\n\nWho?"}, "Human: a\n\nAssistant: b\n\nWho?"),
+        ({"prompt": "[1, 2] + [3]?"}, "[1, 2] + [3]?"),
+    ],
+)
+def test_what_bears_on_a_question_is_shown_once(row, question, model):
+    assert model.encode(row, "grpo").question == question
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"instruction": "Q2", "output": "A2", "history": [["Q1", "A1"]], "system": "S"},
+        {"query": "Q2", "response": "A2", "history": '[["Q1", "A1"]]', "system_prompt": "S"},
+        {"prompt": "Q2", "response": "A2", "context": [SYSTEM, *chat("Q1", "A1")]},
+        {"prompt": [SYSTEM, *chat("Q1", "A1", "Q2")], "completion": chat("", "A2")[1:]},
+        {"prompt": [SYSTEM, *chat("Q1", "A1")], "completion": chat("Q2", "A2")},
+        {"prompt": [SYSTEM, *chat("Q1", "A1", "Q2")], "completion": chat("Q1", "A1", "Q2", "A2")},
+        {"messages": chat("Q1", "A1", "Q2"), "response": "A2", "system": "S"},
+        {
+            "prompt": "System: S\n\nHuman: Q1\n\nAssistant: A1\n\nHuman: Q2\n\nAssistant:",
+            "chosen": "A2",
+        },
+    ],
+)
+def test_earlier_turns_are_shown_and_not_trained(row, model):
+    assert model.show(row) == "system\nS$\nuser\nQ1$\nassistant\nA1$\nuser\nQ2$\nassistant\n[A2$]"
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": chat("Q1", "A1", "Q2", "A2"), "answer": "2", "prompt": "Q1"},
+        {"conversation": chat("Q1", "A1", "Q2", "A2", "Thanks")},
+        {"text": "### Human: Q1### Assistant: A1### Human: Q2### Assistant: A2"},
+        {"chosen": "\n\nHuman: Q1\n\nAssistant: A1\n\nHuman: Q2\n\nAssistant: A2"},
+    ],
+)
+def test_every_answer_of_a_whole_conversation_is_trained(row, model):
+    assert model.show(row) == "user\nQ1$\nassistant\n[A1$]\nuser\nQ2$\nassistant\n[A2$]"
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Q", "chosen": "yes", "rejected": "no"},
+        {"prompt": chat("Q"), "chosen": chat("", "yes")[1:], "rejected": chat("", "no")[1:]},
+        {"chosen": chat("Q", "yes"), "rejected": chat("Q", "no")},
+        {"prompt": "Q", "chosen": chat("Q", "yes"), "rejected": chat("Q", "no")},
+        {"instruction": "Q", "input": "", "chosen_response": "yes", "rejected_response": "no"},
+        {"chosen": "\n\nHuman: Q\n\nAssistant: yes", "rejected": "\n\nHuman: Q\n\nAssistant: no"},
+        {
+            "prompt": "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n",
+            "chosen": "yes<|im_end|>\n",
+            "rejected": "no<|im_end|>\n",
+        },
+    ],
+)
+def test_preference_layouts_share_one_prompt(row, model):
+    prompt = "system\nS$\nuser\nQ$\nassistant\n"
+    assert model.show(row | {"system": "S"}, "dpo") == f"{prompt}[yes$] | {prompt}[no$]"
+
+
+def test_answers_to_different_questions_are_no_preference(model):
+    with pytest.raises(InputError, match="must first differ in an assistant's turn"):
+        model.encode({"chosen": chat("Q", "yes"), "rejected": chat("R", "no")}, "dpo")
+
+
+def test_system_prompt_goes_only_where_there_is_none(model):
+    rows = [{"prompt": "Q"}, {"prompt": [SYSTEM, *chat("Q")], "system": "Also."}]
+    assert [model.show(row, "grpo", system_prompt="Be brief.") for row in rows] == [
+        "system\nBe brief.$\nuser\nQ$\nassistant\n",
+        "system\nAlso.\n\nS$\nuser\nQ$\nassistant\n",
+    ]
+
+
+def test_nulls_that_arrow_adds_are_not_shown(under):
+    function = {"name": "f", "arguments": {"a": 1, "b": None}}
+    answer = {"role": "assistant", "content": None, "tool_calls": [{"function": function}]}
+    row = {"messages": [*chat("Q"), answer]}
+    assert '{"a": 1, "b": null}' in under("qwen3").show(row)
+    assert '{"a": 1}' in under("qwen3").show(ArrowRow(row))
+
+
+def test_the_report_names_what_is_used_and_what_is_left_out(model, caplog):
+    encoder = model.encoder("grpo", columns={"ignore": ["passage"]})
+    question = [{"role": "user", "content": "Q", "name": "Ann"}]
+    first = {"Question": question, "choices": ["x"], "answer": 0, "id": 1, "passage": "P"}
+    assert encoder.encode(first | {"context": {"a": 1}}, "row 1").question == "Q\n\nA. x"
+    assert encoder.report.describe() == (
+        "uses Question (prompt), choices (options), answer; "
+        "leaves out id, passage, context, a turn's name"
+    )
+    encoder.encode({"question": "Q", "hint": "H"}, "row 2")
+    assert caplog.messages == [
+        "The field 'context' is not shown to the model (first at row 1).",
+        "The field 'hint' is not shown to the model (first at row 2).",
+    ]
