@@ -26,6 +26,8 @@ def model(under):
         {"instruction": "Q", "input": "", "output": "7"},
         {"instruction": "Q", "input": NAN, "output": "7"},
         {"input": "Q", "target": "7"},
+        {"messages": chat("Q", "7"), "label": "safe", "images": "[]", "functions": ["f"]},
+        {"prompt": "Q", "op1": 3, "op2": 4, "answer": "7", "choices": [{"index": 0}]},
         {"prompt": None, "messages": chat("Q", "7")},
         {"messages": chat("Q", "<think>Is it 6?</think>7")},
         {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "7"}]},
@@ -83,6 +85,24 @@ def test_options_are_shown_under_letters(fields, answer, model):
     for question in ("Q", chat("Q")):
         prompt = model.encode({"question": question, **fields}, "grpo")
         assert (prompt.question, prompt.row["answer"]) == ("Q\n\nA. x\nB. y\nC. z", answer)
+
+
+def test_an_instruction_is_not_trained_without_its_input(model):
+    with pytest.raises(InputError, match="'input' must be text"):
+        model.encode({"instruction": "Sort", "input": [2, 1], "output": "1 2"})
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        "User: Hi\nAssistant: Hello",
+        '[{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]',
+        '[{"speaker": "Ann", "text": "Hi"}]',
+    ],
+)
+def test_a_dialogue_that_the_prompt_asks_for_stays_text(output, model):
+    shown = model.show({"instruction": "Hi, write a dialogue", "output": output})
+    assert shown == f"user\nHi, write a dialogue$\nassistant\n[{output}$]"
 
 
 def test_an_index_is_trained_as_its_letter(model):

@@ -66,7 +66,7 @@ class RowEncoder:
     def _question(self, row: Row, layout: Layout, arguments: dict[str, Any], where: str) -> Prompt:
         turns, last = layout.question()
         conversation, renderer = self._conversation(turns, arguments), self._tokenizer.renderer
-        text, answer = conversation.render_prompt(), layout.answer()
+        text, answer = conversation.render_prompt(), layout.answer(has_last_turn=bool(last))
         if last and answer is None:
             answer = renderer.parse_written_turn(last.content).text
         elif last:
@@ -114,9 +114,15 @@ class RowEncoder:
         # A template would take the text "false", which is all that a table's cell can hold, as on.
         switches = {"true": True, "false": False}
         arguments = {n: switches.get(str(value).lower(), value) for n, value in arguments.items()}
-        if name := fields.first(("tools", "functions")):
-            tools = fields.use(name, "tools")
-        if tools := read_tools(tools or [], name or "tools"):
-            wrapped = [{"type": "function", "function": tool} for tool in tools]
-            arguments["tools"] = wrapped if name == "functions" else tools
-        return arguments
+        tools = _row_tools(fields) or read_tools(tools or [])
+        return arguments | ({"tools": tools} if tools else {})
+
+
+def _row_tools(fields: Fields) -> list[dict[str, Any]]:
+    if fields.first(["tools"]):
+        return read_tools(fields.use("tools", "tools"))
+    functions = decoded(fields.get("functions"))  # OpenAI's older form, if it holds schemas
+    if isinstance(functions, list) and all(isinstance(f, dict) and "name" in f for f in functions):
+        fields.use("functions", "tools")
+        return read_tools([{"type": "function", "function": function} for function in functions])
+    return []

@@ -1,9 +1,10 @@
 """Finds the conversation and the reference answer in a row, by usual names or by `data.columns`."""
 
+import operator
 from string import ascii_uppercase
 from typing import Any
 
-from galley.data.fields import Fields, is_text, is_texts
+from galley.data.fields import Fields, decoded, is_text, is_texts
 from galley.data.messages import (
     THINKING_KEYS,
     Turn,
@@ -58,7 +59,7 @@ class Layout:
             if not self.fields.has(name) and not self.fields.has(name.split(".")[0]):
                 raise InputError(f"data.columns.{kind} names no field. {suggest(name, row)}")
             self.fields.use(name, kind)  # so that it is not also read by its usual meaning
-        if media := self.fields.first(MEDIA):
+        if media := next((name for name in MEDIA if decoded(self.fields.get(name))), ""):
             raise InputError(
                 f"Galley trains on text, and the model would not see its '{media}'. "
                 f"data.columns.ignore=[{media}] trains without that field."
@@ -71,12 +72,14 @@ class Layout:
             return self._parts.complete(turns[:-1]), turns[-1]
         return self._parts.complete(turns), None
 
-    def answer(self) -> Any:
+    def answer(self, *, has_last_turn: bool) -> Any:
         """Returns the reference answer, or None. `question` must have read the options."""
         field, options = self._field("answer"), self._parts.options
-        is_label = field not in ("solution", "output") and self.fields.get(field) is not None
-        if options and not is_label and not self._columns.answer:
-            field = self.fields.first(LABELS) or field
+        if not self._columns.answer:
+            if options and (field in ("solution", "output") or self.fields.get(field) is None):
+                field = self.fields.first(LABELS) or field
+            elif has_last_turn and not options and field in LABELS:
+                return None  # such a label is about the conversation
         if self.fields.get(field) is None:
             return None
         return relabelled(self.fields.use(field, "answer"), options)
@@ -85,7 +88,8 @@ class Layout:
         """Returns a conversation in which only the turns to learn from are `trained`."""
         columns, field, response = self._columns, self._field("prompt"), self._field("response")
         if not (columns.prompt or columns.response):
-            whole = (name for name in CONVERSATIONS if holds_messages(self.fields.get(name) or ""))
+            names = CONVERSATIONS[:1] if response else CONVERSATIONS
+            whole = (name for name in names if holds_messages(self.fields.get(name) or ""))
             field = next(whole, field)
         if not field and (turns := self._whole_response(response or "text", "conversation")):
             return self._parts.complete(turns)
@@ -148,8 +152,11 @@ class Layout:
         value = self._required(field, kind)
         if not (whole := self._whole_response(field, kind)):
             return as_context(prompt) + self._response(field, value, kind)
-        if (restated := _count_restated(prompt, whole)) is not None:
+        is_written_out = isinstance(value, str) and not self.is_conversational
+        if restated := _count_restated(prompt, whole, exactly=is_written_out):
             return as_context(prompt) + whole[restated:]
+        if is_written_out:  # the prompt asks for a dialogue
+            return [*as_context(prompt), Turn("assistant", value)]
         if prompt[-1].role != "user":
             return as_context(prompt) + whole
         # The prompt's field holds some other text, such as the last question or a flattened copy.
@@ -190,13 +197,14 @@ class Layout:
         return getattr(self._columns, kind) or next(filter(is_there, FIELDS[kind]), "")
 
 
-def _count_restated(prompt: list[Turn], whole: list[Turn]) -> int | None:
-    """Returns how many leading turns of a whole conversation the prompt holds too, if any do.
+def _count_restated(prompt: list[Turn], whole: list[Turn], *, exactly: bool) -> int:
+    """Returns how many leading turns of a whole conversation the prompt holds too.
 
-    The prompt may have more in it: a system prompt, earlier turns, context or options.
+    The prompt may have more turns before them and, unless `exactly`, context or options in them.
     """
+    holds = operator.eq if exactly else operator.contains
     for count in range(min(len(prompt), len(whole) - 1), 0, -1):
         pairs = zip(whole[:count], prompt[-count:], strict=True)
-        if all(a.role == b.role and a.content.strip() in b.content for a, b in pairs):
+        if all(a.role == b.role and holds(b.content.strip(), a.content.strip()) for a, b in pairs):
             return count
-    return None
+    return 0

@@ -58,20 +58,20 @@ def alternating(texts: list[str]) -> list[Turn]:
 def holds_messages(value: Any, *, strictly: bool = False) -> bool:
     """Returns True if a value is meant as messages, which a table's cell holds as JSON.
 
-    Any list or object counts, unless `strictly` asks that every item look like a message.
+    Any list or object counts, unless `strictly` asks for an item with a known role.
     """
     if isinstance(value, list | dict) and not strictly:
         return True
     items = decoded(value)
     if isinstance(items, str):  # such as JSON that was cut short
         return bool(MESSAGES_AS_TEXT.match(items))
-    return isinstance(items, list) and bool(items) and all(map(_looks_like_message, items))
+    return isinstance(items, list) and any(map(_looks_like_message, items))
 
 
 def _looks_like_message(item: Any) -> bool:
     return (
         isinstance(item, dict)
-        and any(key in item for key in ROLE_KEYS)
+        and any(str(item.get(key)).lower() in ROLE_OF for key in ROLE_KEYS)
         and any(key in item for key in (*CONTENT_KEYS, "tool_calls"))
     )
 
@@ -100,12 +100,12 @@ def read_turns(value: Any, name: str) -> list[Turn]:
     return turns
 
 
-def read_tools(value: Any, name: str) -> list[dict[str, Any]]:
+def read_tools(value: Any) -> list[dict[str, Any]]:
     tools = [decoded(tool) for tool in _as_list(decoded(value))]
     if not all(isinstance(tool, dict) for tool in tools):
         raise InputError(
-            f"the field '{name}' must be a list of JSON schemas, not {value!r:.80}. "
-            f"data.columns.ignore=[{name}] trains without it."
+            f"the field 'tools' must be a list of JSON schemas, not {value!r:.80}. "
+            "data.columns.ignore=[tools] trains without it."
         )
     return [_with_decoded_parameters(tool) for tool in tools]
 

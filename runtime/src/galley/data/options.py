@@ -16,6 +16,7 @@ OPTION_COLUMNS = [
     {f"{prefix}{label}": label.upper() for label in labels}
     for prefix in ("option_", "option", "choice_", "choice", "op")
     for labels in ("abcdefghij", "123456789")
+    if prefix + labels[0] != "op1"  # an operand
 ]
 
 
@@ -40,7 +41,7 @@ def parse_options(value: Any) -> dict[str, str]:
         value = _without_own_letters(dict(zip(ascii_uppercase, value, strict=False)))
     if not isinstance(value, dict) or not all(re.fullmatch(r"\w|\d\d", str(key)) for key in value):
         return {}
-    return _as_text(value)
+    return {} if any(isinstance(text, list | dict) for text in value.values()) else _as_text(value)
 
 
 def options_in_columns(fields: Fields) -> dict[str, str]:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from galley.data.fields import Fields, as_text, decoded, is_texts
+from galley.data.fields import Fields, as_text, decoded, is_text, is_texts
 from galley.data.messages import Turn, alternating, as_context, holds_messages, read_turns
 from galley.data.options import (
     OPTION_FIELDS,
@@ -22,7 +22,8 @@ CONTEXTS = (
     *("instruction", "context", "contexts", "passage", "paragraph", "article", "story"),
     *("document", "documents", "body", "table_title", "table", "dialog", "dialogue"),
 )
-PROMPT_PARTS = {*SYSTEMS, *HISTORIES, *CONTEXTS, *OPTION_FIELDS}
+PROMPT_PARTS = {*SYSTEMS, *HISTORIES, *CONTEXTS, *OPTION_FIELDS, "input", "functions"}
+"""Fields that are worth a warning when they are left out."""
 
 
 class PromptParts:
@@ -37,6 +38,8 @@ class PromptParts:
         """Returns a prompt of plain text, with the row's context before it and its input after."""
         names = [name for name in CONTEXTS if name != field and not self._columns.context]
         before = [text for name in names if (text := self._context(name)).strip() not in prompt]
+        if field == "instruction" and not is_text(value := self._fields.get("input") or ""):
+            raise InputError(f"the field 'input' must be text, not {value!r:.80}.")
         detail = "" if field == "input" else self._context("input")
         # An instruction may hold a short input, such as "2", by chance.
         is_new = detail and (field == "instruction" or detail.strip() not in prompt)
