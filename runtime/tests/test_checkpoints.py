@@ -14,6 +14,7 @@ from galley import InputError
 from galley.algorithms.grpo import Grpo
 from galley.run import checkpoints
 from galley.run.export import export_run
+from galley.run.folder import RunFolder
 from support.models import save_model
 from support.runs import REWARDS, exported, train, without_timing, write_jsonl
 
@@ -182,6 +183,15 @@ def test_megatron_saves_no_pickle_and_keeps_embeddings_tied(tmp_path, monkeypatc
     again = load_file(tmp_path / "out/model.safetensors")
     assert "lm_head.weight" not in again
     torch.testing.assert_close(again, exported(result), rtol=0, atol=0)
+
+
+def test_only_a_run_from_before_ignored_columns_may_resume_with_them(tmp_path):
+    run = shutil.copytree(FIXTURE / "run", tmp_path / "run")
+    recipe = galley.load_recipe(run / "recipe.yaml", ["data.columns.ignore=[tools]"])
+    with RunFolder.claim(recipe, fresh=False) as folder:
+        folder.write_recipe(recipe)
+    with pytest.raises(InputError, match=r"data\.columns\.ignore: \['tools'\] -> \['images'\]"):
+        galley.train(galley.load_recipe(run / "recipe.yaml", ["data.columns.ignore=[images]"]))
 
 
 @pytest.mark.parametrize("layout", ["{}", pytest.param("{tp: 2}", marks=pytest.mark.full)])

@@ -43,6 +43,15 @@ def differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
     }
 
 
+def without_ignored_columns(recipe: Recipe) -> Recipe:
+    """Returns the recipe with no `ignore` in `data.columns`, nor in a training source's own."""
+    tree = recipe.model_dump(mode="json")
+    for part in (tree["data"], *tree["data"]["train"]):
+        if isinstance(part, dict):
+            del part["columns"]["ignore"]
+    return Recipe.model_validate(tree)
+
+
 def _comparable(recipe: Recipe) -> dict[str, Any]:
     tree = _with_real_paths(recipe.model_dump(mode="json"))
     # A reward's file counts by its name, since each submission unpacks it in a new folder.

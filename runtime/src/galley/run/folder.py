@@ -18,7 +18,7 @@ from galley.errors import InputError
 from galley.files import SCRATCH_SUFFIX, read_json, write_json, write_text
 from galley.recipe import Recipe, load_recipe
 from galley.recipe.files import dump_yaml, parse_yaml
-from galley.recipe.identity import differences
+from galley.recipe.identity import differences, without_ignored_columns
 from galley.recipe.layers import file_layer
 from galley.recipe.loading import validate
 from galley.recipe.paths import absolute_paths, exists, map_paths
@@ -252,7 +252,10 @@ class RunFolder:
                 f"{self.checkpoints} is a link to the checkpoints of {stored.origin}, which "
                 "training here would delete. Copy the run with 'cp -rL'."
             )
-        changed = differences(self._recipe_with_paths_of(recipe, stored), recipe)
+        own = self._recipe_with_paths_of(recipe, stored)
+        # A run from before that key left out such fields unasked, and needs it to go on as it did.
+        predates_ignore = "ignore" not in stored.tree["data"].get("columns", {})
+        changed = differences(own, without_ignored_columns(recipe) if predates_ignore else recipe)
         # A revision may be spelt anew while it names the same files. A trimmed model is never read
         # again, and a finished run reads nothing, so there only a recorded commit could tell.
         keys = ("data.revision",) if recipe.model.trim else ("data.revision", "model.revision")
