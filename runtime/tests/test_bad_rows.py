@@ -156,6 +156,7 @@ def test_a_bad_row_of_the_holdout_is_left_out_of_validation(tmp_path, caplog):
     assert "Bad rows, which are skipped: 50." in caplog.text
 
 
+@pytest.mark.slow
 def test_the_plan_names_a_bad_row_and_fails(tmp_path):
     path = write(tmp_path / "rows.jsonl", {550: BLANK}, count=600)
     keys = [f"data.train={path}", "reward.function=exact_match"]

@@ -8,6 +8,7 @@ import json
 import lzma
 import resource
 import zipfile
+import zlib
 
 import datasets
 import pyarrow
@@ -18,6 +19,7 @@ from pyarrow import parquet
 
 import galley
 from galley import InputError, RunError
+from galley.data.fingerprint import fingerprint_table, table_changes
 from galley.data.sources import open_rows
 from support.data import prompt_opener
 from support.runs import write_jsonl
@@ -139,6 +141,7 @@ def test_cells_are_read_as_they_were_written(rows, delimiter, quoting, tmp_path_
         ('question, answer\nWhy, "a, b"\nHow, so\n', [("Why", "a, b"), ("How", "so")]),
         ('question,answer\nWhy, "a, b"\n', [("Why", "a, b")]),
         ("question,answer,solution\nWhy\n", [("Why", "", "")]),
+        ("```csv\nquestion,answer\na,1\n```\n", [("a", "1")]),
         ("question,answer\na,1\nquestion,answer\nb,2\n", [("a", "1"), ("b", "2")]),
         (
             'prompt,tag\n"Fill in:\n| Problem | Answer |",t\n',
@@ -170,6 +173,22 @@ def test_what_a_table_leaves_in_doubt_is_reported(tmp_path, caplog):
     cells(tmp_path, "a.tsv", 'Quiz\nquestion\tanswer\na\t"\nb\t2"\n')
     assert "line 2 is read as the header" in caplog.text
     assert "line 3 opens a quote that would make one cell of the rows up to line 4" in caplog.text
+    cells(tmp_path, "a.csv", "question,answer\na,1\nExported on Monday\n")
+    assert "line 3 has one field" in caplog.text
+
+
+def test_the_checksums_of_the_first_release_still_match(checkpoint, tmp_path):
+    def changes(content):
+        (tmp_path / "a.csv").write_bytes(content)
+        (part,), _ = prompt_opener(checkpoint)(tmp_path / "a.csv")
+        return list(table_changes(recorded, fingerprint_table(part), part))
+
+    # That release stripped cells, and left out those after a short row's end.
+    rows = [{"answer": "1\n2", "question": "a"}, {"question": "b"}]
+    checksums = [zlib.crc32(json.dumps(row).encode()) for row in rows]
+    recorded = {"count": 2, "rows": checksums, "bytes": None}
+    assert not changes(b'question,answer\r\n a ," 1\r\n2\n"\r\nb\r\n')
+    assert changes(b'question,answer\r\n a ," 1\r\n3\n"\r\nb\r\n')
 
 
 @pytest.mark.parametrize(
@@ -197,11 +216,13 @@ def test_parquet_rows_are_found_across_batches_and_row_groups(tmp_path):
     assert [opened[index] for index in reversed(range(len(opened)))] == rows[::-1]
 
 
-def test_json_values_in_parquet_are_parsed(tmp_path):
+def test_json_values_in_arrow_tables_are_parsed(tmp_path):
     rows = [{"messages": [{"role": "user", "content": "a"}, {"role": "tool", "content": [1]}]}]
     features = datasets.Features({"messages": datasets.List(datasets.Json())})
-    datasets.Dataset.from_list(rows, features).to_parquet(tmp_path / "rows.parquet")
-    assert read(tmp_path / "rows.parquet") == rows
+    table = datasets.Dataset.from_list(rows, features)
+    table.to_parquet(tmp_path / "rows.parquet")
+    table.save_to_disk(tmp_path / "saved")
+    assert read(tmp_path / "rows.parquet") == read(tmp_path / "saved") == rows
 
 
 def zipped(content):
@@ -291,6 +312,8 @@ def test_a_hub_datasets_card_says_which_files_are_which(tmp_path):
 
 def test_saved_datasets_are_read(tmp_path):
     train, test = datasets.Dataset.from_list(ROWS[:20]), datasets.Dataset.from_list(ROWS[20:])
+    datasets.Dataset.from_list(ROWS * 50).save_to_disk(tmp_path / "long")
+    assert read(tmp_path / "long") == ROWS * 50
     train.with_format("numpy", columns=["question"]).save_to_disk(tmp_path / "one", num_shards=3)
     assert read(tmp_path / "one") == read(tmp_path / "one/*.arrow") == ROWS[:20]
     datasets.DatasetDict(train=train, test=test).save_to_disk(tmp_path / "both")

@@ -1,12 +1,14 @@
 import json
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from galley.cli.arguments import FamilyOption, RecipeArguments, recipe_from
 from galley.errors import InputError
 from galley.hardware import HARDWARE, hardware_named, usual_hardware
-from galley.recipe import Recipe
+
+if TYPE_CHECKING:
+    from galley.recipe import Recipe
 
 
 def plan(
@@ -58,7 +60,7 @@ def plan(
         raise typer.Exit(1)
 
 
-def _needs_devices(recipe: Recipe) -> bool:
+def _needs_devices(recipe: "Recipe") -> bool:
     """Returns True for a recipe that is written for accelerators, though it names no platform."""
     cluster = recipe.cluster
     is_cluster = cluster.nodes > 1 or (cluster.launcher == "ray" and cluster.devices > 1)

@@ -1,7 +1,7 @@
 """Reads small data, and a sample of large data, so that its faults show before the first step."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from galley.data.bad_rows import check_bad_share
 from galley.data.encoding import Prompt
@@ -12,16 +12,8 @@ from galley.recipe.hub_names import HOLDOUT
 logger = logging.getLogger(__name__)
 
 
-def audit(
-    train: Sequence[PromptSet],
-    validation: Sequence[PromptSet],
-    check: Callable[[Prompt], None] | None = None,
-) -> list[Prompt]:
+def audit(train: Sequence[PromptSet], validation: Sequence[PromptSet]) -> list[Prompt]:
     """Raises if too many rows are bad, warns of doubtful ones, and returns those to validate on."""
-    if check:  # TRANSITION
-        for part in (*train, *validation):
-            object.__setattr__(part, "check", check)
-            part.summaries.clear()
     prompts = [part.read(position) for part in validation for position in range(len(part))]
     validated = [part.summary(index) for part in validation for index in part.indices.tolist()]
     samples = [part.sample(with_first=True) for part in train]

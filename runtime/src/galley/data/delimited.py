@@ -9,7 +9,7 @@ import io
 import logging
 from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from galley.data.rows import Row, field_key
 from galley.data.storage import Content
@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 MOST_TITLE_LINES = 20
 LONGEST_FIELD = 2**30
+MARKDOWN_FENCE = ["```"]
 
 
 class Header(NamedTuple):
@@ -28,14 +29,11 @@ class Header(NamedTuple):
     names: list[str]
 
 
-class Record(NamedTuple):
-    """What the parser made of the lines from `line` to `last_line`: cells, or else an error."""
+class _QuotesInDoubt(Exception):
+    """A quote in a TSV fails to parse, or encloses lines that may be rows of their own."""
 
-    line: int
-    last_line: int
-    offset: int
-    cells: list[str]
-    error: csv.Error | None
+    def __init__(self, line: int, last_line: int, *, parses: bool) -> None:
+        self.line, self.last_line, self.parses = line, last_line, parses
 
 
 class DelimitedRows(TextRows):
@@ -50,9 +48,19 @@ class DelimitedRows(TextRows):
         # A space after the header's delimiters shows that it only sets the columns apart.
         self._is_spaced = line > 0 and f"{delimiter} " in head[line - 1]
         self._quotes_are_text = False
-        if delimiter == "\t" and len(names) > 1:
-            self._quotes_are_text = self._is_plain_tsv()
-        self._index(self._places())
+        try:
+            self._index(self._places(doubt_quotes=delimiter == "\t" and len(names) > 1))
+        except _QuotesInDoubt as doubt:
+            # A TSV that was only joined with tabs has a row on every line, and its quotes are text.
+            self._quotes_are_text = self._every_line_is_a_row()
+            if self._quotes_are_text and doubt.parses:
+                logger.warning(
+                    "%s, line %d opens a quote that would make one cell of the rows up to line "
+                    "%d, so this file's quotes are read as text. If they do enclose cells, save "
+                    "it as CSV.",
+                    *(self._path, doubt.line, doubt.last_line),
+                )
+            self._index(self._places(doubt_quotes=False))
 
     def __getitem__(self, index: int) -> Row:
         names, delimiter = self._header.names, self._header.delimiter
@@ -68,7 +76,7 @@ class DelimitedRows(TextRows):
         pairs = zip(names, cells + [""] * len(names), strict=False)
         return {name.strip(): cell for name, cell in pairs if name.strip()}
 
-    def trimmed(self, index: int) -> Row:
+    def legacy_row(self, index: int) -> Row:
         """Returns a row as Galley 0.1 read it, for the checksums in its run folders."""
         cells = self._cells(self._text(index).replace("\r\n", "\n"))
         pairs = zip(self._header.names, cells, strict=False)
@@ -92,65 +100,49 @@ class DelimitedRows(TextRows):
         agree = [cell.lstrip(" ") for cell in written] == [cell.lstrip(" ") for cell in cells]
         return written if agree else cells
 
-    def _records(self) -> Iterator[Record]:
-        """Parses the file from the line after the header."""
+    def _places(self, *, doubt_quotes: bool) -> Iterator[tuple[int, int]]:
+        """Yields the line and offset of each row. Blank rows and repeats of the header are none."""
+        no_rows, lone_line = ([], self._header.names, MARKDOWN_FENCE), 0
         line, offset = 0, self._content.start
+
+        def lines(file: IO[bytes]) -> Iterator[str]:
+            nonlocal line, offset
+            for raw in file:
+                line, offset = line + 1, offset + len(raw)
+                yield raw.decode("utf-8", "replace").removeprefix("\ufeff")
+
         with self._content.open() as file:
-
-            def lines() -> Iterator[str]:
-                nonlocal line, offset
-                for raw in file:
-                    line, offset = line + 1, offset + len(raw)
-                    yield raw.decode("utf-8", "replace").removeprefix("\ufeff")
-
-            for _ in islice(lines(), self._header.line):
-                pass
-            reader = self._reader(lines())
-            while True:
+            list(islice(lines(file), self._header.line))
+            reader = self._reader(lines(file))
+            while offset < self._content.end:
                 first_line, first_offset = line + 1, offset
                 try:
                     cells = next(reader)
-                except StopIteration:
-                    return
                 except csv.Error as error:
-                    yield Record(first_line, line, first_offset, [], error)
-                else:
-                    yield Record(first_line, line, first_offset, cells, None)
+                    if doubt_quotes:
+                        raise _QuotesInDoubt(first_line, line, parses=False) from None
+                    if line > first_line:  # nothing tells where the rows after it begin
+                        raise InputError(self._stray_quote(first_line, error)) from None
+                    yield first_line, first_offset  # a bad row, which is named when it is read
+                    continue
+                # A line that begins with a tab is indented text in a cell, and no row.
+                if line > first_line and doubt_quotes and not any("\n\t" in c for c in cells):
+                    raise _QuotesInDoubt(first_line, line, parses=True)
+                if _without_empty_end(cells) not in no_rows:
+                    yield first_line, first_offset
+                    lone_line = lone_line or (first_line if len(cells) == 1 else 0)
+        if lone_line and len(self._header.names) > 1:
+            logger.warning(
+                "%s, line %d has one field, and the header has %d. It is read as a row: delete it "
+                "if it is a note.",
+                *(self._path, lone_line, len(self._header.names)),
+            )
 
-    def _places(self) -> Iterator[tuple[int, int]]:
-        for line, last_line, offset, cells, error in self._records():
-            if error and last_line > line:  # nothing tells where the rows after it begin
-                raise InputError(self._stray_quote(line, error))
-            cells = _without_empty_end(cells)
-            if error or (cells and cells != self._header.names):
-                yield line, offset
-
-    def _is_plain_tsv(self) -> bool:
-        """Returns True for a TSV that was joined with tabs, so that its quotes are text.
-
-        Every line of such a file is a row. Read as CSV, its quotes fail or swallow whole rows.
-        """
+    def _every_line_is_a_row(self) -> bool:
         tabs = len(self._header.names) - 1
         with self._content.open() as file:
-            lines = (line for line in islice(file, self._header.line, None) if line.strip())
-            has_quotes = False
-            for line in lines:
-                if line.count(b"\t") < tabs:
-                    return False
-                has_quotes = has_quotes or b'"' in line
-        for line, last_line, _, cells, error in self._records() if has_quotes else ():
-            if error:
-                return True
-            # A line that begins with a tab is indented text in a cell, and no row.
-            if last_line > line and not any("\n\t" in cell for cell in cells):
-                logger.warning(
-                    "%s, line %d opens a quote that would make one cell of the rows up to line "
-                    "%d, so this file's quotes are read as text. If they do enclose cells, save "
-                    "it as CSV.",
-                    *(self._path, line, last_line),
-                )
-                return True
-        return False
+            lines = islice(file, self._header.line, None)
+            return all(line.count(b"\t") >= tabs or not line.strip() for line in lines)
 
     def _check_header(self, head: list[str]) -> None:
         line, _, names = self._header

@@ -6,7 +6,6 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from galley.data.delimited import DelimitedRows
 from galley.data.prompts import WHOLE_UP_TO_ROWS, PromptSet, sampled_rows
 from galley.errors import InputError
 
@@ -34,7 +33,7 @@ def table_changes(before: dict[str, Any], now: dict[str, Any], part: PromptSet) 
         return
     indices, checksums = sampled_rows(now["count"]), now["rows"]
     if "bad" not in before:  # recorded by Galley 0.1
-        checksums = [_checksum(part, index, trimmed=True) for index in indices]
+        checksums = [_checksum(part, index, legacy=True) for index in indices]
     were_bad = {*before.get("bad", ()), *part.bad_rows.rows_of(before["bytes"] or "")}
     pairs = zip(indices, before["rows"], checksums, strict=True)
     changed = [index for index, old, new in pairs if old != new]
@@ -53,14 +52,12 @@ def table_changes(before: dict[str, Any], now: dict[str, Any], part: PromptSet) 
             yield "its bytes differ"
 
 
-def _checksum(part: PromptSet, index: int, *, trimmed: bool = False) -> int | None:
+def _checksum(part: PromptSet, index: int, *, legacy: bool = False) -> int | None:
     shard, own_index = part.rows.locate(index)
     try:
-        row = (
-            shard.trimmed(own_index)
-            if trimmed and isinstance(shard, DelimitedRows)
-            else shard[own_index]
-        )
+        row = shard[own_index]
     except InputError:
         return None
+    if legacy and hasattr(shard, "legacy_row"):
+        row = shard.legacy_row(own_index)
     return zlib.crc32(json.dumps(dict(row), sort_keys=True, default=str).encode())

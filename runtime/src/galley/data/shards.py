@@ -47,6 +47,16 @@ def is_saved_dataset(path: Path) -> bool:
     return (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
 
 
+def files_of(shard: Path) -> list[Path]:
+    """Returns the files that hold a shard's rows: the shard itself, or those of a saved dataset."""
+    if not shard.is_dir():
+        return [shard]
+    try:
+        return [shard / file["filename"] for file in read_json(shard / "state.json")["_data_files"]]
+    except (KeyError, TypeError):
+        raise InputError(f"{shard}/state.json lists no files. Save the dataset again.") from None
+
+
 def shards_of_glob(pattern: str, *, validation: bool) -> list[Path]:
     """Returns every data file that matches or lies in a folder that does, whatever its split."""
     matches = glob_matches(pattern)

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from galley.data import layouts
 from galley.data.delimited import DelimitedRows
-from galley.data.fields import ArrowRow
-from galley.data.rows import JoinedRows, Rows, TableRows, field_key
-from galley.data.shards import FORMATS, format_of, shards_of_folder, shards_of_glob
+from galley.data.rows import JoinedRows, Rows, field_key
+from galley.data.shards import FORMATS, files_of, format_of, shards_of_folder, shards_of_glob
 from galley.data.storage import DECOMPRESSORS, Content, Scratch
 from galley.data.tasks import TASKS, task_rows
 from galley.data.text import JsonLines, json_rows
@@ -48,7 +47,7 @@ def open_rows(
             else:
                 for path in _local_shards(name, validation):
                     shards.append(_open_shard(path, known_fields, scratch))
-                    files += sorted(path.glob("data-*.arrow")) if path.is_dir() else [path]
+                    files += files_of(path)
         except OSError as error:
             raise InputError(
                 f"{error.filename or name} cannot be read: {error.strerror or error}."
@@ -81,28 +80,14 @@ def _open_shard(path: Path, known_fields: Collection[str], scratch: Scratch) -> 
             return JsonLines(Content(path, scratch))
         case "csv" | "tsv" as kind:
             return DelimitedRows(Content(path, scratch), known_fields, is_tsv=kind == "tsv")
-        case "parquet":
-            from galley.data.parquet import ParquetRows
+        case "parquet" | "arrow":
+            from galley.data.arrow import ArrowRows
 
-            return ParquetRows(path, scratch)
-        case "arrow":
-            return _saved_rows(path)
+            return ArrowRows(path, files_of(path), scratch)
     raise InputError(
         f"{path}: Galley reads {', '.join(FORMATS)} files, and text that is compressed as "
         f"{', '.join(DECOMPRESSORS)}, as in rows.jsonl.gz."
     )
-
-
-def _saved_rows(path: Path) -> Rows:
-    """Opens a folder that `save_to_disk` wrote, or one of its Arrow files."""
-    from datasets import Dataset
-
-    try:
-        table = Dataset.load_from_disk(path) if path.is_dir() else Dataset.from_file(str(path))
-    except (ValueError, KeyError, IndexError) as error:
-        raise InputError(f"{path} cannot be read as a saved dataset: {error}") from None
-    # A format that was saved with it would hide columns, or turn them into tensors.
-    return TableRows(str(path), table.with_format(None), ArrowRow)
 
 
 def _compare_columns(shards: Sequence[Rows], known_fields: Collection[str]) -> None:
