@@ -1,60 +1,187 @@
 """The reward for mathematical answers."""
 
-import threading
+import math
+import re
 from collections.abc import Mapping
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from galley.rewards.text import after_thinking, reference_answer
+from galley.errors import InputError
+from galley.rewards.answers import prose
+from galley.rewards.answers.choices import chosen_letters
+from galley.rewards.answers.equality import list_items, same_answer
+from galley.rewards.answers.notation import WORD, comparable, formulas, normalize, plain_characters
+from galley.rewards.answers.numbers import read_number
+from galley.rewards.answers.statements import (
+    Statement,
+    boxes,
+    final_answer,
+    offered_together,
+    sentences,
+    statements,
+)
+from galley.rewards.text import readable_reply, reference_answer
 
-FINAL_ANSWER_MARK = "####"
-TIME_LIMIT_SECONDS = 5
-# A final answer stands at the end, and parsing a runaway response whole can take minutes.
-TAIL_CHARACTERS = 4000
+QUESTION_FIELDS = ("prompt", "question", "problem", "instruction", "input", "body", "content")
+MAX_REFERENCE_WORDS = 80
+_LETTERS = re.compile(r"\(?([A-J]|(?=..)A?B?C?D?E?)\)?")
+_SCALE_AFTER_A_BOX = re.compile(
+    r"[ $]*(?:[万亿]+|(?:thousand|[mb]illion)\b|\\(?:times|cdot) *10\^(?:\{-?\d+\}|\d))"
+)
+_ASKS_IN_A_SCALE = re.compile(
+    r"(?:多少|几)([万亿])|\b(?:in|how many) (dozen|thousand|million|billion)s?\b", re.I
+)
 
 
 def math_answer(response: str, row: Mapping[str, Any]) -> float:
-    """1 if the response's final answer equals `row["answer"]` mathematically, else 0.
+    """Returns 1 if the response's final answer equals `row["answer"]` mathematically, else 0."""
+    reference, text, question = math_reference(row), readable_reply(response), _question(row)
+    expected = _normalize_reference(reference)
+    if _repeats_whole(text, expected):
+        return 1.0
+    letters = _LETTERS.fullmatch(comparable(expected))
+    if letters and letters[1] and chosen_letters(text, {}) == letters[1]:
+        return 1.0
+    stated = _stated_answer(text, expected, question)
+    if "!" not in expected and f"{stated}}}" not in text:  # outside a box, "It is 7!" exclaims
+        stated = stated.removesuffix("!")
+    readings = [stated]
+    if scale := _ASKS_IN_A_SCALE.search(question):  # asked for 多少万元, "14万元" is 14
+        readings.append(stated.replace(scale[1] or scale[2].lower(), ""))
+    return float(
+        any(
+            same_answer(given, each) and not _echoes(given, each, question)
+            for given in map(normalize, readings)
+            for each in _meanings(reference)
+        )
+    )
 
-    In both, what follows `####` is the answer, as in GSM8K.
-    """
-    from math_verify import parse, verify
 
-    # math-verify's time limit is an alarm signal, which only the main thread may set.
-    limit = TIME_LIMIT_SECONDS if threading.current_thread() is threading.main_thread() else None
-    expected = _parse_reference(reference_answer(row), limit)
-    final = after_thinking(response)[-TAIL_CHARACTERS:]
-    marked = _marked_answer(final)
-    given = parse(_as_formula(marked) if marked else final, parsing_timeout=limit)
-    if _leaves_arithmetic_undone(given, expected):
-        return 0.0
-    return float(verify(expected, given, timeout_seconds=limit))
-
-
-def _marked_answer(text: str) -> str | None:
-    """The last line's answer after `####`. Elsewhere the mark is a Markdown heading."""
-    _, mark, answer = text.strip().rpartition("\n")[2].rpartition(FINAL_ANSWER_MARK)
-    return answer.strip() if mark else None
+def math_reference(row: Mapping[str, Any]) -> str:
+    """Returns the final answer in a row's reference, which may be a whole worked solution."""
+    reference = reference_answer(row)
+    if isinstance(row["answer"], float):  # 0.1 + 0.2 was saved as 0.30000000000000004
+        rounded = Decimal(f"{row['answer']:.15g}")
+        is_noise = len(rounded.as_tuple().digits) < 12 and not row["answer"].is_integer()
+        return format(rounded, "f") if is_noise else reference
+    final = _final_reference(reference)
+    is_missing = final.lower() in ("nan", "null", "n/a") or not re.search(
+        r"\w|[^\0-~]|[<=>]", final
+    )
+    if is_missing or (len(final) > 200 and len(re.findall(WORD, final)) > MAX_REFERENCE_WORDS):
+        raise InputError(
+            f"the answer {reference!r:.80} holds no final answer that math_answer can find. Give "
+            "the answer alone, in \\boxed{}, or after '####' on the last line."
+        )
+    return final
 
 
 @lru_cache(maxsize=4096)
-def _parse_reference(answer: str, limit: int | None) -> list[Any]:
-    from math_verify import parse
+def _final_reference(reference: str) -> str:
+    if not re.search(r"boxed|fbox|####|(?i:answer)|答", reference):
+        return reference
+    text = plain_characters(reference).strip()
+    _, hashes, marked = text.rpartition("\n")[2].rpartition("####")
+    if hashes:
+        return marked.strip()
+    found = [s for s in statements(text) if s.kind == "box"]
+    if found:
+        return _joined([statement.text for statement in offered_together(found, text)[0]])
+    found = [s for s in statements(text) if s.kind != "choice" and not text[s.end :].strip(". ")]
+    return found[-1].text if found else reference
 
-    return list(parse(_as_formula(_marked_answer(answer) or answer), parsing_timeout=limit))
+
+_normalize_reference = lru_cache(maxsize=4096)(normalize)
 
 
-def _as_formula(answer: str) -> str:
-    """Unboxed, math-verify would take only the first number of "2\\pi"."""
-    is_marked_up = "\\boxed" in answer or answer.count("$") >= 2
-    return answer if is_marked_up else f"\\boxed{{{answer}}}"
+def _meanings(reference: str) -> list[str]:
+    """Returns the reference, and the value alone of one such as "The sum is 68."."""
+    expected = _normalize_reference(reference)
+    sentence = re.fullmatch(r"[^\d=<>]*(?: is:? | are:? |是|为)(.*\d.*)", expected)
+    return [expected, sentence[1]] if sentence else [expected]
 
 
-def _leaves_arithmetic_undone(given: list[Any], expected: list[Any]) -> bool:
-    """math-verify takes "23 + 45" for 68, so a model could earn marks by echoing the question."""
-    if not given or not expected or not getattr(expected[0], "is_Integer", False):
+def _question(row: Mapping[str, Any]) -> str:
+    parts = [value for name, value in row.items() if name.lower() in QUESTION_FIELDS]
+    turns = [turn for part in parts if isinstance(part, list) for turn in part]
+    parts += [
+        turn.get("content")
+        for turn in turns
+        if isinstance(turn, dict) and turn.get("role") == "user"
+    ]
+    return plain_characters("\n".join(part for part in parts if isinstance(part, str))[-4000:])
+
+
+def _repeats_whole(text: str, expected: str) -> bool:
+    """Returns True if the response, or its "Answer:" line with all below it, is the reference.
+
+    This is how a reference of several sentences is met.
+    """
+    opening, _, rest = text.rpartition("Answer:")
+    is_one_statement = len(sentences(rest.strip().rstrip("."))) == 1
+    if len(rest) > 100 + 4 * len(expected) or (opening and is_one_statement):
         return False
-    operands = getattr(given[0], "args", ())
-    is_operation = any(getattr(given[0], kind, False) for kind in ("is_Add", "is_Mul", "is_Pow"))
-    is_percentage_or_sign = any(str(operand) in ("1/100", "-1") for operand in operands)
-    return is_operation and (given[0].is_Add or not is_percentage_or_sign)
+    return comparable(normalize(rest)) == comparable(expected)
+
+
+def _stated_answer(text: str, expected: str, question: str) -> str:
+    """Returns what the response finally answers, as a list if it offers several answers."""
+    is_in_words = not prose.opens_with_value(expected)
+
+    def is_answer(statement: Statement) -> bool:
+        if is_in_words:
+            return not prose.is_remark(statement.text)
+        is_phrase = statement.kind in ("phrase", "choice")
+        return (prose.opens_with_value if is_phrase else prose.has_value)(statement.text)
+
+    def value(statement: Statement) -> str:
+        if statement.kind == "box":
+            return re.sub(
+                r"^\\text\w*\{[^{}]*(?:answer is|[Aa]nswer:|答案[是为:]) ?\}", "", statement.text
+            )
+        if comparable(normalize(statement.text)) == comparable(expected):
+            return statement.text
+        found = prose.has_value(expected) and prose.stated_value(statement.text, question)
+        return found or prose.without_aside(statement.text)
+
+    final = final_answer(text, is_answer)
+    if isinstance(final, str):
+        has_value = prose.has_value(expected)
+        return (
+            prose.concluding_value(final, question) if has_value else prose.concluding_words(final)
+        )
+    values = list(map(value, final.statements))
+    if not all(values):
+        return ""
+    if final.statements[-1].kind == "box" and (scale := _SCALE_AFTER_A_BOX.match(final.after)):
+        values[-1] += scale[0].replace("$", "")
+    boxed, parts = [box.text for box in boxes(text)], len(list_items(expected))
+    if values[-1:] == boxed[-1:] and len(list_items(normalize(values[-1]))) < parts == len(boxed):
+        values = boxed  # the parts of the answer, each in a sentence of its own
+    guesses = [prose.value_offered_before(final.before), prose.value_offered_after(final.after)]
+    return _joined([*values, *filter(None, guesses)])
+
+
+def _joined(values: list[str]) -> str:
+    return ", ".join(dict.fromkeys(values))
+
+
+def _echoes(given: str, expected: str, question: str) -> bool:
+    """Returns True for a formula copied from the question, as in "Simplify" and "Factor" tasks."""
+    characters = sorted(comparable(given))
+    lists_options = re.search(r"\bA[.)].*\bB[.)]", question, re.S)
+    if characters == sorted(comparable(expected)) or lists_options:
+        return False
+    if read_number(given):
+        division = re.fullmatch(r"(?:\\frac\{)?(\d+)(?:\}\{|/)(\d+)\}?", comparable(given))
+        if not division or math.gcd(int(division[1]), int(division[2])) == 1:
+            return False
+        written = (
+            rf"(?<![\d.]){division[1]} ?(?:/|\\div|divided by|除以|\}}\{{) *{division[2]}(?!\d)"
+        )
+        return re.search(written, question) is not None
+    has_operation = re.search(r".[-+*/^(]|\\(?:frac|sqrt|times|cdot)", given)
+    return bool(has_operation) and any(
+        sorted(comparable(normalize(formula))) == characters for formula in formulas(question)
+    )
