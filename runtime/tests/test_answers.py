@@ -283,6 +283,7 @@ def test_random_numbers_are_compared_exactly_at_every_magnitude():
     Answer: 60 km/h │ 60 ¦ 60 kilometers per hour │ 60 km
     Answer: 5千米 │ 5 │ 5000
     Answer: 25% │ 25 ¦ 0.25 ¦ 1/4 │ 2.5 ¦ 2500
+    Answer: 10% increase │ 10% ¦ 10% gain │ 10% decrease
     Answer: 0.5% │ 0.005 │ 0.5
     \boxed{36\sqrt{7}} │ 36\sqrt{7}cm^{3} │ 36
     \boxed{52_8} │ 52_{8} │ 52_9

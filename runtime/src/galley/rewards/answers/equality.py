@@ -170,13 +170,13 @@ def _values(equation: str) -> list[str]:
 def _same_quantity(given: str, reference: str) -> bool:
     expected = split_unit(reference)
     if expected.unit:
-        stated = split_unit(given, letters_are_units=".")
+        stated = split_unit(given, "units")
     elif read_number(expected.value):
-        stated = split_unit(given, letters_are_units=" ")
+        stated = split_unit(given, "units after a space")
     else:
         stated = split_unit(given)
         if stated.unit:
-            expected = split_unit(reference, letters_are_units=".")
+            expected = split_unit(reference, "units")
     if stated.unit and expected.unit and stated.unit != expected.unit:
         return False
     return _same_value(stated.value.strip(), expected.value.strip())

@@ -3,10 +3,14 @@
 
 import re
 from dataclasses import dataclass
+from typing import Literal
 
 from galley.rewards.answers.notation import FUNCTIONS, HAN, UPRIGHT
 
-# Each group holds the spellings of one unit. Two different ones never name the same answer.
+BareLetters = Literal["variables", "units after a space", "units"]
+MAX_UNIT_CHARACTERS = 120
+
+# Each group spells one unit or one direction. Two different ones never name the same answer.
 _SPELLINGS = """
 mm millimeter millimetre 毫米; cm centimeter centimetre 厘米; dm decimeter 分米; m meter metre 米;
 km kilometer kilometre 千米 公里; nm nanometer; inch inches 英寸; ft foot feet 英尺; yd yard;
@@ -15,7 +19,9 @@ oz ounce; mL ml milliliter millilitre 毫升; L liter litre 升; gal gallon; ms 
 s sec second 秒 秒钟; min minute 分钟 分; h hr hrs hour 小时 时; day 天; week 周 星期;
 month 月 个月; yr year 年 岁; ° deg degree 度; rad radian 弧度; ＄ dollar USD 美元; cent ¢;
 ¥ yuan 元; 角; € euro; mph; acre; ha hectare 公顷; N newton; J joule; kJ; W watt; kW; V volt;
-K kelvin; A amp ampere; Hz; kHz; MHz; Pa; kPa; eV; keV; MeV; mol mole; ohm Ω; am AM; pm PM
+K kelvin; A amp ampere; Hz; kHz; MHz; Pa; kPa; eV; keV; MeV; mol mole; ohm Ω;
+am AM; pm PM; north; south; east; west; increase gain profit 增加; decrease loss 减少;
+maximum; minimum
 """
 UNITS = {name: group.split()[0] for group in _SPELLINGS.split(";") for name in group.split()}
 _POWERS = {"square": "2", "sq": "2", "平方": "2", "cubic": "3", "立方": "3"}
@@ -36,8 +42,10 @@ _CHANGES_THE_VALUE = re.compile(
     r"|^[多余万亿百]|[或非错半]|不(?!同)|以[上下内]|左右"
     r"|的(?:平方|立方|倒数|相反数)|次方|阶乘"
 )
+_ORDINAL = re.compile(r"(\d+)(?:\^\{)?(?:st|nd|rd|th)\}?")
 _VALUE_END = re.compile(
-    rf"(?:[\d}})!]|\\pi(?![a-z]))(?= ?(?:[A-Za-z{HAN}{UPRIGHT}°¢€Ω]|\\Omega|/ ?[a-z]{{3}})| \(|\([^\d])"
+    r"(?:[\d})!]|\\pi(?![a-z]))"
+    rf"(?= ?(?:[A-Za-z{HAN}{UPRIGHT}°¢€Ω]|\\Omega|/ ?[a-z]{{3}})| \(|\([^\d])"
 )
 
 
@@ -48,43 +56,35 @@ class Quantity:
     """The known units and their powers. It is empty for a noun such as "apples"."""
 
 
-def split_unit(text: str, *, letters_are_units: str = "") -> Quantity:
-    """Takes the unit off a normalized answer.
-
-    A bare letter, as in "5 m", is a variable unless the pattern `letters_are_units` matches
-    what stands between the value and the letter.
-    """
+def split_unit(text: str, bare_letters: BareLetters = "variables") -> Quantity:
+    """Takes the unit off a normalized answer. `bare_letters` says how to read the m of "5 m"."""
     currency: tuple[str, ...] = ()
     if match := re.match(r"(-?) ?([＄¥€£₹]) ?(.+)", text):
         text, currency = match[1] + match[3], (match[2],)
     if match := re.fullmatch(r"(\d+)_\{(\d+)\}", text):
         return Quantity(match[1], ("base", match[2]))
-    if match := re.fullmatch(
-        r"(\d+)(?:\^\{ ?)?(?:st|nd|rd|th) ?\}?", text.replace(UPRIGHT, "").replace(" ", "")
-    ):
+    if match := _ORDINAL.fullmatch(text.replace(UPRIGHT, "").replace(" ", "")):
         return Quantity(match[1])
     if match := re.fullmatch(r"(.+%) ?(\D+)", text):
-        return Quantity(text if _read_unit(f" {match[2]}", "") is None else match[1])
-    for end in _VALUE_END.finditer(text):
-        unit = (
-            _read_unit(text[end.end() :], letters_are_units)
-            if len(text) - end.end() < 120
-            else None
-        )
-        if unit is not None:
+        unit = _read_unit(f" {match[2]}", "variables")
+        return Quantity(text) if unit is None else Quantity(match[1], unit)
+    for end in _VALUE_END.finditer(text, max(0, len(text) - MAX_UNIT_CHARACTERS)):
+        if (unit := _read_unit(text[end.end() :], bare_letters)) is not None:
             return Quantity(text[: end.end()], currency or unit)
     return Quantity(text, currency)
 
 
-def _read_unit(suffix: str, letters_are_units: str) -> tuple[str, ...] | None:
+def _read_unit(suffix: str, bare_letters: BareLetters) -> tuple[str, ...] | None:
     """Returns the known units in a suffix, or None if it is not all units and harmless words."""
     if _CHANGES_THE_VALUE.search(suffix.strip().lower()):
         return None
     is_spaced = suffix.startswith((" ", "(", "/"))
-    allows_letters = bool(letters_are_units and re.match(letters_are_units, suffix))
+    allows_letters = (
+        bare_letters == "units"
+        or (bare_letters == "units after a space" and suffix.startswith(" "))
+        or suffix.startswith(" m/s")
+    )
     tokens = _TOKEN.findall(re.sub(r"\b([ap])\.m\b\.?", r"\1m", re.sub(r"[(),]", " ", suffix)))
-    if "/" in tokens and len(tokens) > 2 and suffix.startswith(" "):
-        allows_letters = allows_letters or (tokens[-1] in ("s", "h") and tokens[0] == "m")
     unit: list[str] = []
     power = ""
     for position, token in enumerate(tokens):
