@@ -44,6 +44,10 @@ def test_async_calls_run_together_and_one_that_hangs_is_stopped():
     assert results[1].timed_out
 
 
+def test_a_plain_function_that_returns_an_awaitable_runs_together_too():
+    assert totals(score(["first", "a", "b", "c"], function=own("wraps_judge"))) == [1] * 4
+
+
 @pytest.mark.parametrize(
     ("culprit", "limit", "expected"),
     [
@@ -78,6 +82,12 @@ def test_what_a_reward_prints_reaches_a_file_even_if_it_then_crashes(capfd, monk
     monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
     score(["a", "crash", "b"], function=own("prints"))
     assert capfd.readouterr().out.splitlines() == ["seen a", "seen crash", "seen b"]
+
+
+def test_a_users_file_that_is_named_like_one_of_pythons_breaks_no_worker(tmp_path, monkeypatch):
+    (tmp_path / "signal.py").write_text("raise SystemExit")
+    monkeypatch.chdir(tmp_path)
+    assert totals(score(["a"], function=own("constant"))) == [0.35]
 
 
 def test_a_file_that_ends_its_process_as_it_loads_is_refused(tmp_path):

@@ -168,6 +168,10 @@ async def judge(response, row):
     return 1.0
 
 
+def wraps_judge(response, row):
+    return asyncio.sleep(0, 1.0) if response == "first" else judge(response, row)
+
+
 def takes_one(response):
     return 0.0
 

@@ -118,15 +118,9 @@ def _trl_arguments(call: Call) -> dict[str, Any]:
 
 def local_files(module_names: Collection[str]) -> list[Path]:
     """Returns the files of these modules, less those of Python, its packages and Galley."""
-    libraries = [
-        Path(folder).resolve()
-        for folder in (
-            sysconfig.get_path("stdlib"),
-            *site.getsitepackages(),
-            site.getusersitepackages(),
-            Path(rewards.__file__).parents[1],
-        )
-    ]
+    installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    libraries = [Path(folder).resolve() for folder in installed]
+    libraries.append(Path(rewards.__file__).resolve().parents[1])
     # A lazy module would import more if it were asked for an attribute in the usual way.
     names = (inspect.getattr_static(sys.modules[name], "__file__", None) for name in module_names)
     files = {Path(name).resolve() for name in names if isinstance(name, str)}

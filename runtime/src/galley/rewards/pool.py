@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import BrokenExecutor, Future
 from dataclasses import dataclass, field
 from itertools import islice
+from multiprocessing import resource_tracker
 
 from pebble import ProcessExpired, ProcessPool
 
@@ -25,6 +26,8 @@ CONCURRENT_CALLS = 32
 GRACE_SECONDS = 2 * worker.START_SECONDS
 # Async calls that come within this time go to a worker together, where they overlap.
 GATHER_SECONDS = 0.1
+# These cannot stall, and take less time than the trip to a worker, so they too go together.
+INSTANT_REWARDS = ("exact_match", "hashed", "multiple_choice")
 CRASHED = RewardResult(failure="ended its process")
 
 
@@ -32,7 +35,8 @@ CRASHED = RewardResult(failure="ended its process")
 class _Request:
     call: Call
     future: Future[list[RewardResult]] = field(default_factory=Future)
-    runs_alone: bool = False
+    batch_key: str | None = None
+    """Calls with the same key may go to a worker together. Without one, a call goes alone."""
 
 
 class RewardPool:
@@ -44,15 +48,18 @@ class RewardPool:
 
     def __init__(self, settings: Reward) -> None:
         refuse_in_reward_worker()
-        self._settings, self._is_closed = settings, False
+        self._terms, self._timeout = settings.terms, settings.timeout_seconds
+        self._is_closed = False
         self._waiting: deque[_Request] = deque()
         self._changed = threading.Condition()
         half = max(FEWEST_DEFAULT_WORKERS, (os.cpu_count() or 1) // 2)
         count = settings.workers or min(MOST_DEFAULT_WORKERS, half)
+        with worker.safe_path():
+            resource_tracker.ensure_running()  # multiprocessing's own helper process
         self._workers = [self._new_worker() for _ in range(count)]
         try:
             loading = [each.schedule(worker.describe) for each in self._workers]
-            self.loaded, *_ = [future.result() for future in loading]
+            self.loaded = loading[0].result()
         except BaseException as error:
             self.close()
             if isinstance(error, BrokenExecutor):
@@ -66,6 +73,10 @@ class RewardPool:
     def submit(self, call: Call) -> Future[list[RewardResult]]:
         """Returns a future of one result for each of the call's responses."""
         request = _Request(call)
+        if call.term in self.loaded.async_terms:
+            request.batch_key = "async"
+        elif self._terms[call.term].function in INSTANT_REWARDS:
+            request.batch_key = "instant"
         with self._changed:
             self._waiting.append(request)
             self._changed.notify()
@@ -81,7 +92,7 @@ class RewardPool:
             each.join()
 
     def _new_worker(self) -> ProcessPool:
-        terms = [(term.function, term.arguments) for term in self._settings.terms]
+        terms = [(term.function, term.arguments) for term in self._terms]
         context = worker.WorkerContext()
         return ProcessPool(1, initializer=worker.initialize, initargs=[terms], context=context)
 
@@ -95,7 +106,8 @@ class RewardPool:
                 continue
             for request, outcome in zip(requests, outcomes, strict=True):
                 if isinstance(outcome, Retry):
-                    request.runs_alone = outcome is Retry.ALONE
+                    if outcome is Retry.ALONE:
+                        request.batch_key = None
                     with self._changed:
                         self._waiting.append(request)
                         self._changed.notify()
@@ -105,26 +117,33 @@ class RewardPool:
                     request.future.set_result(outcome)
 
     def _take(self) -> list[_Request]:
-        """Waits for one plain call or several async ones. Returns none once the pool is closed."""
+        """Waits for a call, and adds those that can go with it. Returns none once closed."""
         with self._changed:
             self._changed.wait_for(lambda: self._waiting or self._is_closed)
             if self._is_closed:
                 return []
             first = self._waiting.popleft()
-        if not self._can_share(first):
+        if first.batch_key is None:
             return [first]
-        time.sleep(GATHER_SECONDS)
+        if first.batch_key == "async":
+            time.sleep(GATHER_SECONDS)
         with self._changed:
-            others = list(islice(filter(self._can_share, self._waiting), CONCURRENT_CALLS - 1))
+            alike = (each for each in self._waiting if each.batch_key == first.batch_key)
+            others = list(islice(alike, CONCURRENT_CALLS - 1))
             for request in others:
                 self._waiting.remove(request)
         return [first, *others]
 
-    def _can_share(self, request: _Request) -> bool:
-        return request.call.term in self.loaded.async_terms and not request.runs_alone
+    def _note_async(self, term: int) -> None:
+        """Lets the later calls of a plain function overlap, once it has returned an awaitable."""
+        with self._changed:
+            self.loaded.async_terms.add(term)
+            for request in self._waiting:
+                if request.call.term == term:
+                    request.batch_key = "async"
 
     def _run(self, slot: int, calls: Sequence[Call], *, is_retry: bool = False) -> list[Outcome]:
-        timeout, term = self._settings.timeout_seconds, calls[0].term
+        timeout, term = self._timeout, calls[0].term
         limit = timeout + GRACE_SECONDS * (len(calls) > 1)
         try:
             future = self._workers[slot].schedule(worker.run_calls, [calls, timeout], timeout=limit)
@@ -144,8 +163,8 @@ class RewardPool:
                 return self._run(slot, calls, is_retry=True)
             lost = CRASHED
         else:
-            if is_async:  # a plain function may return an awaitable
-                self.loaded.async_terms.add(term)
+            if is_async and term not in self.loaded.async_terms:
+                self._note_async(term)
             return outcomes
         # Only on its own does a call show whether it was the one that blocked or crashed.
         return [Retry.ALONE] * len(calls) if len(calls) > 1 else [[lost] * len(calls[0].responses)]

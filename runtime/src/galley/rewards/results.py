@@ -58,7 +58,7 @@ def read_result(returned: Any) -> RewardResult:
 def read_group_results(returned: Any, count: int) -> list[RewardResult]:
     """Reads the list of a function that scores a group. As in TRL, NaN there means None."""
     is_list = isinstance(returned, Iterable) and not isinstance(returned, str | Mapping)
-    values = list(returned) if is_list and getattr(returned, "ndim", 1) else []
+    values = list(returned) if is_list and getattr(returned, "ndim", None) != 0 else []
     if len(values) != count:
         raise InputError(
             f"returned {returned!r:.80}, not a list with a reward for each of {count} completions"

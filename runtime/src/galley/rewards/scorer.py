@@ -75,7 +75,7 @@ class Scorer:
     def score(
         self,
         completions: Iterable[Completion],
-        renderer: Renderer = Renderer(),  # noqa: B008
+        renderer: Renderer,
         group_size: int = 1,
         trainer_state: TrainerState = NOT_TRAINING,
     ) -> list[RewardResult]:
@@ -84,7 +84,7 @@ class Scorer:
         taken: list[Completion] = []
         pending: dict[int, dict[int, Pending]] = {}  # of finished answers only, by their term
         groups: dict[int, dict[int, int]] = defaultdict(dict)
-        for number, completion in enumerate(Completion(*each) for each in completions):
+        for number, completion in enumerate(completions):
             prompt = completion.prompt
             self.check(prompt)
             taken.append(completion)

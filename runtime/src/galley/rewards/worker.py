@@ -13,7 +13,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from io import TextIOWrapper
@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from galley.credentials import redacted
+from galley.environment import environment
 from galley.errors import InputError
 from galley.processes import REWARD_WORKER_VARIABLE, main_hidden
 from galley.rewards.loading import Call, RewardFunction, local_files
@@ -31,6 +32,7 @@ from galley.rewards.results import TIMED_OUT, RewardResult, read_group_results, 
 START_SECONDS = 0.5
 # An event loop that was blocked for this share of the limit may have made a sound call late.
 BLOCKED_SHARE = 0.1
+SAFE_PATH_VARIABLE = "PYTHONSAFEPATH"
 
 
 class Retry(Enum):
@@ -52,9 +54,16 @@ class Loaded:
     files: list[Path]
 
 
+def safe_path() -> AbstractContextManager[None]:
+    """Keeps a `signal.py` in the working directory from breaking a new Python as it starts."""
+    return environment({SAFE_PATH_VARIABLE: os.environ.get(SAFE_PATH_VARIABLE) or "galley"})
+
+
 class WorkerProcess(SpawnProcess):
+    """The process that pebble starts and stops for each worker."""
+
     def start(self) -> None:
-        with main_hidden():
+        with main_hidden(), safe_path():
             super().start()
 
     def terminate(self) -> None:
@@ -82,6 +91,8 @@ def initialize(terms: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
     signal.signal(signal.SIGTERM, lambda *_: None)  # the driver still finishes its step
     _end_with_driver()
     os.environ[REWARD_WORKER_VARIABLE] = "1"
+    if os.environ.get(SAFE_PATH_VARIABLE) == "galley":  # a reward's own scripts need their folder
+        del os.environ[SAFE_PATH_VARIABLE]
     multiprocessing.set_start_method(None, force=True)  # a reward's own processes get the default
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True, write_through=True)
@@ -117,7 +128,7 @@ def describe() -> Loaded:
 
 
 def run_calls(calls: Sequence[Call], timeout: float) -> tuple[list[Outcome], bool]:
-    """Returns each call's outcome, and whether the calls were async. Only those come in numbers."""
+    """Returns each call's outcome, and whether the first call was async."""
     describe()
     # The first begins outside the loop, so that a plain function may run a loop of its own.
     first = _Attempt(calls[0])
