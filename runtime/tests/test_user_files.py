@@ -13,6 +13,7 @@ from galley import InputError
 from galley.cli import nightly, recipes
 from galley.cli.report import report
 from galley.files import building, write_text
+from galley.run import pruning
 from galley.run.export import export_run
 from galley.run.folder import RunFolder
 from galley.run.pruning import remove_unfinished
@@ -141,6 +142,13 @@ def test_only_galleys_unfinished_checkpoints_are_cleared(tmp_path):
     put(tmp_path, {f"{name}/file": "" for name in (*ours, ".step-000004.notes")})
     remove_unfinished(tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == [".step-000004.notes"]
+
+
+def test_pruning_does_not_read_an_untouched_checkpoint(tmp_path, monkeypatch):
+    read = []
+    monkeypatch.setattr(pruning, "file_digests", lambda paths: read.extend(paths) or paths)
+    train(tmp_path, "checkpoint={every: 1, keep: 1}")
+    assert (read, len(list(tmp_path.glob("checkpoints/*")))) == ([], 1)
 
 
 def test_a_new_folder_or_file_replaces_nothing_else(tmp_path):

@@ -99,13 +99,18 @@ def scratch_folder(beside: Path) -> Iterator[tuple[Path, Callable[[], None]]]:
 
 
 def _settle(folder: Path) -> None:
-    # safetensors makes its files private. A new folder's mode shows what the umask allows.
-    mode = folder.stat().st_mode & 0o666
+    follow_umask(folder)
     for path in (*folder.rglob("*"), folder):
-        if path.is_file():
+        flush(path)
+
+
+def follow_umask(new_folder: Path) -> None:
+    """Gives the files their folder's permissions, since safetensors makes them private."""
+    mode = new_folder.stat().st_mode & 0o666
+    for path in new_folder.rglob("*"):
+        if path.is_file() and path.stat().st_mode & 0o777 != mode:
             with suppress(OSError):  # a bucket or a Windows share has no modes to set
                 path.chmod(mode)
-        flush(path)
 
 
 def flush(path: Path) -> None:

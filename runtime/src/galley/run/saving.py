@@ -9,7 +9,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from galley.files import building
+from galley.files import building, follow_umask
 from galley.recipe import schema
 from galley.run.checkpoints import Progress, best_checkpoint, write_state
 from galley.run.pruning import Pruner
@@ -115,6 +115,7 @@ class Saver:
         with pending.placing:
             started = time.monotonic()
             files = {name: take_receipt(pending.scratch / name) for name in names}
+            follow_umask(pending.scratch)  # first, or pruning would take it for a later change
             write_state(pending.scratch, pending.progress, {n: f.digest for n, f in files.items()})
         self._pruner.remove_old()
         # A stop may have to wait for one background write, and then for its own.
