@@ -102,8 +102,8 @@ class DelimitedRows(TextRows):
 
     def _places(self, *, doubt_quotes: bool) -> Iterator[tuple[int, int]]:
         """Yields the line and offset of each row. Blank rows and repeats of the header are none."""
-        no_rows, lone_line = ([], self._header.names, MARKDOWN_FENCE), 0
-        line, offset = 0, self._content.start
+        no_rows: list[list[str]] = [[], self._header.names, MARKDOWN_FENCE]
+        line, offset, lone_line = 0, self._content.start, 0
 
         def lines(file: IO[bytes]) -> Iterator[str]:
             nonlocal line, offset

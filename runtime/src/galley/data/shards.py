@@ -7,6 +7,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
 from galley.data.storage import DECOMPRESSORS
 from galley.errors import InputError
 from galley.files import read_json
@@ -84,9 +87,9 @@ def shards_of_folder(folder: Path, *, validation: bool) -> list[Path]:
         splits = _splits_in_card(folder) or _splits_by_name(folder)
     if not splits:
         raise InputError(f"{folder} holds no data file: none ends in {', '.join(FORMATS)}.")
-    wanted = ("validation", "valid", "val", "dev", "test", "") if validation else ("train", "")
+    wanted = ["validation", "valid", "val", "dev", "test", ""] if validation else ["train", ""]
     if validation and set(splits) == {"train"}:
-        wanted = ("train",)  # the name that `datasets` gives to a dataset's only split
+        wanted = ["train"]  # the name that `datasets` gives to a dataset's only split
     split = next((name for name in wanted if name in splits), None)
     if split is None:
         found = "; ".join(f"'{name}' in {_listed(paths, 1)}" for name, paths in splits.items())
@@ -107,13 +110,12 @@ def _splits_in_card(folder: Path) -> dict[str, list[Path]]:
     """Returns the files of each split, where a Hub dataset's README lists them."""
     if not (card := folder / "README.md").is_file():
         return {}
-    from huggingface_hub import metadata_load
-    from yaml import YAMLError
-
+    header = re.match(rb"\s*---\r?\n(.*?\n)---", card.read_bytes(), re.DOTALL)
     try:
+        metadata = YAML(typ="safe").load(header[1]) if header else None
         configs = {
             config["config_name"]: (config.get("default"), splits)
-            for config in (metadata_load(card) or {}).get("configs", ())
+            for config in (metadata.get("configs", ()) if isinstance(metadata, dict) else ())
             if (splits := _splits_of_config(config, folder))
         }
     except (YAMLError, ValueError, KeyError, TypeError, AttributeError) as error:

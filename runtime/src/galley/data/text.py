@@ -105,7 +105,7 @@ def json_rows(content: Content, known_fields: Collection[str]) -> Rows:
     if len(lists) != 1:
         named = f" ({', '.join(lists)})" if lists else ""
         raise InputError(f"{path} must hold one list of rows, and holds {len(lists)}{named}.")
-    return TableRows(str(path), *lists.values())
+    return TableRows(str(path), next(iter(lists.values())))
 
 
 def _is_row(value: Any, known_fields: Collection[str]) -> bool:
