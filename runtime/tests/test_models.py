@@ -84,9 +84,9 @@ def test_stop_tokens_come_from_every_place_that_declares_one(tmp_path):
 
 def test_chat_template_gets_its_arguments(checkpoint):
     source, chat = SourceModel.open(str(checkpoint)), [{"role": "user", "content": "Hi"}]
-    thinking = ChatTokenizer(source, {}).render(chat)
+    thinking = ChatTokenizer(source, {}).template.render(chat)
     assert thinking == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
-    direct = ChatTokenizer(source, {"enable_thinking": False}).render(chat)
+    direct = ChatTokenizer(source, {"enable_thinking": False}).template.render(chat)
     assert direct == thinking + "<think>\n\n</think>\n\n"
     with pytest.raises(InputError, match="enable_thinkng would do nothing"):
         ChatTokenizer(source, {"enable_thinkng": False})

@@ -66,8 +66,10 @@ class ChatTokenizer:
     def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
         return str(self._tokenizer.decode(list(tokens), skip_special_tokens=not special))
 
-    def write_chat_settings(self, folder: Path) -> None:
+    def write_chat_settings(self, folder: Path, steps: int) -> None:
         """Makes an exported folder use this template, and stop where Galley's sampler stops."""
+        if not (steps or self._replaces_template):  # an untrained export equals its source
+            return
         if self._replaces_template:
             write_text(folder / "chat_template.jinja", self.template.text)
             for name in ("tokenizer_config.json", "chat_template.json"):

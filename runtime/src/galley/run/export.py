@@ -64,7 +64,7 @@ def export_run(run: Path, out: Path, step: int | None, dtype_name: str) -> int:
             _export_checkpoint(
                 places[step], source, partial, dtype or export_dtype(computed_in, step)
             )
-        ChatTokenizer.open(source, recipe.data).write_chat_settings(partial)
+        ChatTokenizer.open(source, recipe.data).write_chat_settings(partial, step)
     return step
 
 

@@ -151,7 +151,7 @@ def _finish(job: Job, folder: RunFolder, steps: int) -> None:
     policy = job.trained[POLICY]
     with WrittenFolder(folder.model).replacing() as scratch:
         policy.export(scratch, export_dtype(policy.dtype, steps))
-        job.tokenizer.write_chat_settings(scratch)
+        job.tokenizer.write_chat_settings(scratch, steps)
         folder.mark_exported(None)  # a crash must not leave the old step on the new weights
     if folder.metrics_file.exists():
         if not may_replace(folder.report_file):
