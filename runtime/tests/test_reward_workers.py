@@ -17,6 +17,17 @@ from support.ray_cluster import wait_for
 from support.runs import SMALL
 from support.scoring import own, prompts_of, score, started, totals
 
+ENDS_ITS_FORK = """
+def score(response, row):
+    began = multiprocessing.Event()
+    check = multiprocessing.Process(target=lambda: (began.set(), time.sleep(600)))
+    check.start()
+    began.wait()
+    check.terminate()
+    check.join()
+    return check.exitcode
+"""
+
 
 def is_gone(pid):
     with suppress(psutil.NoSuchProcess):
@@ -67,6 +78,31 @@ def test_a_reward_may_run_its_own_loop_or_processes_which_end_with_it(tmp_path):
     results = score(texts, row, function=own("misbehaves"), timeout_seconds=1.0)
     assert totals(results) == [7, 5, None]
     wait_for(lambda: is_gone(int((tmp_path / "pid").read_text())), 30)
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        (ENDS_ITS_FORK, [-signal.SIGTERM] * 2),
+        ("def score(response, row):\n    sys.stdout.close()\n    return 1", [1, 1]),
+        ("def score(completions):\n    return (1 / len(c) for c in completions)", [1, None]),
+    ],
+)
+def test_a_reward_may_end_its_fork_close_its_output_or_raise_late(source, expected, tmp_path):
+    (tmp_path / "mine.py").write_text(f"import multiprocessing, sys, time\n{source}")
+    results = score(["a", ""], function=f"{tmp_path}/mine.py:score", timeout_seconds=10.0)
+    assert totals(results) == expected
+
+
+def test_threads_that_are_stuck_keep_no_later_call_waiting(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import asyncio, time\n"
+        "async def score(response, row):\n"
+        "    return await asyncio.to_thread(time.sleep, float(response)) or 1\n"
+    )
+    keys = {"timeout_seconds": 0.5, "max_failure_rate": 1.0}
+    results = score(["600"] * 32 + ["0"] * 2, function=f"{tmp_path}/mine.py:score", **keys)
+    assert totals(results) == [None] * 32 + [1, 1]
 
 
 def test_a_worker_that_is_killed_while_idle_is_replaced():

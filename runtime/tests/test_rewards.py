@@ -166,6 +166,21 @@ def test_a_trl_function_gets_whole_groups_in_order_with_trls_arguments(tmp_path)
         assert given == (as_chat if sample["prompt"] == "Hi" else as_text)
 
 
+def test_a_trl_function_that_declares_messages_gets_them_for_a_prompt_of_text(tmp_path):
+    (file := tmp_path / "mine.py").write_text(
+        "def declared(prompts, completions: list[list[dict[str, str]]], response, **kwargs):\n"
+        "    return [len(prompts[0][0]['content'] + completions[0][0]['content'] + response[0])]\n"
+        "def undeclared(completions, **kwargs):\n"
+        "    return [len(completions[0][0]['content'])]\n"
+    )
+    chat = [{"role": "user", "content": "Hi"}]
+    asked = [Completion(Prompt((1,), "Hi", {"response": "1234"}, "row", messages=chat), "a")]
+    with started(function=f"{file}:declared") as scorer:
+        assert totals(scorer.score(asked, Renderer())) == [7]
+    with started(function=f"{file}:undeclared") as scorer:
+        assert "`completions: list[list[dict]]`" in scorer.score(asked, Renderer())[0].failure
+
+
 def test_a_group_is_judged_whole_but_its_unfinished_answer_gets_no_score():
     (prompt,) = prompts_of([{}])
     texts = {2: "ccc", 0: "<think>hm", 1: "b"}

@@ -51,6 +51,9 @@ class RewardFunction:
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
         self._convention = self._find_convention(signature)
         self.scores_groups = self._convention == "trl"
+        declared = signature.parameters.get("completions")
+        self.takes_messages = bool(declared and "dict" in str(declared.annotation).lower())
+        """True if the function's type annotation asks for messages, as TRL's own do."""
         self.is_async = any(
             map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__))
         )
@@ -72,7 +75,8 @@ class RewardFunction:
     def _find_convention(self, signature: inspect.Signature) -> Literal["galley", "trl", "verl"]:
         if "solution_str" in self._names:
             return "verl"
-        if self._names & {"response", "row"}:
+        # A later `response` may be a column of the data.
+        if "row" in self._names or next(iter(self._names), None) == "response":
             return "galley"
         if TRL_PARAMETERS & (self._names - self._arguments.keys()):
             return "trl"

@@ -162,11 +162,12 @@ class Scorer:
         prompt = group[0].prompt
         # In TRL's tables a column that a row lacks holds None.
         absent = self._columns if term in self._pool.loaded.group_terms else {}
+        as_messages = prompt.is_conversational or term in self._pool.loaded.message_terms
         call = Call(
             term,
             {**absent, **prompt.row},
             [completion.text for completion in group],
-            [dict(m) for m in prompt.messages] if prompt.is_conversational else prompt.question,
+            [dict(m) for m in prompt.messages] if as_messages else prompt.question,
             [list(map(int, completion.token_ids)) for completion in group],
             trainer_state,
         )

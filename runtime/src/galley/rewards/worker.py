@@ -12,7 +12,8 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -32,7 +33,13 @@ from galley.rewards.results import TIMED_OUT, RewardResult, read_group_results, 
 START_SECONDS = 0.5
 # An event loop that was blocked for this share of the limit may have made a sound call late.
 BLOCKED_SHARE = 0.1
+# With asyncio's few threads, a call to `to_thread` would spend its time behind stuck ones.
+MOST_THREADS = 1024
 SAFE_PATH_VARIABLE = "PYTHONSAFEPATH"
+MESSAGES_HINT = (
+    " (where a prompt is text, so are its completions, unless the function declares "
+    "`completions: list[list[dict]]`)"
+)
 
 
 class Retry(Enum):
@@ -51,6 +58,7 @@ class Loaded:
 
     group_terms: set[int]
     async_terms: set[int]
+    message_terms: set[int]
     files: list[Path]
 
 
@@ -89,6 +97,8 @@ def initialize(terms: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
     global _loaded
     os.setsid()  # Ctrl-C is the driver's to handle
     signal.signal(signal.SIGTERM, lambda *_: None)  # the driver still finishes its step
+    # A reward ends its own forks with that signal, as when it limits a check's time.
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     _end_with_driver()
     os.environ[REWARD_WORKER_VARIABLE] = "1"
     if os.environ.get(SAFE_PATH_VARIABLE) == "galley":  # a reward's own scripts need their folder
@@ -96,6 +106,7 @@ def initialize(terms: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
     multiprocessing.set_start_method(None, force=True)  # a reward's own processes get the default
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True, write_through=True)
+    _runner.get_loop().set_default_executor(ThreadPoolExecutor(MOST_THREADS))
     imported = set(sys.modules)
     try:
         _functions[:] = [RewardFunction(*term) for term in terms]
@@ -105,6 +116,7 @@ def initialize(terms: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
     _loaded = Loaded(
         {term for term, function in enumerate(_functions) if function.scores_groups},
         {term for term, function in enumerate(_functions) if function.is_async},
+        {term for term, function in enumerate(_functions) if function.takes_messages},
         local_files(sys.modules.keys() - imported),
     )
 
@@ -137,7 +149,8 @@ def run_calls(calls: Sequence[Call], timeout: float) -> tuple[list[Outcome], boo
         outcomes = _runner.run(_run_together(first, calls[1:], timeout))
     else:
         outcomes = [first.outcome()]
-    sys.stdout.flush()
+    with suppress(AttributeError, ValueError):  # code that a reward ran may have closed it
+        sys.stdout.flush()
     return outcomes, is_async
 
 
@@ -152,6 +165,8 @@ class _Attempt:
         try:
             loggers = {"log_metric": self._log_metric, "log_extra": self._log_extra}
             self.returned = self._function(call, loggers)  # type: ignore[arg-type]
+            if self._function.scores_groups and isinstance(self.returned, Iterator):
+                self.returned = list(self.returned)  # a generator does its work only now
         except BaseException as error:  # sys.exit too
             self.returned = error
 
@@ -172,8 +187,10 @@ class _Attempt:
     def outcome(self) -> Outcome:
         returned, count = self.returned, len(self._call.responses)
         if isinstance(returned, BaseException):
-            raised = RewardResult(failure=f"raised {type(returned).__name__}: {returned!s:.500}")
-            return [TIMED_OUT if self.timed_out else raised] * count
+            failure = f"raised {type(returned).__name__}: {returned!s:.500}"
+            if self._function.scores_groups and "string indices" in failure:
+                failure += MESSAGES_HINT
+            return [TIMED_OUT if self.timed_out else RewardResult(failure=failure)] * count
         try:
             if not self._function.scores_groups:
                 return [read_result(returned)]
