@@ -386,3 +386,24 @@ def test_a_recipe_finds_its_globs_and_lists_from_its_own_folder(tmp_path):
     ]
     with pytest.raises(InputError, match="but not both"):
         galley.load_recipe("qwen3/tiny", ["data.train=[a.jsonl, {source: b.jsonl}]"])
+
+
+@pytest.mark.parametrize("pattern", ["", "/*/*.parquet"])
+def test_partitioned_parquet_keeps_the_columns_in_its_folder_names(pattern, tmp_path):
+    rows = [{"question": "a", "system": "Be brief / kind."}, {"question": "b", "system": None}]
+    folder = tmp_path / "seed=1" / "rows"
+    parquet.write_to_dataset(pyarrow.Table.from_pylist(rows), folder, partition_cols=["system"])
+    assert read(f"{folder}{pattern}") == rows
+
+
+def test_an_empty_json_shard_holds_no_rows(tmp_path):
+    write_jsonl(tmp_path / "part-0.json", ROWS)
+    (tmp_path / "part-1.json").touch()
+    assert read(tmp_path) == ROWS
+
+
+@pytest.mark.parametrize("column", [["a", "b"], {"0": "a", "1": "b"}])
+def test_json_saved_column_by_column_is_named(column, tmp_path):
+    (tmp_path / "rows.json").write_text(json.dumps({"question": column, "answer": column}))
+    with pytest.raises(InputError, match="column by column"):
+        read(tmp_path / "rows.json")

@@ -38,9 +38,9 @@ READERS = {".parquet": ("Parquet", _parquet_batches), ".arrow": ("an Arrow strea
 
 
 class ArrowRows:
-    def __init__(self, path: Path, files: Sequence[Path], scratch: Scratch) -> None:
-        """Reads `files` as one table, which messages call `path`."""
-        self._path, self._scratch = path, scratch
+    def __init__(self, path: Path, files: Sequence[Path], scratch: Scratch, partition: Row) -> None:
+        """Reads `files` as one table, which messages call `path`. Each row gains `partition`."""
+        self._path, self._scratch, self._partition = path, scratch, partition
         self._starts, self._offsets = [0], [scratch.seek_end()]
         for file in files:
             kind, batches = READERS[file.suffix.lower()]
@@ -59,7 +59,7 @@ class ArrowRows:
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Row:
-        return self._row(index, parse_json=True)
+        return ArrowRow({**self._partition, **self._row(index, parse_json=True)})
 
     def legacy_row(self, index: int) -> Row:
         """Returns a row as Galley 0.1 read it, for the checksums in its run folders."""

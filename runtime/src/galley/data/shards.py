@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
@@ -32,6 +33,7 @@ SPLIT_WORDS = {
     "validation": {"validation", "valid", "val", "dev"},
     "test": {"test", "testing", "eval", "evaluation"},
 }
+NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 METADATA = re.compile(
     r"(dataset_(infos?|dict)|state|config|metadata|manifest)\.json|.*\.(md|py)|licen[cs]e.*",
     re.IGNORECASE,
@@ -58,6 +60,14 @@ def files_of(shard: Path) -> list[Path]:
         return [shard / file["filename"] for file in read_json(shard / "state.json")["_data_files"]]
     except (KeyError, TypeError):
         raise InputError(f"{shard}/state.json lists no files. Save the dataset again.") from None
+
+
+def partition_of(shard: Path, source: str) -> dict[str, str | None]:
+    """Returns the columns that pandas and Spark move out of Parquet files, into `key=value/`."""
+    root = Path(os.path.commonpath([shard, Path(source).expanduser()]))
+    below = shard.parent.parts[len(root.parts) :]
+    pairs = (map(unquote, name.split("=", 1)) for name in below if "=" in name)
+    return {key: None if value == NULL_PARTITION else value for key, value in pairs}
 
 
 def shards_of_glob(pattern: str, *, validation: bool) -> list[Path]:

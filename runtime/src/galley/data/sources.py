@@ -8,7 +8,14 @@ from pathlib import Path
 from galley.data import layouts
 from galley.data.delimited import DelimitedRows
 from galley.data.rows import JoinedRows, Rows, field_key
-from galley.data.shards import FORMATS, files_of, format_of, shards_of_folder, shards_of_glob
+from galley.data.shards import (
+    FORMATS,
+    files_of,
+    format_of,
+    partition_of,
+    shards_of_folder,
+    shards_of_glob,
+)
 from galley.data.storage import DECOMPRESSORS, Content, Scratch
 from galley.data.tasks import TASKS, task_rows
 from galley.data.text import JsonLines, json_rows
@@ -46,7 +53,7 @@ def open_rows(
                 shards.append(hub_rows(dataset, revision, validation=validation))
             else:
                 for path in _local_shards(name, validation):
-                    shards.append(_open_shard(path, known_fields, scratch))
+                    shards.append(_open_shard(path, name, known_fields, scratch))
                     files += files_of(path)
         except OSError as error:
             raise InputError(
@@ -72,7 +79,7 @@ def _local_shards(name: str, validation: bool) -> list[Path]:
     raise InputError(f"There is no data file {path.resolve()}.")
 
 
-def _open_shard(path: Path, known_fields: Collection[str], scratch: Scratch) -> Rows:
+def _open_shard(path: Path, source: str, known_fields: Collection[str], scratch: Scratch) -> Rows:
     match "arrow" if path.is_dir() else format_of(path):
         case "json" if ".json" in (suffix.lower() for suffix in path.suffixes[-2:]):
             return json_rows(Content(path, scratch), known_fields)
@@ -83,7 +90,7 @@ def _open_shard(path: Path, known_fields: Collection[str], scratch: Scratch) -> 
         case "parquet" | "arrow":
             from galley.data.arrow import ArrowRows
 
-            return ArrowRows(path, files_of(path), scratch)
+            return ArrowRows(path, files_of(path), scratch, partition_of(path, source))
     raise InputError(
         f"{path}: Galley reads {', '.join(FORMATS)} files, and text that is compressed as "
         f"{', '.join(DECOMPRESSORS)}, as in rows.jsonl.gz."

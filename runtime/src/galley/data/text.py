@@ -88,7 +88,7 @@ def json_rows(content: Content, known_fields: Collection[str]) -> Rows:
             None, (line.strip(BLANK) for line in iter(lambda: file.readline(2**24), b""))
         )
         first_lines = [next(lines, b"") for _ in range(2)]
-    if all(line.startswith(b"{") and line.endswith(b"}") for line in first_lines):
+    if not any(first_lines) or all(line[:1] + line[-1:] == b"{}" for line in first_lines):
         return JsonLines(content)
     try:
         value = json.loads(_decode(content.read(content.start, content.end), str(path)))
@@ -99,6 +99,11 @@ def json_rows(content: Content, known_fields: Collection[str]) -> Rows:
     if isinstance(value, list):
         return TableRows(str(path), value)
     lists = {key: item for key, item in as_row(value, str(path)).items() if isinstance(item, list)}
+    if len(value) > 1 and all(item and _is_column(item) for item in value.values()):
+        raise InputError(
+            f"{path} holds a table column by column. Save it as a list of rows, in pandas with "
+            'to_json(orient="records").'
+        )
     holds_rows = any(_is_row(item[0], known_fields) for item in lists.values() if item)
     if _is_row(value, known_fields) and not holds_rows:
         return TableRows(str(path), [value])
@@ -113,6 +118,13 @@ def _is_row(value: Any, known_fields: Collection[str]) -> bool:
     if not isinstance(value, dict) or {"role", "content"} <= value.keys():
         return False
     return any(field.partition(".")[0] in map(field_key, value) for field in known_fields)
+
+
+def _is_column(value: Any) -> bool:
+    """Returns True for a list of plain values, or an object whose keys are row numbers."""
+    if isinstance(value, dict):
+        return all(map(str.isdigit, value))
+    return isinstance(value, list) and not any(isinstance(item, dict | list) for item in value)
 
 
 def _decode(raw: bytes, where: str) -> str:
