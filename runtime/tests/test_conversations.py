@@ -143,6 +143,8 @@ def test_thinking_is_kept_whole_with_a_warning_when_it_is_turned_off(template, u
         {"prompt": "Q", "response": "T\n</think>\n\nA"},
         {"prompt": "Q", "response": "A", "reasoning_content": "T"},
         {"prompt": "Q", "response": "<think>T</think>A", "reasoning": "on"},
+        {"prompt": "Q", "response": "<think>T</think>A", "reasoning": "A judge's note"},
+        {"messages": chat("Q", "A"), "reasoning": "T"},
         {"prompt": "Q", "response": "<think>\n\n</think>\n\nA", "thinking": "T"},
         {
             "messages": chat(
@@ -162,8 +164,10 @@ def test_a_template_without_a_field_for_thinking_gets_it_inline(under):
     assert under("chatml").show(written) == "user\nQ$\nassistant\n[<think>T</think> A$]"
 
 
-def test_tags_that_an_answer_only_mentions_cut_nothing(under):
-    answer = "Write <think> first, and </think> last."
+@pytest.mark.parametrize(
+    "answer", ["Write <think> first, and </think> last.", "End with </think>."]
+)
+def test_tags_that_an_answer_only_mentions_cut_nothing(answer, under):
     assert under("qwen3").show({"prompt": "Q", "response": answer}, **OFF).endswith(f"[{answer}$]")
 
 
@@ -237,13 +241,60 @@ ADD_2 = '{"name": "add", "arguments": {"a": 2}}'
             ),
             "tools": TOOLS,
         },
+        {
+            "messages": [
+                CALLED[0] | {"tools": TOOLS},
+                {"type": "function_call", "call_id": "c", "name": "add", "arguments": '{"a": 2}'},
+                {"type": "function_call_output", "call_id": "c", "output": '{"sum": 2}'},
+                CALLED[3],
+            ]
+        },
+        {
+            "messages": [
+                *CALLED[:2],
+                {"role": "tool", "content": '<tool_response>\n{"sum": 2}\n</tool_response>'},
+                CALLED[3],
+            ],
+            "tools": TOOLS,
+        },
     ],
-    ids=["json", "pandas", "openai-functions", "sharegpt", "anthropic"],
+    ids=["json", "pandas", "openai-functions", "sharegpt", "anthropic", "responses", "tagged"],
 )
 def test_every_form_of_tool_use_is_the_same_conversation(row, under):
     expected = under("qwen3.8").show({"messages": CALLED, "tools": TOOLS})
     assert "<parameter=a>\n2\n</parameter>\n</function>\n</tool_call>$]\nuser\n<tool_r" in expected
     assert under("qwen3.8").show(row) == expected
+
+
+def test_calls_may_be_a_rows_answers_or_follow_thinking(under):
+    called = f"<tool_call>\n{ADD_2}\n</tool_call>$]"
+    assert under("qwen3").show({"query": "Q", "answers": ADD_2, "tools": TOOLS}).endswith(called)
+    turn = {"role": "function_call", "content": f"<think>\nT\n</think>\n\n{ADD_2}"}
+    assert under("qwen3").show({"messages": [CALLED[0], turn]}).endswith(f"T\n</think>\n\n{called}")
+
+
+def test_results_follow_the_order_of_their_calls(under):
+    answer = {"role": "assistant", "tool_calls": [call(a=1) | {"id": name} for name in "xy"]}
+    results = [{"role": "tool", "tool_call_id": name, "content": f"#{name}"} for name in "yx"]
+    shown = under("qwen3").show({"prompt": [CALLED[0], answer, *results]}, "grpo")
+    assert re.findall("#.", shown) == ["#x", "#y"]
+
+
+def test_tools_that_the_system_prompt_lists_are_not_shown_again(under):
+    row = {"system": json.dumps(TOOLS), "prompt": "Q", "tools": TOOLS}
+    assert under("qwen3").show(row, "grpo") == f"system\n{row['system']}$\nuser\nQ$\nassistant\n"
+
+
+def test_a_developers_message_joins_the_system_prompt(under):
+    turns = [{"role": "system", "content": "S"}, {"role": "developer", "content": "D"}, *chat("Q")]
+    assert under("qwen3.5").show({"prompt": turns}, "grpo").startswith("system\nS\n\nD$\nuser")
+
+
+@pytest.mark.parametrize("key", [{"weight": "0"}, {"loss_mask": 0}, {"trainable": False}])
+def test_other_spellings_of_a_weight_make_a_turn_context(key, under):
+    turns = chat("Q1", "A1", "Q2", "A2")
+    turns[1] |= key
+    assert re.findall(r"\[.*?]", under("chatml").show({"messages": turns})) == ["[A2$]"]
 
 
 def test_rl_prompts_show_their_tools(under):

@@ -4,6 +4,7 @@ import pytest
 
 from galley import InputError
 from galley.data.fields import ArrowRow
+from galley.data.options import read_options
 from support.chat import chat
 
 NAN = float("nan")
@@ -33,6 +34,13 @@ def model(under):
         {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "7"}]},
         {"conversations": {"from": ["human", "gpt"], "value": ["Q", "7"]}},
         {"conversations": ["Q", "7"]},
+        {"conversation": [{"input": "Q", "output": "7"}]},
+        {"messages": "[{'role': 'user', 'content': 'Q'}\n {'role': 'ai', 'content': '7'}]"},
+        {"messages": [{"role": "system", "content": None}, *chat("Q", "7")]},
+        {"chosen": "\n\nHuman: Q\n\nAssistant: 7"},
+        {"question": "Q", "answer": None, "ground_truth": "7"},
+        {"prompt": "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n<think>\n", "gold": "7"},
+        {"prompt": "<|im_start|>user\nQ<|im_end|>\n", "target": "7"},
         {" Question": "Q", "Final Answer": "7"},
         {"prompt": "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n", "answer": "7"},
     ],
@@ -48,6 +56,7 @@ def test_any_other_layout_is_mapped(model):
     columns = {"prompt": "text", "answer": "meta.gold", "context": "doc", "options": "picks"}
     prompt = model.encode(row, "grpo", columns=columns)
     assert (prompt.question, prompt.row["answer"]) == ("D\n\nQ\n\nA. x\nB. y", "7")
+    assert read_options(prompt.row) == {"A": "x", "B": "y"}
     with pytest.raises(InputError, match=r"data.columns.prompt .* Did you mean 'text'"):
         model.encode(row, "grpo", columns={"prompt": "txt"})
 
@@ -78,6 +87,12 @@ def test_only_text_and_numbers_are_trained_on(value, model):
         ({"A": "x", "B": "y", "C": "z", "D": "", "answer": "B"}, "B"),
         ({"Option A": "x", "Option B": "y", "Option C": "z", "answer": "B"}, "B"),
         ({"option1": "x", "option2": "y", "option3": "z", "answer": 2}, "B"),
+        ({"choices": "['x' 'y'\n 'z']", "answer": "B"}, "B"),
+        ({"options": {"(b)": "y", "(a)": "x", "(c)": "z"}, "answer": "B"}, "B"),
+        ({"options": [{"key": k, "value": v} for k, v in ("Ax", "By", "Cz")], "answer": "B"}, "B"),
+        ({"option_0": "x", "option_1": "y", "option_2": "z", "label": 1}, "B"),
+        ({"answer0": "x", "answer1": "y", "answer2": "z", "label": 1}, "B"),
+        ({"a": "x", "b": "y", "c": "z", "answer": "b"}, "b"),
         ({"options": "A. x\nB. y\nC. z", "solution": "So B.", "answer": "B"}, "B"),
     ],
 )
@@ -105,8 +120,75 @@ def test_a_dialogue_that_the_prompt_asks_for_stays_text(output, model):
     assert shown == f"user\nHi, write a dialogue$\nassistant\n[{output}$]"
 
 
-def test_an_index_is_trained_as_its_letter(model):
-    assert model.show({"question": "Q", "choices": ["x", "y"], "answer": 1}).endswith("[B$]")
+@pytest.mark.parametrize("answer", [{"answer": 1}, {"answer": "1"}, {"answerKey": "B"}])
+def test_an_index_is_trained_as_its_letter(answer, model):
+    assert model.show({"question": "Q", "choices": ["x", "y"]} | answer).endswith("[B$]")
+
+
+def test_a_right_answer_is_shuffled_among_the_wrong_ones(model):
+    letters = set()
+    for number in range(20):
+        wrong = {"Incorrect Answer 1": "no", "Incorrect Answer 2": "never"}
+        prompt = model.encode({"Question": "Q", "Correct Answer": f"r{number}"} | wrong, "grpo")
+        letter = prompt.row["answer"]
+        assert f"\n{letter}. r{number}" in prompt.question
+        assert read_options(prompt.row)[letter] == f"r{number}"
+        letters.add(letter)
+    assert letters == {"A", "B", "C"}
+
+
+def test_options_stand_before_the_first_answer_to_learn(model):
+    shown = model.show({"messages": chat("Q", "B", "Why?", "So"), "options": ["x", "y"]})
+    assert shown == "user\nQ\n\nA. x\nB. y$\nassistant\n[B$]\nuser\nWhy?$\nassistant\n[So$]"
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"history": chat("Q", "A")},
+        {"history": chat("Q")},
+        {"context": chat("Q", "A")},
+        {"conversation": chat("Q, reworded", "A")},
+        {"dialogue": "User: Q\nAssistant: A"},
+        {"article": "A"},
+        {"story": "Once"},
+        {"choices": [{"text": "A", "finish_reason": "stop"}] * 2},
+        {"reasoning": "high"},
+    ],
+    ids=lambda fields: "-".join(fields),
+)
+def test_a_copy_of_the_response_stays_out_of_the_prompt(fields, model):
+    assert model.show({"prompt": "Q", "response": "A"} | fields) == "user\nQ$\nassistant\n[A$]"
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['[{"from": "Oslo", "value": 1}] is a trip', '[{"role": "user", "content": "x"}] Valid?'],
+)
+def test_text_that_begins_with_json_stays_text(text, model):
+    assert model.show({"prompt": text, "response": text}) == f"user\n{text}$\nassistant\n[{text}$]"
+
+
+def test_a_reading_question_is_trained_on_its_first_answer(model):
+    row = {"context": "C", "question": "Q", "answers": {"text": ["A", "An"], "start": [0, 0]}}
+    assert model.show(row) == "user\nC\n\nQ$\nassistant\n[A$]"
+
+
+def test_a_mapped_prompt_is_not_joined_by_the_instruction_that_it_translates(model, caplog):
+    row = {"instruction": "Hello", "german": "Hallo", "output": "A"}
+    assert model.show(row, columns={"prompt": "german"}) == "user\nHallo$\nassistant\n[A$]"
+    assert caplog.messages == [
+        "The field 'instruction' is not shown to the model (first at row 1)."
+    ]
+
+
+def test_doubtful_responses_are_warned_of(model, caplog):
+    shown = model.show({"messages": chat("Q1", "", "Q2", "A2"), "label": False})
+    assert shown == "user\nQ1$\nassistant\n$\nuser\nQ2$\nassistant\n[A2$]"
+    assert caplog.messages == [
+        "A row whose 'label' is false is trained on (first at row 1).",
+        "An assistant's empty turn is not trained on (first at row 1).",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -118,6 +200,9 @@ def test_an_index_is_trained_as_its_letter(model):
         ({"question": "Q", "context": "C"}, "C\n\nQ"),
         ({"Question": "Q", "Body": "C"}, "C\n\nQ"),
         ({"question": "Q", "contexts": ["C1", "C2"], "instruction": "I"}, "I\n\nC1\n\nC2\n\nQ"),
+        ({"question": "Q", "documents": [{"title": "T", "text": "C"}]}, "T\n\nC\n\nQ"),
+        ({"question": "Q", "context": {"title": ["T"], "sentences": [["C"]]}}, "T\n\nC\n\nQ"),
+        ({"question": {"stem": "Q", "choices": ["x", "y"]}}, "Q\n\nA. x\nB. y"),
         ({"prompt": "C, so Q", "context": "C"}, "C, so Q"),
         ({"instruction": "Add 2 to", "input": 2}, "Add 2 to\n\n2"),
         ({"prompt": "Q", "input": "I"}, "Q\n\nI"),
@@ -139,6 +224,16 @@ def test_what_bears_on_a_question_is_shown_once(row, question, model):
         {"prompt": [SYSTEM, *chat("Q1", "A1")], "completion": chat("Q2", "A2")},
         {"prompt": [SYSTEM, *chat("Q1", "A1", "Q2")], "completion": chat("Q1", "A1", "Q2", "A2")},
         {"messages": chat("Q1", "A1", "Q2"), "response": "A2", "system": "S"},
+        {"prompt": "Q2", "response": "A2", "history": [SYSTEM, *chat("Q1", "A1", "Q2", "A2")]},
+        {"prompt": "Q2", "response": "A2", "conversation": [SYSTEM, *chat("Q1", "A1", "Q2")]},
+        {"prompt": "Q2", "chosen": [SYSTEM, *chat("Q1", "A1", "Q2", "A2")]},
+        {
+            "system": [{"type": "text", "text": "S"}],
+            "history": [{"user": "Q1", "assistant": "A1"}],
+            "prompt": "Q2",
+            "completion": None,
+            "response": "A2",
+        },
         {
             "prompt": "System: S\n\nHuman: Q1\n\nAssistant: A1\n\nHuman: Q2\n\nAssistant:",
             "chosen": "A2",
@@ -155,6 +250,8 @@ def test_earlier_turns_are_shown_and_not_trained(row, model):
         {"messages": chat("Q1", "A1", "Q2", "A2"), "answer": "2", "prompt": "Q1"},
         {"conversation": chat("Q1", "A1", "Q2", "A2", "Thanks")},
         {"text": "### Human: Q1### Assistant: A1### Human: Q2### Assistant: A2"},
+        {"chat": "USER: Q1\n\n\nASSISTANT: A1 <|endoftext|>\n\n\nUSER: Q2\nASSISTANT: A2"},
+        {"messages": chat("Q1", "A1<|im_end|>", "Q2", "A2<|im_end|>\n")},
         {"chosen": "\n\nHuman: Q1\n\nAssistant: A1\n\nHuman: Q2\n\nAssistant: A2"},
     ],
 )
@@ -168,6 +265,17 @@ def test_every_answer_of_a_whole_conversation_is_trained(row, model):
         {"prompt": "Q", "chosen": "yes", "rejected": "no"},
         {"prompt": chat("Q"), "chosen": chat("", "yes")[1:], "rejected": chat("", "no")[1:]},
         {"chosen": chat("Q", "yes"), "rejected": chat("Q", "no")},
+        {"messages": chat("Q", "yes"), "chosen": "yes", "rejected": "no"},
+        {"messages": chat("Q", "yes"), "rejected_response": "no"},
+        {"context": chat("Q"), "chosen": "yes", "rejected": "no"},
+        {"prompt": "\n\nHuman: Q\n\nAssistant:", "chosen": " yes", "rejected": " no"},
+        {"prompt": "[INST] Q [/INST]", "chosen": chat("Q", "yes"), "rejected": chat("Q", "no")},
+        {"conversation": chat("Q", "so"), "chosen": chat("Q", "yes"), "rejected": chat("Q", "no")},
+        {
+            "input": {"messages": chat("Q")},
+            "preferred_output": chat("", "yes")[1:],
+            "non_preferred_output": chat("", "no")[1:],
+        },
         {"prompt": "Q", "chosen": chat("Q", "yes"), "rejected": chat("Q", "no")},
         {"instruction": "Q", "input": "", "chosen_response": "yes", "rejected_response": "no"},
         {"chosen": "\n\nHuman: Q\n\nAssistant: yes", "rejected": "\n\nHuman: Q\n\nAssistant: no"},

@@ -1,13 +1,15 @@
 """Turns a row into the tokens that the recipe's algorithm needs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 from galley.data.field_report import FieldReport
 from galley.data.fields import Fields, decoded
 from galley.data.layouts import Layout
-from galley.data.messages import Messages, Turn, read_tools
+from galley.data.messages import THINKING_KEYS, Messages, Turn
 from galley.data.rows import Row
+from galley.data.tools import row_tools, take_tools
 from galley.data.turns import Conversation
 from galley.errors import InputError
 from galley.model.tokenizer import ChatTokenizer
@@ -15,9 +17,15 @@ from galley.packing.batch import Sample
 from galley.recipe import Recipe
 from galley.recipe.columns import Columns
 
+SWITCHES = {"true": True, "false": False}
+# Some data sets use a field such as `reasoning` as a setting.
+THINKING_SWITCHES = {*SWITCHES, "on", "off", "yes", "no", "none", "low", "medium", "high"}
+
 
 @dataclass(frozen=True)
 class Prompt:
+    """A row in tokens: a prompt to sample from, or samples to train on."""
+
     tokens: tuple[int, ...]
     question: str
     row: Row
@@ -47,57 +55,82 @@ class RowEncoder:
 
     def encode(self, row: Row, where: str) -> Prompt:
         layout = Layout(row, self._columns)
-        arguments = self._template_arguments(layout.fields, where)
-        if self._algorithm == "sft":
-            samples = self._samples(layout.demonstration(), arguments, where)
-        elif self._algorithm == "dpo":
-            sides = [self._samples(side, arguments, where) for side in layout.preference()]
-            if any(len(side) > 1 for side in sides):
-                raise InputError(
-                    "an answer has several turns, and the chat template rewrites the earlier ones. "
-                    "DPO needs each answer as one sequence."
-                )
-            samples = [side[0] for side in sides]
-        else:
-            return self._question(row, layout, arguments, where)
-        self.report.add_fields(layout.fields, where)
-        return Prompt(samples[0].prompt, "", dict(row), where, samples=tuple(samples))
+        if self._algorithm not in ("sft", "dpo"):
+            return self._question(row, layout, where)
+        is_pair = self._algorithm == "dpo"
+        sides = layout.preference() if is_pair else [self._demonstration(layout, where)]
+        samples = [self._samples(side, layout.fields, where) for side in sides]
+        if is_pair and any(len(side) > 1 for side in samples):
+            raise InputError(
+                "an answer has several turns, and the chat template rewrites the earlier ones. "
+                "DPO needs each answer as one sequence."
+            )
+        self.report.add_fields(layout.fields, sides[0], where)
+        return Prompt(samples[0][0].prompt, "", dict(row), where, samples=tuple(chain(*samples)))
 
-    def _question(self, row: Row, layout: Layout, arguments: dict[str, Any], where: str) -> Prompt:
+    def _question(self, row: Row, layout: Layout, where: str) -> Prompt:
         turns, last = layout.question()
-        conversation, renderer = self._conversation(turns, arguments), self._tokenizer.renderer
+        conversation = self._conversation(turns, layout.fields, where)
         text, answer = conversation.render_prompt(), layout.answer(has_last_turn=bool(last))
+        renderer, left_out = self._tokenizer.renderer, conversation.left_out
         if last and answer is None:
-            answer = renderer.parse_written_turn(last.content).text
+            answer = renderer.parse_written_turn(last.content).text or None
         elif last:
-            conversation.left_out.append("the assistant's last turn")
-        self.report.add_fields(layout.fields, where)
-        self.report.add_left_out(conversation.left_out, where)
+            left_out.append("the assistant's last turn")
+        self.report.add_fields(layout.fields, turns, where)
+        self.report.add_left_out(left_out, where)
+        mapped = {"choices": list(layout.options.values())} if self._columns.options else {}
         return Prompt(
             self._tokenizer.encode(text),
             turns[-1].content,
-            dict(row) if answer is None else {**row, "answer": answer},
+            {**mapped, **row} | ({} if answer is None else {"answer": answer}),
             where,
             renderer.opens_thinking(text),
             messages=conversation.messages,
             is_conversational=layout.is_conversational,
         )
 
-    def _samples(self, turns: list[Turn], arguments: dict[str, Any], where: str) -> list[Sample]:
-        conversation = self._conversation(turns, arguments)
+    def _demonstration(self, layout: Layout, where: str) -> list[Turn]:
+        turns, fields = layout.demonstration(), layout.fields
+        for name in ("label", "kto_tag"):
+            if fields.get(name) is False:
+                self.report.warn_once(f"A row whose '{name}' is false is trained on", where)
+        trained = [i for i, turn in enumerate(turns) if turn.role == "assistant" and turn.trained]
+        if len(trained) == 1:
+            turns[trained[0]] = self._with_row_thinking(turns[trained[0]], fields)
+        for index in trained:
+            if not ((turn := turns[index]).content.strip() or turn.thinking or turn.tool_calls):
+                self.report.warn_once("An assistant's empty turn is not trained on", where)
+                turns[index] = replace(turn, trained=False)
+        return turns
+
+    def _with_row_thinking(self, turn: Turn, fields: Fields) -> Turn:
+        """Gives an answer that has no thinking of its own that in a field of its row."""
+        thinking = fields.get(name := fields.first(THINKING_KEYS))
+        if not isinstance(thinking, str) or thinking.strip().lower() in THINKING_SWITCHES:
+            return turn
+        own = turn.thinking or self._tokenizer.renderer.parse_written_turn(turn.content).thinking
+        if own.strip() or fields.name(name) in fields.used or thinking.strip() in turn.content:
+            return turn
+        return replace(turn, thinking=fields.use(name, "thinking"))
+
+    def _samples(self, turns: list[Turn], fields: Fields, where: str) -> list[Sample]:
+        conversation = self._conversation(turns, fields, where)
         samples = conversation.samples()
         self.report.add_left_out(conversation.left_out, where)
         for warning in conversation.warnings:
             self.report.warn_once(warning, where)
         return samples
 
-    def _conversation(self, turns: list[Turn], arguments: dict[str, Any]) -> Conversation:
+    def _conversation(self, turns: list[Turn], fields: Fields, where: str) -> Conversation:
+        arguments = self._template_arguments(fields, where)
+        turns, tools = take_tools(turns, row_tools(fields))
         if self._system_prompt and turns[0].role != "system":
             turns = [Turn("system", self._system_prompt), *turns]
-        return Conversation(turns, arguments, self._tokenizer)
+        return Conversation(turns, arguments | ({"tools": tools} if tools else {}), self._tokenizer)
 
     def _template_arguments(self, fields: Fields, where: str) -> dict[str, Any]:
-        """Returns the row's tools, and its own arguments of the chat template."""
+        """Returns the row's own arguments of the chat template, apart from tools."""
         given = decoded(fields.get("chat_template_kwargs")) or {}
         if not isinstance(given, dict):
             raise InputError(f"'chat_template_kwargs' must be an object, not {given!r:.80}.")
@@ -107,22 +140,9 @@ class RowEncoder:
         for name in self._tokenizer.renderer.template_arguments:
             if fields.get(name) is not None:
                 arguments.setdefault(name, fields.use(name, "template argument"))
-        tools = arguments.pop("tools", None)
+        arguments.pop("tools", None)
         for name in [name for name in arguments if not self._tokenizer.template.takes(name)]:
             self.report.warn_once(f"The chat template has no argument '{name}'", where)
             del arguments[name]
-        # A template would take the text "false", which is all that a table's cell can hold, as on.
-        switches = {"true": True, "false": False}
-        arguments = {n: switches.get(str(value).lower(), value) for n, value in arguments.items()}
-        tools = _row_tools(fields) or read_tools(tools or [])
-        return arguments | ({"tools": tools} if tools else {})
-
-
-def _row_tools(fields: Fields) -> list[dict[str, Any]]:
-    if fields.first(["tools"]):
-        return read_tools(fields.use("tools", "tools"))
-    functions = decoded(fields.get("functions"))  # OpenAI's older form, if it holds schemas
-    if isinstance(functions, list) and all(isinstance(f, dict) and "name" in f for f in functions):
-        fields.use("functions", "tools")
-        return read_tools([{"type": "function", "function": function} for function in functions])
-    return []
+        # Templates test `is false`, which the text in a table's cell is not.
+        return {name: SWITCHES.get(str(value).lower(), value) for name, value in arguments.items()}

@@ -3,6 +3,7 @@
 import ast
 import json
 import math
+import re
 from collections.abc import Collection, Iterable
 from decimal import Decimal
 from functools import lru_cache
@@ -12,6 +13,10 @@ from galley.data.rows import Row, field_key
 
 MISSING: Any = object()
 _key = lru_cache(maxsize=4096)(field_key)  # every row is asked for dozens of names
+# NumPy prints no comma between items, and Python would join its neighbouring strings into one.
+ITEM_AND_GAP = re.compile(
+    r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[]}\d])(\s+(?=['"[{\d-]))?""", re.DOTALL
+)
 
 
 class ArrowRow(dict[str, Any]):
@@ -19,6 +24,8 @@ class ArrowRow(dict[str, Any]):
 
 
 class Fields:
+    """Finds a row's fields by name, in any case. A dot leads into a nested object or list."""
+
     def __init__(self, row: Row, ignored: Collection[str] = ()) -> None:
         self._row = row
         self._names = {_key(name): name for name in reversed(list(row))}
@@ -70,6 +77,8 @@ class Fields:
         if not dot:
             return MISSING
         inner = decoded(self._raw(first))
+        if isinstance(inner, list):
+            inner = {str(index): item for index, item in enumerate(inner)}
         return Fields(inner)._raw(rest) if isinstance(inner, dict) else MISSING
 
 
@@ -90,9 +99,8 @@ def is_text(value: Any) -> bool:
     )
 
 
-def as_text(value: Any) -> str:
-    """Returns text, a number or a list of passages as text, and nothing of any other value."""
-    return "\n\n".join(value) if is_texts(value) else str(value) if is_text(value) else ""
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def decoded(value: Any) -> Any:
@@ -102,13 +110,17 @@ def decoded(value: Any) -> Any:
     """
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
-    for parse in (json.loads, ast.literal_eval):
+    for parse in (json.loads, _parse_printed):
         try:
             parsed = parse(value.strip())
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
         return parsed if isinstance(parsed, list | dict) else value
     return value
+
+
+def _parse_printed(text: str) -> Any:
+    return ast.literal_eval(ITEM_AND_GAP.sub(lambda item: item[1] + "," * bool(item[2]), text))
 
 
 def _without_nulls(value: Any) -> Any:

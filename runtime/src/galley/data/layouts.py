@@ -1,42 +1,37 @@
 """Finds the conversation and the reference answer in a row, by usual names or by `data.columns`."""
 
-import operator
-from string import ascii_uppercase
+from dataclasses import replace
 from typing import Any
 
 from galley.data.fields import Fields, decoded, is_text, is_texts
-from galley.data.messages import (
-    THINKING_KEYS,
-    Turn,
-    alternating,
-    as_context,
-    holds_messages,
-    read_turns,
-)
-from galley.data.options import relabelled
-from galley.data.prompt_parts import PromptParts
+from galley.data.messages import Turn, alternating, as_context, holds_messages, read_turns
+from galley.data.options import as_letter, relabelled
+from galley.data.prompt_parts import CONVERSATIONS, QUESTIONS, PromptParts
 from galley.data.rows import Row, field_key
-from galley.data.transcripts import parse_transcript, without_turn_end
+from galley.data.transcripts import as_last_turn, parse_transcript
 from galley.errors import InputError, suggest
 from galley.recipe.columns import Columns
 
-CONVERSATIONS = ("messages", "conversations", "conversation", "dialog", "dialogue", "chat")
-LABELS = ("answerkey", "answer_key", "correct_answer", "correct", "label", "gold", "target")
+LABELS = (
+    *("answerkey", "answer_key", "correct_answer", "correct_option", "correct", "answer_idx"),
+    *("answer_index", "label", "gold", "target"),
+)
+# The names in each of these mean the same, so a table of several layouts has nulls in all but one.
+ANSWERS = ("reward_model.ground_truth", "answer", "expected_answer", "final_answer", "ground_truth")
+RESPONSES = ("completion", "response", "output")
 FIELDS = {
     "prompt": (
-        *("prompt", "question", "problem", "instruction", *CONVERSATIONS[:2]),
-        *("query", *CONVERSATIONS[2:], "input", "content"),
+        *(QUESTIONS[0], "question.stem", *QUESTIONS[1:], *CONVERSATIONS[:2], "query"),
+        *(*CONVERSATIONS[2:], "input.messages", "input", "inputs", "content", "question_stem"),
+        *("ctx", "sentence"),
     ),
-    "answer": (
-        *("reward_model.ground_truth", "answer", "expected_answer", "final_answer"),
-        *("ground_truth", "solution", "output", *LABELS),
-    ),
+    "answer": (*ANSWERS, "solution", "output", *LABELS, "targets", "answers.text"),
     "response": (
-        *("completion", "response", "output", "generated_solution", "r1_solution_1"),
-        *("solution", "chosen", "answer", "target"),
+        *(*RESPONSES, "generated_solution", "r1_solution_1", "solution", "chosen", "answer"),
+        *("target", "targets", "answers.text.0", "answers"),
     ),
-    "chosen": ("chosen", "chosen_response"),
-    "rejected": ("rejected", "rejected_response"),
+    "chosen": ("chosen", "chosen_response", "preferred_output"),
+    "rejected": ("rejected", "rejected_response", "non_preferred_output"),
 }
 MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 
@@ -52,7 +47,8 @@ class Layout:
     def __init__(self, row: Row, columns: Columns) -> None:
         self._row, self._columns = row, columns
         self.fields = Fields(row, columns.ignore)
-        self._parts = PromptParts(self.fields, columns)
+        self._text_field = ""
+        self._is_transcript = False
         self.is_conversational = False
         """True if the prompt was given as messages, not as text."""
         for kind, name in columns.model_dump(exclude={"ignore"}, exclude_none=True).items():
@@ -64,25 +60,34 @@ class Layout:
                 f"Galley trains on text, and the model would not see its '{media}'. "
                 f"data.columns.ignore=[{media}] trains without that field."
             )
+        replies = (self.fields.get(self._field(kind)) for kind in FIELDS if kind != "prompt")
+        self._replies = {str(reply).strip() for reply in replies if is_text(reply)}
+        self._parts = PromptParts(self.fields, columns, self._replies)
+
+    @property
+    def options(self) -> dict[str, str]:
+        return self._parts.options
 
     def question(self) -> tuple[list[Turn], Turn | None]:
         """Returns the prompt, and the assistant's turn that followed it, if there was one."""
-        turns = self._prompt(self._field("prompt"))
-        if turns[-1].role == "assistant" and len(turns) > 1:
-            return self._parts.complete(turns[:-1]), turns[-1]
-        return self._parts.complete(turns), None
+        turns = self._without_prompt_field() or self._prompt(self._field("prompt"))
+        last = turns.pop() if turns[-1].role == "assistant" and len(turns) > 1 else None
+        return self._complete(as_context(turns)), last
 
     def answer(self, *, has_last_turn: bool) -> Any:
-        """Returns the reference answer, or None. `question` must have read the options."""
-        field, options = self._field("answer"), self._parts.options
+        """Returns the reference answer, or None."""
+        field = self._field("answer")
+        if self._parts.right_letter:
+            return self._parts.right_letter
         if not self._columns.answer:
-            if options and (field in ("solution", "output") or self.fields.get(field) is None):
-                field = self.fields.first(LABELS) or field
-            elif has_last_turn and not options and field in LABELS:
-                return None  # such a label is about the conversation
+            if self.options:
+                if field in ("solution", "output") or self.fields.get(field) is None:
+                    field = self.fields.first(LABELS) or field
+            elif field in LABELS and (has_last_turn or self._is_unpaired_preference):
+                return None  # such a label is about the response
         if self.fields.get(field) is None:
             return None
-        return relabelled(self.fields.use(field, "answer"), options)
+        return relabelled(self.fields.use(field, "answer"), self.options)
 
     def demonstration(self) -> list[Turn]:
         """Returns a conversation in which only the turns to learn from are `trained`."""
@@ -91,26 +96,33 @@ class Layout:
             names = CONVERSATIONS[:1] if response else CONVERSATIONS
             whole = (name for name in names if holds_messages(self.fields.get(name) or ""))
             field = next(whole, field)
-        if not field and (turns := self._whole_response(response or "text", "conversation")):
-            return self._parts.complete(turns)
-        turns, is_whole = self._parts.complete(self._prompt(field)), field in CONVERSATIONS
+        if not field and (turns := self._without_prompt_field()):
+            return self._complete(turns)
+        turns, is_whole = self._prompt(field), field in CONVERSATIONS
         # `answer` or `solution` beside a finished conversation is a note on it, not one more turn.
         goes_on = columns.response or (not is_whole and response in ("completion", "response"))
         is_finished = turns[-1].role == "assistant" and not goes_on
         if is_finished or (is_whole and self.fields.get(response) is None):
             self.fields.use(field, "conversation")
-            return turns
-        return self._continued(turns, "response")
+            return self._complete(turns)
+        if self.options and not response:
+            response = self.fields.first(LABELS)
+        return self._complete(self._continued(turns, "response", response))
 
     def preference(self) -> tuple[list[Turn], list[Turn]]:
         """Returns two conversations, in which the turns that both share are not `trained`."""
-        kinds, field = ("chosen", "rejected"), self._field("prompt")
-        sides = [self._whole_response(self._field(kind), kind) for kind in kinds]
-        if all(sides) and self.fields.get(field) is None:
-            chosen, rejected = map(self._parts.complete, sides)
-        else:
-            prompt = self._parts.complete(self._prompt(field))
-            chosen, rejected = (self._continued(prompt, kind) for kind in kinds)
+        field = self._field("prompt")
+        better = self._field("chosen") or self.fields.first(["response"])
+        worse = self._field("rejected")
+        chosen = self._whole_response(better, "chosen")
+        rejected = self._whole_response(worse, "rejected")
+        if not (chosen and rejected) or self.fields.get(field) is not None:
+            prompt = self._prompt(field)
+            if not better and prompt[-1].role == "assistant":  # it ends with the chosen answer
+                chosen, prompt = prompt, prompt[:-1] or prompt
+            else:
+                chosen = self._continued(prompt, "chosen", better)
+            rejected = self._continued(prompt, "rejected", worse)
         pairs = list(zip(chosen, rejected, strict=False))
         shared = next((index for index, (a, b) in enumerate(pairs) if a != b), len(pairs) - 1)
         if {turn.role for turn in (*pairs[shared], chosen[-1], rejected[-1])} != {"assistant"}:
@@ -118,18 +130,38 @@ class Layout:
                 "'chosen' and 'rejected' must first differ in an assistant's turn and end in one."
             )
         context = as_context(chosen[:shared])
-        return context + chosen[shared:], context + rejected[shared:]
+        return (
+            self._complete(context + chosen[shared:]),
+            self._complete(context + rejected[shared:]),
+        )
+
+    @property
+    def _is_unpaired_preference(self) -> bool:
+        return self.fields.has("completion") and isinstance(self.fields.get("label"), bool)
+
+    def _complete(self, turns: list[Turn]) -> list[Turn]:
+        return self._parts.complete(turns, self._text_field)
+
+    def _without_prompt_field(self) -> list[Turn]:
+        """Returns the conversation of a row that has no prompt beside it, or else no turns."""
+        if self._field("prompt"):
+            return []
+        return self._whole_response(self._field("response") or "text", "conversation")
 
     def _prompt(self, field: str) -> list[Turn]:
         value = self._required(field, "prompt")
         if isinstance(value, str) and not holds_messages(value):
+            if field in CONVERSATIONS and value.lstrip().startswith("[{"):
+                return read_turns(value, field)
             transcript = parse_transcript(value)
             # A prompt may quote a dialogue. It is a conversation if it waits for the assistant.
-            if transcript and not transcript[-1]["content"].strip():
+            if transcript and not transcript[-1]["content"]:
+                self._is_transcript = True
                 return read_turns(transcript[:-1], field)
-            if transcript and field in CONVERSATIONS:
+            if transcript and (field in CONVERSATIONS or value.startswith("<|im_start|>")):
                 return read_turns(transcript, field)
-            return [Turn("user", self._parts.with_context(field, value))]
+            self._text_field = field_key(field)
+            return [Turn("user", value)]
         self.is_conversational = True
         if field in CONVERSATIONS and is_texts(value):
             return alternating(value)
@@ -140,71 +172,70 @@ class Layout:
         value = self.fields.get(field)
         if isinstance(value, str) and not holds_messages(value):
             value = parse_transcript(value)
-        turns = read_turns(value, field) if value and holds_messages(value) else []
+        is_read = value and field != "answers" and holds_messages(value)
+        turns = read_turns(value, field) if is_read else []
         if len(turns) < 2 or turns[0].role not in ("system", "user"):
             return []
         self.fields.use(field, purpose)
         return turns
 
-    def _continued(self, prompt: list[Turn], kind: str) -> list[Turn]:
+    def _continued(self, prompt: list[Turn], kind: str, field: str) -> list[Turn]:
         """Puts a response after the prompt, whose own assistant turns are only context."""
-        field = self._field(kind)
         value = self._required(field, kind)
         if not (whole := self._whole_response(field, kind)):
-            return as_context(prompt) + self._response(field, value, kind)
-        is_written_out = isinstance(value, str) and not self.is_conversational
-        if restated := _count_restated(prompt, whole, exactly=is_written_out):
-            return as_context(prompt) + whole[restated:]
-        if is_written_out:  # the prompt asks for a dialogue
+            if prompt[-1].role == "assistant" and prompt[-1].content.strip() in self._replies:
+                prompt = prompt[:-1]
+            return as_context(prompt) + self._response(field, value)
+        asked, said = _stripped(prompt), _stripped(whole[:-1])
+        for count in range(min(len(asked), len(said)), 0, -1):
+            if asked[-count:] == said[:count]:
+                return as_context(prompt) + whole[count:]
+        system = prompt[: prompt[0].role == "system" and whole[0].role != "system"]
+        if asked[-1] in said:
+            count = said.index(asked[-1]) + 1
+            return as_context(system + whole[:count]) + whole[count:]
+        if isinstance(value, str) and not self.is_conversational:  # the prompt asks for a dialogue
             return [*as_context(prompt), Turn("assistant", value)]
-        if prompt[-1].role != "user":
+        if prompt[-1].role != "user" and said[0] not in asked:
             return as_context(prompt) + whole
-        # The prompt's field holds some other text, such as the last question or a flattened copy.
-        if prompt[-1].content.strip() not in (turn.content.strip() for turn in whole):
-            self.fields.used.pop(self.fields.name(self._field("prompt")), None)
-        has_system = prompt[0].role == "system" and whole[0].role != "system"
-        return prompt[:has_system] + whole
+        # The prompt's field holds some other text, such as a title or a flattened copy.
+        self.fields.used.pop(self.fields.name(self._field("prompt")), None)
+        self._text_field = ""
+        return system + whole
 
-    def _response(self, field: str, value: Any, kind: str) -> list[Turn]:
+    def _response(self, field: str, value: Any) -> list[Turn]:
+        if field == "answers" and self.fields.has("tools") and not self._columns.response:
+            return read_turns({"role": "tool_call", "content": value}, field)
         if holds_messages(value) or not is_text(value):
             return read_turns(value, field)
-        if field == "answer" and (options := self._parts.options):
-            value = relabelled(value, options)
-            if type(value) is int and 0 <= value < len(options):  # it is shown under a letter
-                value = ascii_uppercase[value]
-        text, thought = without_turn_end(str(value)), self.fields.first(THINKING_KEYS)
-        thinking = self.fields.get(thought)
-        # Some data sets use `reasoning` as a switch.
-        if kind == "response" and isinstance(thinking, str) and thinking not in ("on", "off"):
-            return [Turn("assistant", text, self.fields.use(thought, "thinking"))]
-        return [Turn("assistant", text)]
+        if self.options and field_key(field) in ("answer", *LABELS):
+            value = self._parts.right_letter or as_letter(value, self.options)
+        return [Turn("assistant", as_last_turn(str(value)) if self._is_transcript else str(value))]
 
     def _required(self, field: str, kind: str) -> Any:
         if self.fields.get(field) is not None:
             return self.fields.use(field, kind)
         if empty := field or next(filter(self.fields.has, FIELDS[kind]), ""):
             raise InputError(f"the field '{self.fields.name(empty)}' is empty.")
+        usual = [name for name in FIELDS[kind] if "." not in name]
         raise InputError(
-            f"no field holds a {kind}. Expected one of {', '.join(FIELDS[kind])}; found "
+            f"no field holds a {kind}. Expected one of {', '.join(usual)}; found "
             f"{', '.join(self._row) or 'no field'}. data.columns.{kind} names another."
         )
 
     def _field(self, kind: str) -> str:
         """Returns the name of the field that holds this kind of value, or else an empty name."""
-        # A blank or null cell is a fault of its row, not a reason to read another column. A null
-        # prompt is the exception: a table that merges several layouts has a column for each.
-        is_there = self.fields.is_set if kind == "prompt" else self.fields.has
-        return getattr(self._columns, kind) or next(filter(is_there, FIELDS[kind]), "")
+        if mapped := getattr(self._columns, kind):
+            return str(mapped)
+        fields = self.fields
+        if kind == "prompt":
+            has_messages = holds_messages(fields.get("context"), strictly=True)
+            return next(filter(fields.is_set, FIELDS[kind]), "context" * has_messages)
+        # A blank or null cell is a fault of its row, not a reason to read another kind of column.
+        field = next(filter(fields.has, FIELDS[kind]), "")
+        synonyms = ANSWERS if kind == "answer" else RESPONSES
+        return next(filter(fields.is_set, synonyms), field) if field in synonyms else field
 
 
-def _count_restated(prompt: list[Turn], whole: list[Turn], *, exactly: bool) -> int:
-    """Returns how many leading turns of a whole conversation the prompt holds too.
-
-    The prompt may have more turns before them and, unless `exactly`, context or options in them.
-    """
-    holds = operator.eq if exactly else operator.contains
-    for count in range(min(len(prompt), len(whole) - 1), 0, -1):
-        pairs = zip(whole[:count], prompt[-count:], strict=True)
-        if all(a.role == b.role and holds(b.content.strip(), a.content.strip()) for a, b in pairs):
-            return count
-    return 0
+def _stripped(turns: list[Turn]) -> list[Turn]:
+    return [replace(turn, content=turn.content.strip()) for turn in turns]

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from galley.data.fields import decoded, is_blank, is_text
+from galley.data.fields import as_list, decoded, is_blank, is_text
 from galley.errors import InputError
 
 Message = dict[str, Any]
@@ -15,7 +15,7 @@ Messages = list[Message]
 ROLES = {
     "system": ("system", "developer"),
     "user": ("user", "human", "prompter"),
-    "assistant": ("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot", "ai"),
+    "assistant": ("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot", "chatbot", "ai"),
     "tool": (
         "tool",
         "function",
@@ -24,19 +24,27 @@ ROLES = {
         "tool_response",
         "tool_result",
         "function_response",
+        "function_call_output",
+        "environment",
     ),
     "tool_call": ("tool_call", "function_call"),
 }
 ROLE_OF = {spelling: role for role, spellings in ROLES.items() for spelling in spellings}
-ROLE_KEYS, CONTENT_KEYS = ("role", "from", "speaker"), ("content", "value", "text", "parts")
+ROLE_KEYS = ("role", "from", "speaker")
+CONTENT_KEYS = ("content", "value", "text", "parts", "message")
+# Some sets keep a question and its answer in one object.
+EXCHANGE_KEYS = (("input", "output"), ("human", "assistant"), ("user", "assistant"))
 THINKING_KEYS = ("reasoning_content", "reasoning", "thinking")
-WEIGHT_KEYS = ("weight", "loss", "train", "training")
+WEIGHT_KEYS = ("weight", "loss", "train", "training", "trainable", "loss_mask", "step_loss_mask")
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
-MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
+SPEAKER = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLE_OF)})["']""")
+THINKING_AND_CALL = re.compile(r"(\s*<(\w+)>.*?</\2>)\s*([\[{].*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Turn:
+    """One message of a conversation, whichever way the row spelled it."""
+
     role: str
     content: str
     thinking: str = ""
@@ -64,16 +72,20 @@ def holds_messages(value: Any, *, strictly: bool = False) -> bool:
         return True
     items = decoded(value)
     if isinstance(items, str):  # such as JSON that was cut short
-        return bool(MESSAGES_AS_TEXT.match(items))
+        has_prose = re.search(r"}\s*]\s*[^\s,}\]]", items)
+        return bool(re.match(r"\s*\[\s*{", items) and SPEAKER.search(items) and not has_prose)
     return isinstance(items, list) and any(map(_looks_like_message, items))
 
 
 def _looks_like_message(item: Any) -> bool:
-    return (
-        isinstance(item, dict)
-        and any(str(item.get(key)).lower() in ROLE_OF for key in ROLE_KEYS)
-        and any(key in item for key in (*CONTENT_KEYS, "tool_calls"))
-    )
+    if not isinstance(item, dict):
+        return False
+    role = item.get("role") or (item.get("from") if "value" in item else "")
+    return str(role).lower() in ROLE_OF and bool(item.keys() & {*CONTENT_KEYS, "tool_calls"})
+
+
+def is_exchange(item: Any) -> bool:
+    return isinstance(item, dict) and any(item.keys() >= {*keys} for keys in EXCHANGE_KEYS)
 
 
 def read_turns(value: Any, name: str) -> list[Turn]:
@@ -91,29 +103,29 @@ def read_turns(value: Any, name: str) -> list[Turn]:
     turns: list[Turn] = []
     for number, message in enumerate(messages, 1):
         try:
-            for turn in _read_message(message):
-                if turn.role == "tool_call":
-                    turn = _joined_call(turns, turn)
-                turns.append(turn)
+            for each in _as_plain_messages(message):
+                for turn in _read_message(each):
+                    _append(turns, turn, is_developer=each.get("role") == "developer")
         except InputError as error:
             raise InputError(f"turn {number} of '{name}': {error}") from None
+    if not turns:
+        raise InputError(f"the field '{name}' is empty.")
     return turns
 
 
-def read_tools(value: Any) -> list[dict[str, Any]]:
-    tools = [decoded(tool) for tool in _as_list(decoded(value))]
-    if not all(isinstance(tool, dict) for tool in tools):
-        raise InputError(
-            f"the field 'tools' must be a list of JSON schemas, not {value!r:.80}. "
-            "data.columns.ignore=[tools] trains without it."
-        )
-    return [_with_decoded_parameters(tool) for tool in tools]
-
-
-def _with_decoded_parameters(tool: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(function := tool.get("function"), dict):
-        return {**tool, "function": _with_decoded_parameters(function)}
-    return {key: decoded(item) if key == "parameters" else item for key, item in tool.items()}
+def _as_plain_messages(item: Message) -> Messages:
+    """Returns the messages of an item that has no role: an exchange, or OpenAI's typed items."""
+    if any(item.get(key) for key in ROLE_KEYS):
+        return [item]
+    if (kind := item.get("type")) in ("function_call", "function_call_output"):
+        content = item.get("output", {**item, "id": item.get("call_id")})
+        return [{"role": kind, "content": content, "tool_call_id": item.get("call_id")}]
+    for question, answer in EXCHANGE_KEYS:
+        if question in item and answer in item:
+            keys = {"system": "system", "user": question, "assistant": answer}
+            messages = [{"role": role, "content": item.get(key)} for role, key in keys.items()]
+            return messages if item.get("system") else messages[1:]
+    return [item]
 
 
 def _read_message(message: Message) -> Iterator[Turn]:
@@ -127,15 +139,18 @@ def _read_message(message: Message) -> Iterator[Turn]:
     if not isinstance(spelling, str):
         raise InputError(f"it needs a 'role' and a 'content', and holds {message!r:.80}.")
     role = ROLE_OF.get(spelling.strip().lower(), spelling)
-    content = take(*CONTENT_KEYS, "refusal")
+    content, trained = take(*CONTENT_KEYS, "refusal"), take(*WEIGHT_KEYS)
     if role == "tool_call":
-        yield Turn(
-            role, "", tool_calls=_read_calls(content), trained=_is_trained(take(*WEIGHT_KEYS))
-        )
+        match = THINKING_AND_CALL.fullmatch(content) if isinstance(content, str) else None
+        text, call = (match[1], match[3]) if match else ("", content)
+        if not (calls := _read_calls(call)):
+            raise InputError(f"the '{spelling}' holds no call.")
+        yield Turn(role, text, tool_calls=calls, trained=_is_trained(trained))
+        return
+    if role == "system" and content is None and not keys:  # a table's way to have none
         return
     parts = _Parts(role, content)
     yield from parts.results
-    trained = take(*WEIGHT_KEYS)
     if role != "assistant":
         if content is None:
             raise InputError(f"the '{spelling}' has no 'content'.")
@@ -147,6 +162,8 @@ def _read_message(message: Message) -> Iterator[Turn]:
         raise InputError(f"its thinking must be text, not {thoughts!r:.80}.")
     thinking = "\n\n".join(dict.fromkeys(filter(None, [*thoughts, parts.thinking])))
     calls = (*_read_calls(take("tool_calls")), *_read_calls(take("function_call")), *parts.calls)
+    if keys.get("function_calls"):
+        calls += _read_calls(take("function_calls"))
     if content is None and not calls:
         raise InputError(f"the '{spelling}' has neither 'content' nor 'tool_calls'.")
     yield Turn(role, parts.text, thinking, calls, _is_trained(trained), keys)
@@ -182,7 +199,8 @@ class _Parts:
         elif role == "assistant" and kind in ("tool_use", "tool_call"):
             self.calls += _read_calls(text or part)
         elif kind == "tool_result":
-            self.results.append(Turn("tool", _Parts("tool", part.get("content")).text))
+            call = {"tool_call_id": part.get("tool_use_id")}
+            self.results.append(Turn("tool", _Parts("tool", part.get("content")).text, extra=call))
         else:
             raise InputError(f"Galley trains on text, and cannot read its '{kind}' part.")
 
@@ -196,7 +214,7 @@ def _is_part(item: Any) -> bool:
 
 
 def _read_calls(value: Any) -> tuple[Mapping[str, Any], ...]:
-    return () if is_blank(value) else tuple(map(_read_call, _as_list(decoded(value))))
+    return () if is_blank(value) else tuple(map(_read_call, as_list(decoded(value))))
 
 
 def _read_call(call: Any) -> Mapping[str, Any]:
@@ -215,18 +233,33 @@ def _read_call(call: Any) -> Mapping[str, Any]:
     return {**identity, "type": "function", "function": function}
 
 
-def _joined_call(turns: list[Turn], call: Turn) -> Turn:
-    """A call that is a message of its own belongs to the assistant's turn before it, if any."""
-    before = turns.pop() if turns and turns[-1].role == "assistant" else Turn("assistant", "")
-    calls, trained = before.tool_calls + call.tool_calls, before.trained and call.trained
-    return Turn("assistant", before.content, before.thinking, calls, trained, before.extra)
+def _append(turns: list[Turn], turn: Turn, *, is_developer: bool) -> None:
+    """Adds a turn where templates expect it, which may be inside or before the last one."""
+    last = turns[-1].role if turns else ""
+    if turn.role == "tool_call":  # it belongs to the assistant's turn before it, if any
+        before = turns.pop() if last == "assistant" else Turn("assistant", "")
+        calls, trained = before.tool_calls + turn.tool_calls, before.trained and turn.trained
+        content = turn.content + before.content
+        turns.append(replace(before, content=content, tool_calls=calls, trained=trained))
+    elif is_developer and last == "system":  # most templates take one system turn
+        turns[-1] = replace(turns[-1], content=f"{turns[-1].content}\n\n{turn.content}")
+    else:
+        turns.append(turn)
+        if turn.role == last == "tool":
+            _sort_last_results(turns)
+
+
+def _sort_last_results(turns: list[Turn]) -> None:
+    """Puts results in the order of their calls, since most templates show no ids."""
+    start = max((index + 1 for index, turn in enumerate(turns) if turn.role != "tool"), default=0)
+    ids = [call.get("id") for call in turns[start - 1].tool_calls]
+    if all(turn.extra.get("tool_call_id", "") in ids for turn in turns[start:]):
+        turns[start:] = sorted(turns[start:], key=lambda t: ids.index(t.extra["tool_call_id"]))
 
 
 def _is_trained(weight: Any) -> bool:
-    if weight not in (None, 0, 1):
-        raise InputError(f"its weight must be 0 or 1, not {weight!r:.80}.")
-    return bool(weight != 0)
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+    if weight in (None, 1, "1", "true"):
+        return True
+    if weight in (0, "0", "false"):
+        return False
+    raise InputError(f"its weight must be 0 or 1, not {weight!r:.80}.")

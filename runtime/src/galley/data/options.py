@@ -2,62 +2,97 @@
 
 import re
 from collections.abc import Mapping
-from string import ascii_uppercase
+from itertools import takewhile
+from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
-from galley.data.fields import Fields, decoded, is_blank
+from galley.data.fields import Fields, as_list, decoded, is_blank
 from galley.data.rows import Row
 from galley.errors import InputError
+from galley.seeds import derive_seed
 
-OPTION_FIELDS = ("choices", "options", "answer_choices", "endings")
+OPTION_FIELDS = ("choices", "options", "answer_choices", "endings", "question.choices")
 AFTER_LETTER = r"[.):\]：、．）]"  # noqa: RUF001 - Chinese punctuation
-# One field to an option, by the field's name and the option's label.
-OPTION_COLUMNS = [
-    {f"{prefix}{label}": label.upper() for label in labels}
-    for prefix in ("option_", "option", "choice_", "choice", "op")
-    for labels in ("abcdefghij", "123456789")
-    if prefix + labels[0] != "op1"  # an operand
-]
+LABEL = re.compile(r"(?:option|choice)?[ _(]?(\w|\d\d)[.)]?", re.IGNORECASE)
+LABEL_SERIES = ("abcdefghij", "0123456789", "123456789")
+COLUMN_PREFIXES = ("option_", "option", "choice_", "choice", "ending")
+TEXT_KEYS = {"text", "value"}
+DISTRACTOR_PREFIXES = ("incorrect_answer_", "distractor")
 
 
 def read_options(row: Row) -> dict[str, str]:
     """Returns the text of each option under the label that the row gives it."""
-    fields = Fields(row)
-    field = fields.first(OPTION_FIELDS)
-    return parse_options(fields.get(field)) if field else options_in_columns(fields)
+    return find_options(fields := Fields(row)) or options_around_answer(fields)[0]
 
 
-def parse_options(value: Any) -> dict[str, str]:
+def find_options(fields: Fields, field: str | None = None) -> dict[str, str]:
+    """Reads the options in this field or else the usual ones, and marks those as used."""
+    if not (field := field or fields.first(OPTION_FIELDS)):
+        return _options_in_columns(fields)
+    if options := _parse_options(fields.get(field)):
+        fields.use(field, "options")
+    return options
+
+
+def options_around_answer(fields: Fields) -> tuple[dict[str, str], str]:
+    """Shuffles `correct_answer` among a row's wrong answers. Returns all, and the right letter."""
+    wrong = [name for prefix in DISTRACTOR_PREFIXES for name in _series(fields, prefix, "123456")]
+    if not wrong or fields.get("correct_answer") is None:
+        return {}, ""
+    texts = _as_text({name: fields.use(name, "options") for name in ("correct_answer", *wrong)})
+    order = sorted(texts, key=lambda name: derive_seed(name, ascii(texts)))
+    options = dict(zip(ascii_uppercase, (texts[name].strip() for name in order), strict=False))
+    return options, ascii_uppercase[order.index("correct_answer")]
+
+
+def _parse_options(value: Any) -> dict[str, str]:
     """Reads a list, `{label: text}` or `{label: [...], text: [...]}`; of anything else, nothing."""
     value = decoded(value)
-    if isinstance(value, list) and all(isinstance(item, dict) and "text" in item for item in value):
-        value = {key: [item.get(key) for item in value] for key in ("label", "text")}
+    if isinstance(value, list) and all(isinstance(item, dict) for item in value):
+        # The `choices` of a logged API call are its responses.
+        if len(value) < 2 or any("finish_reason" in i or not i.keys() & TEXT_KEYS for i in value):
+            return {}
+        value = {
+            "label": [item.get("label", item.get("key")) for item in value],
+            "text": [item.get("text", item.get("value")) for item in value],
+        }
     if isinstance(value, dict) and isinstance(texts := value.get("text"), list):
-        labels = value.get("label") or [None]
+        labels = [str(label) for label in as_list(value.get("label")) if label is not None]
         value = dict(zip(labels, texts, strict=False)) if len({*labels}) == len(texts) else texts
     if isinstance(value, list):
         if len(value) > len(ascii_uppercase):
             raise InputError(f"it has {len(value)} options, which is more than A to Z.")
         value = _without_own_letters(dict(zip(ascii_uppercase, value, strict=False)))
-    if not isinstance(value, dict) or not all(re.fullmatch(r"\w|\d\d", str(key)) for key in value):
+    if not isinstance(value, dict) or any(isinstance(t, list | dict) for t in value.values()):
         return {}
-    return {} if any(isinstance(text, list | dict) for text in value.values()) else _as_text(value)
+    options = {
+        label[1]: text for key, text in value.items() if (label := LABEL.fullmatch(str(key)))
+    }
+    if len(options) < len(value):
+        return {}
+    if all(label.isascii() and label.isalpha() for label in options):  # so that B stays B
+        options = {label.upper(): options[label] for label in sorted(options, key=str.upper)}
+    return _as_text(options)
 
 
-def options_in_columns(fields: Fields) -> dict[str, str]:
-    """Reads options from fields such as A, B, C or option_a, option_b, and marks those as used."""
-    # Fields named a and b, or just A and B, are more often the operands of a sum.
-    letters = {letter: letter for letter in ascii_uppercase if fields.name(letter) == letter}
-    for columns, fewest in ((letters, 3), *((columns, 2) for columns in OPTION_COLUMNS)):
-        first = list(columns)[:fewest]
-        if first and columns[first[0]] in "A1" and all(map(fields.has, first)):
-            found = {}
-            for name, label in columns.items():
-                if not fields.has(name):
-                    break
-                found[label] = fields.use(name, "options")
-            return _as_text(found)
+def _options_in_columns(fields: Fields) -> dict[str, str]:
+    """Reads options from fields such as A, B, C or option_a, option_b."""
+    # Fields named a, b and c may be operands, and answer1 to answer3 may all be right.
+    is_lettered = fields.name("A") == "A" or fields.get("answer") in tuple("abcdefABCDEF")
+    candidates = [
+        *[("", ascii_lowercase, 3)] * is_lettered,
+        ("op", LABEL_SERIES[0], 2),
+        *((prefix, labels, 2) for prefix in COLUMN_PREFIXES for labels in LABEL_SERIES),
+        *[("answer", LABEL_SERIES[1], 3)] * fields.has("label"),
+    ]
+    for prefix, labels, fewest in candidates:
+        if len(names := _series(fields, prefix, labels)) >= fewest:
+            return _as_text({name[-1].upper(): fields.use(name, "options") for name in names})
     return {}
+
+
+def _series(fields: Fields, prefix: str, labels: str) -> list[str]:
+    return list(takewhile(fields.has, (prefix + label for label in labels)))
 
 
 def show_options(options: Mapping[str, str]) -> str:
@@ -83,6 +118,13 @@ def relabelled(answer: Any, options: Mapping[str, str]) -> Any:
     if label.isdigit() and label not in letters and all(map(str.isdigit, letters)):
         raise InputError(f"the answer {label} is none of its options: {', '.join(letters)}.")
     return letters.get(label, answer)
+
+
+def as_letter(answer: Any, options: Mapping[str, str]) -> Any:
+    """Returns the letter that a label or an index stands for, and any other answer as it is."""
+    answer = relabelled(answer, options)
+    letters = {str(index): letter for index, letter in enumerate(_lettered(options))}
+    return answer if answer in options.values() else letters.get(str(answer), answer)
 
 
 def _lettered(options: Mapping[str, str]) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Renders a conversation with the chat template, and finds the tokens of the turns to train on."""
 
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,7 +13,8 @@ from galley.model.tokenizer import ChatTokenizer
 from galley.packing.batch import Sample
 
 # A template may pair a tool's result with its call by their order, and show none of these.
-BOOKKEEPING = {"id", "tool_call_id", "call_id"}
+BOOKKEEPING = {"id", "tool_call_id", "call_id", "type", "status"}
+TAGGED = re.compile(r"\s*<(\w+)>(.*)</\1>", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Conversation:
     def __init__(self, turns: list[Turn], arguments: Arguments, tokenizer: ChatTokenizer) -> None:
         self._arguments, self._tokenizer = arguments, tokenizer
         self._template, self._renderer = tokenizer.template, tokenizer.renderer
-        self._turns = [self._with_thinking_apart(turn) for turn in turns]
+        self._turns = [self._with_thinking_apart(self._unwrapped(turn)) for turn in turns]
         self.messages = [self._as_message(turn) for turn in self._turns]
         self.warnings: list[str] = []
         self.left_out: list[str] = []
@@ -61,6 +63,18 @@ class Conversation:
             self.warnings.append("An assistant's turn before the user's first is not trained on")
         return [index for index in indices if index > first]
 
+    def _unwrapped(self, turn: Turn) -> Turn:
+        """Takes off what the template would write a second time: a stop token, a result's tags."""
+        text = turn.content.rstrip()
+        if turn.role == "assistant":
+            for stop in self._tokenizer.stop_tokens:
+                if text.endswith(stop):
+                    return self._unwrapped(replace(turn, content=text.removesuffix(stop)))
+        tagged = TAGGED.fullmatch(text) if turn.role == "tool" else None
+        if tagged and self._template.wraps_results_in(tagged[1]):
+            return replace(turn, content=tagged[2].strip("\n"))
+        return turn
+
     def _with_thinking_apart(self, turn: Turn) -> Turn:
         if turn.role != "assistant":
             return turn
@@ -76,10 +90,9 @@ class Conversation:
         return replace(turn, thinking=turn.thinking or reply.thinking, content=reply.text)
 
     def _as_message(self, turn: Turn) -> Message:
-        message, renderer = (
-            {"role": turn.role, "content": turn.content, **turn.extra},
-            self._renderer,
-        )
+        renderer = self._renderer
+        message: Message = {"role": turn.role, "content": turn.content}
+        message |= {key: value for key, value in turn.extra.items() if key not in message}
         if turn.tool_calls:
             message["tool_calls"] = list(turn.tool_calls)
         if turn.thinking and not self._template.has_thinking_field:

@@ -44,7 +44,8 @@ class Renderer:
         is_opened = content.lstrip().startswith(self.thinking_start)
         inside = content.lstrip().removeprefix(self.thinking_start) if is_opened else content
         thinking, end, text = inside.partition(self.thinking_end)
-        if end and (is_opened or self.thinking_start not in thinking):
+        is_in_sentence = thinking.endswith((" ", "`", "'", '"')) and not text.startswith("\n")
+        if end and (is_opened or not (is_in_sentence or self.thinking_start in thinking)):
             return Reply(thinking.strip("\n"), text.lstrip("\n"))
         return Reply(thinking, "", is_still_thinking=True) if is_opened else Reply("", content)
 

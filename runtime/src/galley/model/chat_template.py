@@ -21,6 +21,8 @@ QUESTION = {"role": "user", "content": "?"}
 
 
 class ChatTemplate:
+    """A tokenizer's chat template, with the arguments that the recipe gives it."""
+
     def __init__(self, tokenizer: Any, name: str, arguments: Arguments, renderer: Renderer) -> None:
         self._tokenizer, self._arguments, self._renderer = tokenizer, arguments, renderer
         self.text: str = tokenizer.get_chat_template()
@@ -47,6 +49,13 @@ class ChatTemplate:
 
     def takes(self, argument: str) -> bool:
         return argument in self._words
+
+    def wraps_results_in(self, tag: str) -> bool:
+        """Returns True if the template itself puts this tag around a tool's result."""
+        call = {"id": "0" * 9, "type": "function", "function": {"name": "f", "arguments": {}}}
+        answer = {"role": "assistant", "content": "", "tool_calls": [call]}
+        text = self._render_answer(answer, {"role": "tool", "content": MARK})
+        return text.partition(MARK)[2].lstrip().startswith(f"</{tag}>")
 
     def render(
         self, messages: Messages, arguments: Arguments | None = None, *, open_answer: bool = True
@@ -77,9 +86,9 @@ class ChatTemplate:
         """The text that follows the content of an assistant's last turn."""
         return self._render_answer({"role": "assistant", "content": MARK}).partition(MARK)[2]
 
-    def _render_answer(self, answer: Mapping[str, Any]) -> str:
+    def _render_answer(self, *turns: Mapping[str, Any]) -> str:
         try:
-            return self.render([QUESTION, answer], open_answer=False)
+            return self.render([QUESTION, *turns], open_answer=False)
         except InputError:
             return ""
 
@@ -100,7 +109,9 @@ class ChatTemplate:
                 return [{"id": "0" * 9, "type": "function", "function": f} for f in functions]
             if key == self._renderer.thinking_field:
                 return ""
-            return mark(turn, key) if key != "role" and isinstance(value, str) and value else value
+            if key == "role" or value in ("", None, [], {}):
+                return value
+            return mark(turn, key) if isinstance(value, str) or key not in self._words else value
 
         turns = [
             {key: marked(turn, key, value) for key, value in message.items()}

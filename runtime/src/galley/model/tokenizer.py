@@ -19,6 +19,8 @@ GENERATION_CONFIG = "generation_config.json"
 
 
 class ChatTokenizer:
+    """Encodes and decodes a model's text, and knows the tokens that end its turns."""
+
     def __init__(
         self, source: SourceModel, template_arguments: Arguments, template_file: Path | None = None
     ) -> None:
