@@ -150,6 +150,15 @@ def test_a_copy_goes_on_under_its_own_id_and_leaves_the_original(run):
     assert RunFolder(copy).record.id != RunFolder(run).record.id
 
 
+@pytest.mark.parametrize("place", ["copy", "runs/copy", "runs/old/copy"])
+def test_a_copy_of_a_run_without_a_location_gets_its_own_id(place, run):
+    settle(run)
+    (run / "location.json").unlink()
+    copy = RunFolder(shutil.copytree(run, Path(place)))
+    copy.write_recipe(copy.read_recipe())
+    assert copy.record.id != RunFolder(run).record.id
+
+
 def test_a_copy_that_shares_the_originals_checkpoints_is_refused(run):
     settle(run)
     (run / "checkpoints").rename("scratch")

@@ -177,6 +177,14 @@ def test_a_report_replaces_only_a_report(name, finished, tmp_path):
     assert (tmp_path / name).read_text() == "mine"
 
 
+def test_a_report_without_a_checksum_is_kept_since_it_may_hold_edits(finished, tmp_path):
+    page = (finished / "report.html").read_text().rpartition("\n<!-- sha256")[0]
+    put(tmp_path, {"report.html": (edited := page.replace("<body>", "<body>Notes"))})
+    for _ in range(2):
+        report([finished], tmp_path / "report.html")
+    assert [path.read_text() for path in tmp_path.glob("report.kept-*.html")] == [edited]
+
+
 @pytest.mark.parametrize("name", ["summary.md", "junit.xml"])
 def test_nightly_replaces_only_its_own_results(name, tmp_path):
     def dry_run():
@@ -189,6 +197,11 @@ def test_nightly_replaces_only_its_own_results(name, tmp_path):
     with pytest.raises(InputError, match="not as Galley wrote it"):
         dry_run()
     assert (tmp_path / name).read_text() == text
+
+
+def test_nightly_refuses_a_record_that_it_could_not_write_before_it_runs(tmp_path):
+    with pytest.raises(InputError, match="no such folder"):
+        nightly.run(family="smollm2", rehearse=True, out=tmp_path, record=tmp_path / "no/r.json")
 
 
 def test_a_minimized_recipe_keeps_its_mode(tmp_path):

@@ -3,17 +3,21 @@
 import errno
 import hashlib
 import json
+import logging
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
 from galley.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 SCRATCH_SUFFIX = r"\.[0-9a-f]{12}\.partial"
 
@@ -102,6 +106,16 @@ def _settle(folder: Path) -> None:
     follow_umask(folder)
     for path in (*folder.rglob("*"), folder):
         flush(path)
+
+
+def set_aside(path: Path) -> None:
+    """Renames a file, folder or link that is in Galley's way, and says so."""
+    kept = path.rename(kept_name(path))
+    logger.warning("%s was changed, or not on record as Galley's. It is now %s.", path, kept.name)
+
+
+def kept_name(path: Path) -> Path:
+    return path.with_name(f"{path.stem}.kept-{datetime.now():%Y%m%d-%H%M%S-%f}{path.suffix}")
 
 
 def follow_umask(new_folder: Path) -> None:

@@ -68,6 +68,8 @@ def run(
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"--out {out} cannot be written: {error.strerror}.") from None
+    if record and not record.parent.is_dir():
+        raise InputError(f"--record {record} cannot be written: there is no such folder.")
     if rehearse:  # on a CPU, a recipe's drivers would all do the same
         chosen = list({driver.recipe_name: driver for driver in chosen}.values())
     way = (

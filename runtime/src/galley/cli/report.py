@@ -12,13 +12,13 @@ def report(
 ) -> None:
     """Draw the curves, times and answers of runs."""
     from galley.report.history import read_histories
-    from galley.report.saving import may_replace, write_page
+    from galley.report.saving import is_free_or_report, write_page
 
     histories = read_histories(runs)
     try:
         if out.suffix.lower() not in (".html", ".png"):
             raise InputError(f"--out {out} must end in .html or .png.")
-        if not may_replace(out):
+        if not is_free_or_report(out):
             raise InputError(
                 f"{out} exists, and is not a report as Galley wrote it. Choose another --out, or "
                 "delete it."

@@ -84,7 +84,8 @@ def _infer_origin(folder: Path, run_dir: Path, paths: list[str]) -> Path:
     if run_dir.is_absolute():
         return run_dir.resolve()
     roots = sorted({root for path in paths for root in Path(path).parents})
-    if (root := _working_directory(folder, run_dir)) in roots:
+    root = _working_directory(folder, run_dir)
+    if root and root in roots and root / run_dir == folder:
         return folder
     for old in roots:
         if run_id(old / run_dir) == run_id(folder):

@@ -15,7 +15,7 @@ from typing import Any, Self
 from uuid import uuid4
 
 from galley.errors import InputError
-from galley.files import SCRATCH_SUFFIX, read_json, write_json, write_text
+from galley.files import SCRATCH_SUFFIX, read_json, set_aside, write_json, write_text
 from galley.recipe import Recipe, load_recipe
 from galley.recipe.files import dump_yaml, parse_yaml
 from galley.recipe.identity import differences, without_ignored_columns
@@ -24,7 +24,7 @@ from galley.recipe.loading import validate
 from galley.recipe.paths import absolute_paths, exists, map_paths
 from galley.recipe.stored import RECIPE_FILE, RECORD_FILE, StoredRecipe, record_location, run_id
 from galley.run.revisions import Pins
-from galley.run.written import WrittenFolder, set_aside
+from galley.run.written import WrittenFolder
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from galley.journal import append_to_journal, read_journal, rewind_journal
 from galley.platform import Platform
 from galley.recipe import Recipe
 from galley.report.history import read_histories
-from galley.report.saving import may_replace, write_page
+from galley.report.saving import write_page
 from galley.run import checkpoints
 from galley.run.announce import announce
 from galley.run.display import Display
@@ -28,7 +28,7 @@ from galley.run.saving import Saver
 from galley.run.stopping import Stopping
 from galley.run.throughput import Throughput
 from galley.run.trackers import open_trackers
-from galley.run.written import WrittenFolder, set_aside
+from galley.run.written import WrittenFolder
 from galley.trainer.schedule import learning_rate
 
 logger = logging.getLogger(__name__)
@@ -154,8 +154,6 @@ def _finish(job: Job, folder: RunFolder, steps: int) -> None:
         job.tokenizer.write_chat_settings(scratch, steps)
         folder.mark_exported(None)  # a crash must not leave the old step on the new weights
     if folder.metrics_file.exists():
-        if not may_replace(folder.report_file):
-            set_aside(folder.report_file)
         write_page(read_histories([folder.path]), folder.report_file)
     folder.mark_exported(steps, job.recipe.run.epochs)
 

@@ -3,10 +3,17 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from datetime import datetime
 from pathlib import Path
 
-from galley.files import file_digests, flush, read_json_object, scratch_folder, write_json
+from galley.files import (
+    file_digests,
+    flush,
+    kept_name,
+    read_json_object,
+    scratch_folder,
+    set_aside,
+    write_json,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -85,7 +92,7 @@ class WrittenFolder:
     def _move_aside(self, wanted: Sequence[str]) -> None:
         if not (names := [name for name in _names_in(self.path) if name in wanted]):
             return
-        kept = _kept_name(self.path)
+        kept = kept_name(self.path)
         kept.mkdir()
         for name in names:
             (self.path / name).rename(kept / name)
@@ -100,16 +107,6 @@ class WrittenFolder:
         write_json(
             self._record_file, read_json_object(self._record_file) | {self.path.name: digests}
         )
-
-
-def set_aside(path: Path) -> None:
-    """Renames a file, folder or link that is in Galley's way, and says so."""
-    kept = path.rename(_kept_name(path))
-    logger.warning("%s was changed, or not on record as Galley's. It is now %s.", path, kept.name)
-
-
-def _kept_name(path: Path) -> Path:
-    return path.with_name(f"{path.stem}.kept-{datetime.now():%Y%m%d-%H%M%S-%f}{path.suffix}")
 
 
 def _names_in(folder: Path) -> list[str]:
