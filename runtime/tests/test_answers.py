@@ -1,5 +1,6 @@
 # ruff: noqa: RUF001
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
@@ -64,6 +65,14 @@ def check(reward, response, right, wrong, **row):
     $7! \times 2! = \boxed{10,\!080}$ │ 10080 │ 2
     So $2x = 14$, or $x = \boxed{7}$. │ 7 │ 14
     \boxed{7}↵We check our answer: $7 \cdot 2 = 14$. │ 7 │ 14
+    ✅ **Answer: 7** 🎉 │ 7 │ 8
+    \boxed{\textbf{(C)}\ 7} │ 7 │ 8
+    \boxed{\color{blue}{7}} │ 7 │ 8
+    Answer: negative 7 │ -7 │ 7
+    Answer: 4 : 1 │ 4:1 │ 4:4
+    Answer: 4 : 4 │ │ 4:1
+    Answer:↵1. 7↵2. 9 │ │ 1 ¦ 7
+    答案是零下7度 │ -7 │ 7
     【答案】7 │ 7 │ 8
     所以答案是27。 │ 27 │ 28
     答案：２７ │ 27 │ 2
@@ -101,6 +110,12 @@ def test_a_marked_answer_is_read_whole(response, right, wrong):
     3 + 4 = **7** │ 7 │ 4
     So it is $n$. │ n │ m
     答：3天一共看了7页。 │ 7 │ 3
+    答：三个班一共种了**84**棵。 │ 84 │ 3
+    So he saves 50 - 15 = $35 a week. │ 35 │ 50
+    That makes 30 + 4 = <<30+4=34>>34 cups and plates. │ 34 │ 30
+    Then 20 - 6 = 14 guests did not come. │ 14 │ 6
+    She cuts her order by 16 cups. │ 16 │ 1
+    So we multiply by 7. │ │ 7
     结果是负7 │ -7 │ 7
     1. Add the numbers │ │ 1
     The total is twenty-one. │ 21 │ 20 ¦ 1
@@ -160,6 +175,16 @@ def test_without_a_mark_the_last_sentence_concludes(response, right, wrong):
         x = 7 or x = \boxed{9}
         \boxed{7}万
         答案不可能是7
+        答案至少是7。
+        答案是7的倍数。
+        答案要么是7，要么是9。
+        不是7就是9。
+        \boxed{7} apples or 9 pears
+        Answer: 7, unless it is 9
+        Answer: 7 for odd n, 9 for even n
+        Answer: 7 cats and nine dogs
+        The answer is 7, although 9 is possible too.
+        \boxed{7}. Counting both end posts of the long fence too, the answer could be \boxed{9}.
         Answer: at least 7
         Answer: x > 7
         Answer: x \neq 7
@@ -216,6 +241,16 @@ def test_hedges_denials_and_undone_work_earn_nothing(response):
     \boxed{3}. But the correct result is 5. │ 5 │ 3
     \boxed{3}↵Hmm, I dropped a term. The answer is 5. │ 5 │ 3
     Answer: 3↵That forgets the carry.↵Answer: 5 │ 5 │ 3
+    \boxed{3}↵Wait, I forgot the tip. Adding it gives 5. │ 5 │ 3
+    \boxed{3}↵Hmm, that is wrong. It should be 5. │ 5 │ 3
+    答案是3。重新计算后，结果为5。 │ 5 │ 3
+    \boxed{5}↵Wait, did I slip? No, it is right. │ 5 │ 3
+    It is \boxed{5}, not \boxed{3}. │ 5 │ 3
+    It is \boxed{5} (rather than \boxed{3}). │ 5 │ 3
+    \boxed{5}↵A common mistake is to answer \boxed{3}. │ 5 │ 3
+    \boxed{5}↵If there were no tip, we would get \boxed{3}. │ 5 │ 3
+    One part is \boxed{3}. If we add the other, we get \boxed{5}. │ 5 │ 3
+    It is \boxed{5}. No, it is not \boxed{5}. │ │ 5
     答案是3。不对，应该是5。 │ 5 │ 3
     It is \boxed{5}. Once more, \boxed{5}. │ 5 │ 3
     \boxed{0.5} or \boxed{\frac12} │ 1/2 │ 5
@@ -281,6 +316,9 @@ def test_random_numbers_are_compared_exactly_at_every_magnitude():
     \boxed{5} │ 5 (bottle caps) ¦ 5^\circ ¦ \$5 ¦ 5 \mbox{ inches}^2 ¦ 5\% │ 5m ¦ 5 m ¦ 5 xy ¦ 5i
     \boxed{5 \text{ square meters}} │ 5\mathrm{~m}^2 ¦ 5平方米 │ 5米
     Answer: 60 km/h │ 60 ¦ 60 kilometers per hour │ 60 km
+    \boxed{5\,\mu\text{m}} │ 5 ¦ 5 μm │ 5 nm
+    Answer: 16 quarters │ 16 │ 4
+    Answer: three quarters │ 0.75 │ 3
     Answer: 5千米 │ 5 │ 5000
     Answer: 25% │ 25 ¦ 0.25 ¦ 1/4 │ 2.5 ¦ 2500
     Answer: 10% increase │ 10% ¦ 10% gain │ 10% decrease
@@ -326,7 +364,11 @@ def test_units_percentages_and_rounding(response, right, wrong):
     \boxed{\begin{pmatrix} 0.5 \\ 2 \end{pmatrix}} │ \begin{pmatrix}1/2\\2\end{pmatrix} │ 2
     \boxed{\text{East}} │ east │ seat
     The answer is Harry. │ harry │ Larry
-    Answer: C │ \text{(C)} │ B
+    Answer: C │ \text{(C)} ¦ C. 1 - i │ B ¦ B. 1 - i
+    Answer: C. 1 + i │ │ C. 1 - i
+    Answer: C, 12 │ │ C
+    \boxed{bv + m\frac{dv}{dt}} │ m\frac{dv}{dt} + bv │ k\frac{dv}{dt} + bv ¦ bv
+    \boxed{\frac{d}{dx} x^2} │ │ 2x
     \boxed{A, C} │ AC │ A ¦ ACD
     """),
 )
@@ -364,6 +406,21 @@ def test_a_runaway_response_is_scored(filler):
     assert math_answer(filler * 20_000 + "\nSo, in the end, \\boxed{7}", {"answer": 7}) == 1
     assert math_answer(filler * 20_000, {"answer": 7}) == 0
     assert multiple_choice(filler * 20_000, {"answer": "B"}) == 0
+
+
+@pytest.mark.parametrize(
+    "boxed",
+    [
+        "The spread of the estimate around the mean of the whole sample 2 s^2 = 8",
+        "9^{9^{9^{9^9}}}",
+        r"\frac{1}{9^{999999999}}",
+    ],
+)
+def test_a_costly_formula_is_judged_at_once(boxed):
+    math_answer(r"\boxed{1 + x}", {"answer": "x + 1"})  # which imports math-verify
+    started = time.process_time()
+    check(math_answer, f"\\boxed{{{boxed}}}", [], ["x + 1", "0.5"])
+    assert time.process_time() - started < 2
 
 
 CITIES = ["Rome", "Paris", "Oslo", "New York"]
@@ -417,6 +474,23 @@ CITIES = ["Rome", "Paris", "Oslo", "New York"]
         答案：Ｂ │ B
         答案是B。选项A不对。 │ B
         故选：B． │ B
+        故选B，A、C均错误。 │ B
+        答案是A。不对，应该选B。 │ B
+        Answer: 'B' │ B
+        The answer is B (A and C are too small). │ B
+        The answer is B. Without the river the answer would be A. │ B
+        The answer is B. Many people think the answer is A. │ B
+        The answer is \boxed{B}, not \boxed{A}. │ B
+        \boxed{A}↵On reflection, B is correct. │ B
+        Answer: D) A, B and C together │ D
+        Answer: A as well as C │ AC
+        Answer: A and C are wrong │
+        Answer: A. B is also possible. │
+        Answer: A, unless it's B │
+        Answer: A if it is old, B otherwise │
+        Answer: A or Paris │
+        Answer: A French city │
+        答案是A或者B │
         A错误，B正确。 │ B
         正确选项是（B） │ B
         Answer: A, C │ AC

@@ -29,6 +29,10 @@ _LETTERS = re.compile(r"\(?([A-J]|(?=..)A?B?C?D?E?)\)?")
 _SCALE_AFTER_A_BOX = re.compile(
     r"[ $]*(?:[万亿]+|(?:thousand|[mb]illion)\b|\\(?:times|cdot) *10\^(?:\{-?\d+\}|\d))"
 )
+# Words such as "Answer:", or the "(C)" that competition solutions put before a value.
+_OPENING_OF_A_BOX = re.compile(
+    r"^\\(?:text|math)\w*\{(?:[^{}]*(?:answer is|[Aa]nswer:|答案[是为:])|\([A-E]\))[\\ ~]*\}(?=.)"
+)
 _ASKS_IN_A_SCALE = re.compile(
     r"(?:多少|几)([万亿])|\b(?:in|how many) (dozen|thousand|million|billion)s?\b", re.I
 )
@@ -53,7 +57,7 @@ def math_answer(response: str, row: Mapping[str, Any]) -> float:
         any(
             same_answer(given, each) and not _echoes(given, each, question)
             for given in map(normalize, readings)
-            for each in _meanings(reference)
+            for each in _meanings(expected, text)
         )
     )
 
@@ -95,9 +99,12 @@ def _final_reference(reference: str) -> str:
 _normalize_reference = lru_cache(maxsize=4096)(normalize)
 
 
-def _meanings(reference: str) -> list[str]:
-    """Returns the reference, and the value alone of one such as "The sum is 68."."""
-    expected = _normalize_reference(reference)
+def _meanings(expected: str, response: str) -> list[str]:
+    """Returns the reference, and what may stand for one such as "The sum is 68." or "C. 68"."""
+    if option := re.fullmatch(r"([A-D])\. (.+)", expected):
+        # The letter is not enough where the response gives a value of its own after it.
+        gives_a_value = re.search(rf"\b{option[1]}\. .+\Z", response)
+        return [expected, option[2]] if gives_a_value else [expected, *option.groups()]
     sentence = re.fullmatch(r"[^\d=<>]*(?: is:? | are:? |是|为)(.*\d.*)", expected)
     return [expected, sentence[1]] if sentence else [expected]
 
@@ -137,9 +144,7 @@ def _stated_answer(text: str, expected: str, question: str) -> str:
 
     def value(statement: Statement) -> str:
         if statement.kind == "box":
-            return re.sub(
-                r"^\\text\w*\{[^{}]*(?:answer is|[Aa]nswer:|答案[是为:]) ?\}", "", statement.text
-            )
+            return _OPENING_OF_A_BOX.sub("", statement.text)
         if comparable(normalize(statement.text)) == comparable(expected):
             return statement.text
         found = prose.has_value(expected) and prose.stated_value(statement.text, question)

@@ -45,6 +45,8 @@ def hashed(response: str, row: Mapping[str, Any]) -> float:
 def readable_reply(response: str) -> str:
     """Returns the end of what a response says after its thinking, in plain characters."""
     text = plain_characters(Renderer().parse_reply(response).text.rstrip()[-TAIL_CHARACTERS:])
+    text = re.sub(r"(?<![\w)}])\*\*([^*\n]+)\*\*(?!\w)", r"\1", text, flags=re.ASCII)  # bold
+    text = re.sub(r"<<[^<>]{1,80}>>", "", text)  # the calculator notes that GSM8K teaches
     return re.sub(r"[^\S\n]+", " ", text).replace(" \n", "\n")
 
 

@@ -16,12 +16,15 @@ _LETTER = (
     rf"(?:{_NOUN})? ?[(\[]? ?{_NOT_A_WORD}(?:[A-J]{{2,10}}|[A-Z])(?![A-Za-z\d'^_]|-[a-z])"
     r" ?[)\]]?(?:选项|项)?"
 )
-_LETTERS = re.compile(rf"(?i:both )?{_LETTER}(?>(?:[,;&+ ]|and\b|[和与及]){{0,5}}{_LETTER}){{0,9}}")
+_LETTERS = re.compile(
+    rf"(?i:both )?{_LETTER}(?>(?:[,;&+ ]|and\b|as well as|[和与及]){{0,5}}{_LETTER}){{0,9}}"
+)
 # In "B) I and II" what follows the bracket is the option's text.
-_LABEL = re.compile(r"\(?[A-Z]\)(?= (?:I|[A-J]{2,})\b)")
+_LABEL = re.compile(r"\(?[A-Z]\)(?= (?:I\b|[A-J]{2,}\b|[A-J](?:,| and) ))")
 _JUDGES = re.compile(
     r"\b(?:not|no|wrong|incorrect|false|than|unlike|while|whereas)\b|n't|[错不]", re.I
 )
+_REJECTS = re.compile(r" ?(?:(?:is|are) (?:too|wrong|incorrect|false|not)\b|[均都]?(?:错|不))")
 _AFFIRMED = re.compile(
     rf"(?<![A-Za-z])(?P<letters>{_LETTERS.pattern}) ?(?:(?:is|are) (?:the |my )?"
     r"(?:correct|right|best|(?:final )?answer)\b(?! (?:only|if|about|that|in))"
@@ -31,6 +34,10 @@ _CONCLUDES = re.compile(
     r"(?:\b(?:it is|it's|(?:it )?(?:must|should) be|so|thus|therefore|hence"
     r"|(?:matches|is|corresponds to)(?= (?:option|choice)))\b|所以|因此|应该是)[,: ]*",
     re.I,
+)
+_ALSO_RIGHT = re.compile(
+    r"\b([A-J])\)? ?(?:otherwise|is also (?:correct|right)|is (?:also )?possible|also works"
+    r"|也[对可])"
 )
 _AFTER_OR = re.compile(rf"(?:{OR}|\b(?:if|whether|neither|nor))\W*$", re.I)
 
@@ -59,8 +66,11 @@ def read_letters(stated: str, options: Options) -> str:
     match = _LABEL.match(text) or _LETTERS.match(text)
     if not match:
         return ""
+    # In "C; A and B are too small" only the first letter is chosen.
+    if _REJECTS.match(text, match.end()) and (first := re.match(rf"{_LETTER}(?= ?[,;(])", text)):
+        match = first
     letters = _letters_in(match[0])
-    rest = text[match.end() :].lstrip(" .:-")
+    rest = text[match.end() :].lstrip(" .,:-")
     named = letters_of_text(rest, options)
     if named:
         return letters[0] if letters[0] in named else ""
@@ -69,8 +79,10 @@ def read_letters(stated: str, options: Options) -> str:
     )
     if (
         (is_formula and not re.match("= ?-?\\d", rest))
+        or (options and re.match(r"A [A-Z\d]\S* [a-z]", text))  # the article, as in "A 3% rise"
+        or re.fullmatch(r" ?, ?-?[\d.]+", text[match.end() :])  # a list, as in "A, 12"
         or is_denied("", rest)
-        or _names_another(rest, letters)
+        or _names_another(rest, letters, options)
     ):
         return ""
     return letters
@@ -105,11 +117,14 @@ def _is_choice(stated: str, options: Options) -> bool:
     return bool(_LETTERS.match(text) or read_letters(stated, options))
 
 
-def _names_another(rest: str, letters: str) -> bool:
+def _names_another(rest: str, letters: str, options: Options) -> bool:
     """Returns True if the words after a choice offer another, or go on to list the options."""
-    guesses = re.findall(rf"(?i:{OR})[ ,]*(?:it is |it's |是|选)?({_LETTER})", rest)
+    guesses = re.findall(rf"(?i:{OR})[ ,]*(?:it is |it's |also |是|选)?({_LETTER})", rest)
+    if offered := re.match(rf"[ ,(]*(?:{OR}) ?(.+)", rest):
+        guesses += letters_of_text(offered[1].rstrip(".)"), options)
     if guesses and _JUDGES.search(re.split(OR, rest)[0]):  # "B, not A or C"
         guesses = []
+    guesses += _ALSO_RIGHT.findall(rest)
     if not _JUDGES.search(rest):
         guesses += re.findall(rf"(?:^|[\s,;])(\(?[A-J][.):]) ?[\w{HAN}\\-]", rest)
     return any(_letters_in(guess) not in letters for guess in guesses)
@@ -131,7 +146,7 @@ def _offers_another(final: FinalAnswer, letters: str, options: Options) -> bool:
     if is_label and (named := letters_of_text(rest.strip(". *"), options)):
         return letters not in named  # as in "A. Paris", where Paris is B
     rest = rest.replace(options.get(letters, "\0"), "")
-    return _names_another(re.sub(r"[*$]", "", rest), letters)
+    return _names_another(re.sub(r"[*$]", "", rest), letters, options)
 
 
 def _unmarked_choice(text: str, options: Options) -> str:

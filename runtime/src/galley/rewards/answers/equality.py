@@ -15,7 +15,7 @@ from galley.rewards.answers.units import split_unit
 _SEPARATOR = r"(?:(?:(?<!\\)[,;]|\b(?:and|or)\b|或者?|和|且) ?)+"
 _THOUSANDS = re.compile(rf"(?<![\d.])(?<!\d,)(?:{GROUPED})(?:\.\d+(?:,\d{{3}})*)?(?!,?\d)")
 _EQUALS = r"(?<![<>!])=|\\approx|\\in(?![a-z])"
-_NAME = re.compile(rf"(?:\\?[^\W\d_]+ ?|[_'{{}}|{HIDDEN}\ue000 ]|\({HIDDEN}*\))+")
+_NAME = re.compile(rf"(?:\\?[^\W\d_]|[_'{{}}|{HIDDEN}\ue000 ]|\({HIDDEN}*\))+")
 _TRUTH = {
     **dict.fromkeys(("true", "yes", "是", "对", "正确"), True),
     **dict.fromkeys(("false", "no", "否", "不是", "错", "错误"), False),
@@ -61,6 +61,8 @@ def list_items(text: str) -> list[str]:
 def _split(text: str, *, has_thousands: bool) -> list[str]:
     if read_number(text) and has_thousands:
         return [text]
+    # "34 cups and plates" is one item.
+    text = re.sub(r"(\d(?: [a-z]{3,})+) and(?=(?: [a-z]{3,})+$)", r"\1", text)
     if has_thousands:
         shown = hide_brackets(text)
         text = _THOUSANDS.sub(

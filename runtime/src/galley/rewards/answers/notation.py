@@ -53,6 +53,9 @@ _TEXT = re.compile(
 _SPACE = r"(?<!\\)\\[,;: ]|\\q?quad\b|~"
 _BEFORE_TEXT = [
     (r"\\textcircled\{(\d)\}", r"(\1)"),
+    (r"\\(?:text)?color\{\w+\}|^\\sim\b", ""),
+    (r"\\mu ?(?:\\[,; ])?\\(?:text|mathrm)\{[ ~]?m\}|μm\b", " micron"),
+    (r"Å|\\AA\b", " angstrom"),
     (r"\\\$", "＄"),
     (r"\$|(?<!\\)\\[()\[\]]|\\(?:displaystyle|rm|bf)\b|\\(?:left|right|[bB]igg?[lr]?)\b\.?", ""),
     (r"(?<![\w)}])\*\*([^*]+)\*\*(?!\w)", r"\1"),
@@ -103,6 +106,7 @@ def plain_characters(text: str) -> str:
     text = re.sub("[①-⑳]", r"(\g<0>)", text)
     text = re.sub(r"，(?!\d{3}(?!\d))|(?<!\d)，", ", ", text)
     text = re.sub("[\u200b-\u200d\u2060\ufeff\ue000\ue001]", "", text)
+    text = re.sub("[✅✓✔☑⭐✨\ufe0f\U0001f300-\U0001faff]", "", text)  # ticks and emoji
     return unicodedata.normalize("NFKC", text).translate(_SYMBOLS)
 
 
@@ -115,7 +119,7 @@ def normalize(answer: str) -> str:
         text = _TEXT.sub(_unwrap, text)
     for pattern, replacement in _AFTER_TEXT:
         text = re.sub(pattern, replacement, text)
-    text = re.sub(r"^([\"“])(.*)[\"”]$", r"\2", text.strip().rstrip(".,; "))
+    text = re.sub(r"^([\"“'])(.*)[\"”']$", r"\2", text.strip().rstrip(".,; "))
     return write_in_digits(text)
 
 

@@ -56,18 +56,19 @@ _NOT_A_MEASURE = re.compile(
 
 def write_in_digits(text: str) -> str:
     """Rewrites "1.4万", "三分之一", "twenty-one" and "two thirds" as 14000, 1/3, 21 and 2/3."""
+    counts_coins = re.search(r"\d quarters", text)
     text = ENGLISH.sub(lambda match: _total(re.findall(r"[\d,.]+|[a-z]+", match[0].lower())), text)
     text = re.sub(r"\b(\d+) and an? (?=half|third|quarter)", r"\1 1 ", text)
     text = re.sub(
         rf"\b(\d+)[ -]({'|'.join(DENOMINATORS)})s?$",
-        lambda match: f"{match[1]}/{DENOMINATORS[match[2]]}",
+        lambda match: match[0] if counts_coins else f"{match[1]}/{DENOMINATORS[match[2]]}",
         text,
     )
     text = CHINESE.sub(_chinese, text)
     text = re.sub(r"百分之 ?([\d.]+)", r"\1%", text)
     text = re.sub(r"(?<!\d)(\d+)分之(\d+)", r"\2/\1", text)
     text = re.sub(r"(?<=\d) ?又 ?(?=\d+/\d|\\frac)", " ", text)
-    return re.sub(r"(?:负|^(?i:negative|minus) )(?=\d)", "-", text)
+    return re.sub(r"(?:负|零下|^(?i:negative|minus) )(?=\d)", "-", text)
 
 
 def _chinese(match: re.Match[str]) -> str:

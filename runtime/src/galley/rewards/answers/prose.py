@@ -2,9 +2,10 @@
 
 import re
 
-from galley.rewards.answers.notation import HIDDEN, WORD, hide_brackets, hide_formulas
+from galley.rewards.answers.notation import HIDDEN, WORD, hide_brackets, hide_formulas, normalize
 from galley.rewards.answers.numerals import CHINESE, ENGLISH, write_in_digits
 from galley.rewards.answers.statements import OR, after_correction, is_denied, sentences
+from galley.rewards.answers.units import split_unit
 
 MAX_SENTENCE = 1500
 _ROUGHLY = (
@@ -15,27 +16,28 @@ _ROUGHLY = (
 _LEAD = re.compile(
     r"(?:\b(?:is|are|was|were|be|equals?|gets?|got|gives?|obtain|yields?|has|have|had|makes?"
     r"|needs?|pays?|costs?|takes?|earns?|spends?|leaves?|(?:comes?|simplifies|evaluates) to"
-    r"|adds? up to|total of|so|thus|hence|therefore)\b,?|'s\b|:(?!\d)"
+    r"|adds? up to|total of|so|thus|hence|therefore)\b,?|'s\b|(?<!\d ):(?!\d)|=>|→"
     r"|等于|得到|剩下|需要|(?<!除)了|[是为得有剩共需])"
     rf"[ :*]*{_ROUGHLY}*",
     re.I,
 )
 # The start of a number or a formula. A letter begins a formula only if an operator follows it.
 _VALUE = (
-    rf"(?:[-+(\[{{$¥€£.*|√负<>] ?|根号|\\\$){{0,8}}"
+    rf"(?:[-+(\[{{$¥€£.*|√负<>] ?|根号|零下|negative |\\\$){{0,8}}"
     rf"(?:[\d{HIDDEN}]|\\[a-z{{]|(?:sqrt|pi|ln|log|infinity)\b"
     r"|(?<![A-Za-z])(?![aI] [a-z]{2}|[a-z]-[a-z]{3})"
     r"(?:[A-Za-z](?= ?[-+=^_<>/(\\]| [a-z]\b)|[a-z]{2,3}(?=[+^_]| [-+] [a-z\d]\b)))"
 )
-# "One" and 一 before a noun are more often an article than a count.
+# "One" and 一 before a noun are more often an article than a count, and in 三个班种了120棵 the
+# digits are the result.
 _SPELLED = re.compile(
     r"(?!one (?!hundred|thousand|[mb]illion|half|third|quarter)[a-z]|一[^十百千万点 .,])"
-    rf"(?:负|百分之|(?:negative|minus) )?(?:{ENGLISH.pattern}|{CHINESE.pattern})",
+    rf"(?:负|百分之|(?:negative|minus) )?(?:{ENGLISH.pattern}|(?![^,.]*\d){CHINESE.pattern})",
     re.I,
 )
 _LINKS = (
-    "in|on|at|from|with|for|during|when|if|each|every|a (?:day|week|month|year)|left|of|to|out"
-    "|between|before|that|than|by|will|would|can|are|were|is|was|so"
+    "in|on|at|from|with|for|during|when|if|each|every|left|of|to|out"
+    "|between|before|that|than|by|did|will|would|can|are|were|is|was|so"
 )
 _ASIDE = re.compile(
     # A reason, or a contrast.
@@ -44,9 +46,11 @@ _ASIDE = re.compile(
     # A further clause.
     rf"|[,;] ?(?!and\b|{OR})(?={WORD}[^=]*$)"
     # The rest of the sentence, but not the second half of "7 to 9" or of "7 at most".
-    r"|(?! (?:at (?:lea|mo)st|to the (?:power|\w+th|\d)|(?:is|are) not (?!in)))"
+    r"|(?! (?:at (?:lea|mo)st|to the (?:power|\w+th|\d)|(?:is|are) not (?!in|on)))"
     rf"(?:(?<=[a-z]{{2}})(?<! out)(?<! more)(?<! less) (?:{_LINKS})\b"
     rf"| (?:(?:for|when|if|with)\b|(?!out of \d)(?:{_LINKS}|more than) (?=[A-Za-z])))"
+    # A rate, as in "$35 a week".
+    r"|(?<! and) an? (?!half|third|quarter)(?=[a-z]{3})"
     # The working, in brackets.
     r"| \((?=\d+ [a-z]{3}|[\d ]+[-+*/][^)]*\d\)$)",
     re.I,
@@ -55,7 +59,7 @@ _NOT_A_RESULT = re.compile(
     r"(?:\b(?:step|problem|question|part|case|page|example|equation|figure|chapter|section|tried"
     r"|try|than|least|most|between|under|over|above|below|up to|if|suppose|assume|whether|sqrt"
     r"|(?:root|half|multiple|factor|divisor|power|square|cube|inverse|reciprocal|out) of"
-    r"|twice|plus|minus|times|by|no|not|but)"
+    r"|twice|plus|minus|times|(?:multipl|divid)\w+ by|no|not|but)"
     r"|第|步骤|大于|小于|超过|至少|至多|最多|不到|如果|假设)[\s#$*(]*$",
     re.I,
 )
@@ -63,12 +67,17 @@ _SUPPOSES = re.compile(
     r"\W*(?:(?:if|suppose|assume|let(?! us|'s)|what|is it|whether)\b|如果|假设).*?(?:, |then |$)",
     re.I,
 )
-_SECOND_GUESS = re.compile(rf"[\d{HIDDEN}].*(?:{OR})(?: it| the \w+)?(?: is|'s|是)?\W*$", re.I)
+_SECOND_GUESS = re.compile(
+    rf"[\d{HIDDEN}].*(?:{OR})(?: it| the \w+)?(?: is|'s|是)?\W*$|不是.*\d,? ?就是$", re.I
+)
 _DOUBTS = re.compile(r"(?:n't|\bnot) (?:think|believe|true|sure)|\b(?:false|wrong) ", re.I)
 _GOES_ON = re.compile(r"\W*(?:(?:then|next|now)\b|接下来|然后)", re.I)
 _GIVES_UP = re.compile(r"\b(?:unknown|unclear|undetermined|cannot be determined)\b|无法确定", re.I)
 _ALSO_POSSIBLE = re.compile(
-    r"\W*?(-?\d[\d.,/]*) (?:is (?:also )?possible|also works)|[ .]*\n[-* ]*?(-?\d[\d,/]*)(?:\n|$)"
+    r"\W*?(?:(?:but|though|although) )?(-?\d[\d.,/]*) (?:is (?:also )?possible|also works)"
+    r"|\W*second guess\W+(\d+)|[ .]*\n[-* ]*?(-?\d[\d,/]*)(?:\n|$)"
+    # The second of two cases, as in "7 for odd n, 9 for even n".
+    r"| (?P<link>for|when|if|in) [^,;]{1,40}?(?:[,;]|,? and) (-?\d[\d.,/]*) (?P=link) "
 )
 
 
@@ -167,9 +176,9 @@ def without_aside(text: str) -> str:
 
 def value_offered_after(after: str, *, anywhere: bool = False) -> str:
     """Returns the second guess in words that follow an answer, as in " or maybe 8"."""
-    after = after[:200].lstrip("$ ")
+    after = after[:200].lstrip("$")
     if another := _ALSO_POSSIBLE.match(after):
-        return another[1] or another[2]
+        return [group for group in another.groups() if group][-1]
     opening = r".*?" if anywhere else r"(?:\W|\\\w+)*(?P<unit>(?:[A-Za-z']+[ ,]+){0,3}?)"
     match = re.match(rf"{opening}(?:(?:{OR})[ ,}}]*(?:it is |it's |it |是)?)+", after, re.I)
     if not match or not _starts_with_value(rest := after[match.end() :]):
@@ -177,9 +186,10 @@ def value_offered_after(after: str, *, anywhere: bool = False) -> str:
     other = rest[: sentences(rest)[0][1]].rstrip(") ")
     # "120 minutes, or 2 hours" gives one answer in two units.
     unit, other_unit = (
-        re.search(r"[a-z]{3,}|%", text) for text in (match.groupdict().get("unit") or "", other)
+        split_unit(normalize(text)).unit
+        for text in (f"1 {match.groupdict().get('unit') or ''}", other)
     )
-    if unit and other_unit and unit[0].rstrip("s") != other_unit[0].rstrip("s"):
+    if unit and other_unit and unit != other_unit:
         return ""
     return re.split(r" (?:if|when|in|as)\b", other)[0]
 

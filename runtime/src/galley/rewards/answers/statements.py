@@ -8,7 +8,8 @@ from galley.rewards.answers.notation import HIDDEN, WORD, hide_formulas
 
 OR = (
     r"\b(?:or|maybe|perhaps|possibly|alternatively|otherwise|else|either|versus|vs"
-    r"|(?:could|might|may|can)(?: also| well)? be|also be)\b|或|也可能|也许|还是|可能是|也可以是"
+    r"|(?:could|might|may|can)(?: also| well)? be|also be|unless)\b"
+    r"|或[者许]?|也可能|也许|还是|可能是|也可以是|要么"
 )
 """Matches what offers another answer beside the first."""
 
@@ -22,10 +23,10 @@ _PHRASE = (
     r"(?:is|are|=|(?:would|should|must|will) be)(?![a-z'])|答案(?:应该?|就)?[是为]"
 )
 _CHOICE = (
-    r"(?:(?:best|correct|right|final|my) (?:option|choice)s?|(?:^|\bthe )(?:option|choice))"
+    r"(?:(?:best|closest|correct|right|final|my) (?:option|choice)s?|(?:^|\bthe )(?:option|choice))"
     r"[* ]{0,3}(?:is\b|are\b|would be\b|:)"
     r"|\bI(?:'d|'ll| will| would)? (?:choose|pick|select|go with)\b"
-    r"|(?:正确的?选项|正确的)[是为有]|(?<![不可])(?:[故应]|所以|因此|我|答案|本题|^)选择?(?!项)"
+    r"|(?:正确的?选项|正确的)[是为有]|(?<![不可])(?:故|应该?|所以|因此|我|答案|本题|^)选择?(?!项)"
 )
 _MARK = re.compile(
     rf"(?P<tag><answer>)|(?P<hashes>####(?=[^\n]*\s*\Z| ?-?[\d,.]*\d\n))"
@@ -45,25 +46,38 @@ _SENTENCE_END = re.compile(
 _DENIED_BEFORE = re.compile(
     r"(?:(?:\bnot|n't|\bnever|\bcannot)(?: be| equal(?: to)?| quite)?"
     r"|\\neq?|(?<![\d)])!=|不(?:可能|会|应该)?是|不为|不等于|不选|并非"
+    r"|答案(?:至少|至多|最多)是"
     r"|(?:n't|\bnot) (?:think|believe|say)(?: that)?(?: the| it is| it's)?|\bdoubt(?: that)? the"
-    r"|\b(?:(?:less|more|greater|fewer|other) than|anything but|except))[\s$*(\\\[]*$",
+    r"|\b(?:(?:less|more|greater|fewer|other|rather) than|instead of|anything but|except))"
+    r"[\s$*(\\\[]*$",
     re.I,
 )
 _DENIED_AFTER = re.compile(
-    r"[\s$*)\]\\]*\?|[\W_]*(?:(?:but|which|that|this|it|wait|hmm)\W+){0,3}(?:(?:is|was|s|would be) "
+    r"[\s$*)\]\\]*\?|[\W_]*(?:(?:but|which|that|this|it|wait|hmm)\W+){0,3}"
+    r"(?:(?:is|are|was|s|would be) "
     r"(?:wrong|incorrect|not (?:it\b|right|correct|the (?:\w+ )?answer))"
     r"|isn't (?:right|correct|the (?:\w+ )?answer)|是错|不正确|是不对|不是答案)",
     re.I,
 )
 _CORRECTION = re.compile(
-    r"\b(?:no,? wait|wait,? no|no, (?=it\b|the answer|actually)|scratch that|on second thought|oops"
-    r"|just kidding|(?<=[.,] )no, (?=\d|(?-i:[A-J])\W*$)|wait, (?=it(?:'s| is) \S+$)"
-    r"|correction:|I mean\b|I (?:was wrong|slipped|miscalculated|made an? (?:mistake|error))"
+    r"\b(?:no,? wait|wait,? no\b|(?<!\? )no, (?=it\b|the answer|actually)|scratch that|oops"
+    r"|on second thought|just kidding"
+    r"|(?<=[.,] )no, (?=\d|(?-i:[A-J])\W*$)|wait, (?=it(?:'s| is) \S+$)"
+    r"|correction:|on reflection|wait,? I (?:forgot|missed)|hmm,? actually(?=,? \S+$)|I mean\b"
+    r"|I (?:was wrong|slipped|mis(?:calculated|counted|read)|made an? (?:mistake|error))"
+    r"|(?:wait|hmm|no),? (?:that|this)(?:'s| is) (?:wrong|incorrect|not (?:right|correct))"
     r"|actually,? (?=it(?:'s| is| should be)\b|no\b|\d|(?-i:[B-J])\b)|sorry,? (?=it\b|\d)"
-    r"|I (?:don't|do not) know|I (?:cannot|can't) (?:tell|determine|decide|solve))"
-    r"|(?:^|[,.!] ?)不对|更正|我?算错了|我错了|不知道",
+    r"|I (?:don't|do not) know(?! if you)|I (?:cannot|can't) (?:tell|determine|decide|solve))"
+    r"|(?:^|[,.!] ?)(?:不对|哦不)|更正|我?算错了|我错了|不知道|重新计算后?(?=, 结果[是为] ?\d)",
     re.I,
 )
+# The words before an answer that the response mentions, but does not hold.
+_NOT_ITS_OWN = re.compile(
+    r"(?:\b(?:if|without|had)\b.*\bwould\b|\bcommon (?:\w+ )?(?:mistake|error|answer)\b"
+    r"|\b(?:students|people|some|many) (?:\w+ )?(?:think|say|answer)\b|(?:如果|若)不)[^.\n]*$",
+    re.I,
+)
+_SECOND_GUESS = re.compile(r"\b(?:answer|it) (?:could|might|may)(?: also)? be\W*$", re.I)
 _FILLER = re.compile(
     r"^(?:[\s:*_]|\.\.\.|(?:clearly|definitely|probably|(?:most )?likely|therefore|thus|indeed),? "
     r"|not [^\s,]+(?:,? but|, it is|, it's) )*"
@@ -109,6 +123,8 @@ def final_answer(text: str, is_answer: Callable[[Statement], bool]) -> FinalAnsw
     found = [s for s in statements(text)[-MAX_STATEMENTS:] if _counts(s, text, is_answer)]
     if not found:
         return text
+    while len(found) > 1 and _is_only_mentioned(found[-1], found[-2], text):
+        found.pop()
     joined, is_hedged = offered_together(found, text)
     before, after = text[: joined[0].start], text[joined[-1].end :]
     rest = after if joined[-1].kind == "box" else text[joined[-1].text_start :]
@@ -124,7 +140,8 @@ def offered_together(found: list[Statement], text: str) -> tuple[list[Statement]
     joined, is_hedged = found[-1:], False
     for statement in reversed(found[:-1]):
         gap = text[statement.end : joined[0].start]
-        if len(gap) > MAX_GAP or _CORRECTION.search(gap):
+        is_near = len(gap) <= MAX_GAP or _SECOND_GUESS.search(gap[-MAX_GAP:])
+        if not is_near or _CORRECTION.search(gap):
             break
         offers_another = re.search(OR, gap, re.I) is not None
         is_listed = statement.kind == joined[0].kind and _ONLY_JOINS.fullmatch(gap)
@@ -206,6 +223,16 @@ def _marked(mark: re.Match[str], text: str, shown: str, limit: int) -> Statement
     return replace(statement, text=content.strip(), end=end)
 
 
+def _is_only_mentioned(statement: Statement, previous: Statement, text: str) -> bool:
+    """Returns True for the 8 of "7, not 8" and of "7. Without the tax it would be 8"."""
+    gap = text[previous.end : statement.text_start][-200:]
+    if statement.kind in ("label", "final", "tag") or statement.text == previous.text:
+        return False
+    if re.search(rf"{OR}|\b(?:wait|but|so|therefore|thus)\b", gap, re.I) or _CORRECTION.search(gap):
+        return False
+    return bool(_NOT_ITS_OWN.search(gap) or is_denied(text[previous.end : statement.start], ""))
+
+
 def _counts(statement: Statement, text: str, is_answer: Callable[[Statement], bool]) -> bool:
     if statement.kind in ("box", "tag"):
         return True
@@ -219,5 +246,7 @@ def _counts(statement: Statement, text: str, is_answer: Callable[[Statement], bo
     if statement.kind in ("label", "final") and ends_the_text and statement.text:
         return True
     # After "Answer:" may come the working, which ends in the answer.
-    is_working = re.match(rf"{WORD}.*=", statement.text) and re.search(r"\d", text[statement.end :])
-    return not is_working and is_answer(statement)
+    after = text[statement.end :]
+    is_working = re.match(rf"{WORD}.*=", statement.text) and re.search(r"\d", after)
+    is_item_number = statement.text == "1" and re.match(r"\. (?s:.*)\n2\. ", after)
+    return not (is_working or is_item_number) and is_answer(statement)

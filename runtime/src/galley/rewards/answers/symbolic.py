@@ -21,6 +21,8 @@ _MISREAD = re.compile(
     rf"[{HAN}:?]|(?<![\\A-Za-z{{])(?=[A-Za-z]*[aeiou])(?!abc)[A-Za-z]{{3,}}|\d +\d|\d_"
     r"|(?<![_\d])\d+\)? ?\(\d+\)|=.*=|\\(?:approx|[lc]?dots|boxed)"
 )
+# Powers that would take the whole time limit to work out.
+_HUGE = re.compile(r"\^\{-?\d{6}|\^\{\d+\^\{\d+\^")
 T = TypeVar("T")
 
 
@@ -44,7 +46,9 @@ def approximate(formula: str) -> Fraction | None:
 
 
 def _is_readable(formula: str) -> bool:
-    return 0 < len(formula) <= MAX_CHARACTERS and not _MISREAD.search(formula)
+    return 0 < len(formula) <= MAX_CHARACTERS and not (
+        _MISREAD.search(formula) or _HUGE.search(formula)
+    )
 
 
 def _within_time_limit(compute: Callable[[], T]) -> T | None:
@@ -94,7 +98,7 @@ def _same_equation(given: Any, reference: Any) -> bool:
 @lru_cache(maxsize=4096)
 def _parse(formula: str) -> Any:
     from math_verify.parser import parse_latex_cached
-    from sympy import E, Expr, I
+    from sympy import Basic, Derivative, E, Expr, I, Integral, Limit, Symbol
 
     # As fractions, decimals are compared exactly and not after rounding.
     formula = re.sub(
@@ -103,6 +107,10 @@ def _parse(formula: str) -> Any:
         formula.replace(UPRIGHT, "").replace("°", r"^{\circ}").replace("%", r"\%"),
     )
     parsed = parse_latex_cached(formula)
+    if isinstance(parsed, Basic):
+        # sympy would do the calculus that the model left undone, and take any dv/dt for 0.
+        undone = parsed.atoms(Derivative, Integral, Limit)
+        parsed = parsed.xreplace({each: Symbol(str(each)) for each in undone})
     if not isinstance(parsed, Expr):
         return parsed
     constants = {"e": E, "i": I}

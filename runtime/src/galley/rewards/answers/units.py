@@ -21,7 +21,7 @@ month 月 个月; yr year 年 岁; ° deg degree 度; rad radian 弧度; ＄ dol
 ¥ yuan 元; 角; € euro; mph; acre; ha hectare 公顷; N newton; J joule; kJ; W watt; kW; V volt;
 K kelvin; A amp ampere; Hz; kHz; MHz; Pa; kPa; eV; keV; MeV; mol mole; ohm Ω;
 am AM; pm PM; north; south; east; west; increase gain profit 增加; decrease loss 减少;
-maximum; minimum
+maximum; minimum; micron micrometer; angstrom
 """
 UNITS = {name: group.split()[0] for group in _SPELLINGS.split(";") for name in group.split()}
 _POWERS = {"square": "2", "sq": "2", "平方": "2", "cubic": "3", "立方": "3"}
@@ -38,8 +38,8 @@ _CHANGES_THE_VALUE = re.compile(
     r"\b(?:or|nor|not|no|never|\w+n't|wrong|incorrect|false|maybe|perhaps|unless|plus|minus|ish"
     r"|squared|cubed|factorial|root|power|doubled?|tripled?|twice|halved|divided|multiplied|over"
     r"|half|halves|thirds?|fourths?|fifths?|tenths?|\w*(?:dred|sand|llion)(?:th)?s?|dozens?|least"
-    rf"|most|negative|abcd?|xyz|{FUNCTIONS})\b"
-    r"|^[多余万亿百]|[或非错半]|不(?!同)|以[上下内]|左右"
+    rf"|most|than|negative|abcd?|xyz|{FUNCTIONS})\b"
+    r"|^[多余万亿百的]|[或非错半]|不(?!同)|以[上下内]|左右"
     r"|的(?:平方|立方|倒数|相反数)|次方|阶乘"
 )
 _ORDINAL = re.compile(r"(\d+)(?:\^\{)?(?:st|nd|rd|th)\}?")
