@@ -337,6 +337,7 @@ def answered(**keys):
         ("chatml", answered() | {"tools": TOOLS}, "not show its 'tools'"),
         ("chatml", {"messages": CALLED}, "not show the tool calls of turn 2"),
         ("qwen3", answered() | {"tools": ["add"]}, "'tools' must be a list of JSON schemas"),
+        ("qwen3", answered(role="user", tool_calls=[call()]), "only an assistant makes"),
         ("qwen3", answered(weight=0), "no assistant turn to learn from"),
         ("qwen3", answered(weight=0.5), "turn 2 of 'messages': its weight must be 0 or 1"),
         ("qwen3", answered(content=None), "neither 'content' nor 'tool_calls'"),

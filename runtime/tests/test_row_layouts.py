@@ -182,6 +182,12 @@ def test_a_mapped_prompt_is_not_joined_by_the_instruction_that_it_translates(mod
     ]
 
 
+@pytest.mark.parametrize("name", ["system", "options", "context", "input", "reasoning"])
+def test_a_mapped_response_loses_its_usual_meaning(name, model):
+    shown = model.show({"question": "Q", name: "A"}, columns={"response": name})
+    assert shown == "user\nQ$\nassistant\n[A$]"
+
+
 def test_doubtful_responses_are_warned_of(model, caplog):
     shown = model.show({"messages": chat("Q1", "", "Q2", "A2"), "label": False})
     assert shown == "user\nQ1$\nassistant\n$\nuser\nQ2$\nassistant\n[A2$]"

@@ -31,6 +31,7 @@ class Fields:
         self._names = {_key(name): name for name in reversed(list(row))}
         for name in ignored:
             self._names.pop(_key(name), None)
+        self._reserved: set[str] = set()
         self.used: dict[str, str] = {}
         """The purpose of each field that was used, under the field's name in the row."""
 
@@ -50,8 +51,14 @@ class Fields:
         return _without_nulls(value) if isinstance(self._row, ArrowRow) else value
 
     def first(self, paths: Iterable[str]) -> str:
-        """Returns the first of these fields that holds something, or else an empty name."""
-        return next((path for path in paths if self.get(path) not in (None, [], {})), "")
+        """Returns the first free field of these that holds something, or else an empty name."""
+        free = (path for path in paths if path not in self._reserved)
+        return next((path for path in free if self.get(path) not in (None, [], {})), "")
+
+    def reserve(self, path: str, purpose: str) -> None:
+        """Gives a field one purpose, so that it is not also read by its usual meaning."""
+        self.use(path, purpose)
+        self._reserved |= {_key(path), _key(path.partition(".")[0])}
 
     def use(self, path: str, purpose: str) -> Any:
         self.used[self.name(path)] = purpose

@@ -54,7 +54,7 @@ class Layout:
         for kind, name in columns.model_dump(exclude={"ignore"}, exclude_none=True).items():
             if not self.fields.has(name) and not self.fields.has(name.split(".")[0]):
                 raise InputError(f"data.columns.{kind} names no field. {suggest(name, row)}")
-            self.fields.use(name, kind)  # so that it is not also read by its usual meaning
+            self.fields.reserve(name, kind)
         if media := next((name for name in MEDIA if decoded(self.fields.get(name))), ""):
             raise InputError(
                 f"Galley trains on text, and the model would not see its '{media}'. "
@@ -78,6 +78,7 @@ class Layout:
         """Returns the reference answer, or None."""
         field = self._field("answer")
         if self._parts.right_letter:
+            self.fields.use(field, "answer")
             return self._parts.right_letter
         if not self._columns.answer:
             if self.options:

@@ -154,6 +154,8 @@ def _read_message(message: Message) -> Iterator[Turn]:
     if role != "assistant":
         if content is None:
             raise InputError(f"the '{spelling}' has no 'content'.")
+        if _read_calls(take("tool_calls")):
+            raise InputError(f"the '{spelling}' has 'tool_calls', which only an assistant makes.")
         if parts.text or not parts.results:
             yield Turn(role, parts.text, extra=keys)
         return
