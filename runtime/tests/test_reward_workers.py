@@ -55,6 +55,32 @@ def test_async_calls_run_together_and_one_that_hangs_is_stopped():
     assert results[1].timed_out
 
 
+@pytest.mark.parametrize(
+    ("wait", "limit", "expected"),
+    [
+        ("while 'last' not in seen: await asyncio.sleep(0.01)", 20.0, 1),
+        (
+            "while response == 'slow':\n        with suppress(BaseException): await hang()",
+            0.5,
+            None,
+        ),
+    ],
+)
+def test_an_async_call_that_outlasts_the_others_holds_up_none(wait, limit, expected, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import asyncio\nfrom contextlib import suppress\n"
+        "seen, hang = set(), asyncio.Event().wait\n"
+        "async def score(response, row):\n"
+        "    seen.add(response)\n"
+        "    if response != 'slow': return await asyncio.sleep(0.01, 1)\n"
+        f"    {wait}\n"
+        "    return 1\n"
+    )
+    texts = ["slow", *["a"] * 70, "last"]
+    results = score(texts, function=f"{tmp_path}/mine.py:score", timeout_seconds=limit)
+    assert totals(results) == [expected, *[1] * 71]
+
+
 def test_a_plain_function_that_returns_an_awaitable_runs_together_too():
     assert totals(score(["first", "a", "b", "c"], function=own("wraps_judge"))) == [1] * 4
 

@@ -13,6 +13,7 @@ from galley import InputError
 from galley.cli import nightly, recipes
 from galley.cli.report import report
 from galley.files import building, write_text
+from galley.recipe.schema import Checkpoint
 from galley.run import pruning
 from galley.run.export import export_run
 from galley.run.folder import RunFolder
@@ -142,6 +143,12 @@ def test_only_galleys_unfinished_checkpoints_are_cleared(tmp_path):
     put(tmp_path, {f"{name}/file": "" for name in (*ours, ".step-000004.notes")})
     remove_unfinished(tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == [".step-000004.notes"]
+
+
+def test_a_checkpoint_that_was_made_read_only_is_not_pruned(run):
+    (run / "checkpoints/step-000001/state.json").chmod(0o440)
+    pruning.Pruner(run / "checkpoints", Checkpoint(every=1, keep=1)).remove_old()
+    assert sorted(path.name[-1] for path in run.glob("checkpoints/*")) == ["1", "3"]
 
 
 def test_pruning_does_not_read_an_untouched_checkpoint(tmp_path, monkeypatch):

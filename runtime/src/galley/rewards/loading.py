@@ -54,9 +54,6 @@ class RewardFunction:
         declared = signature.parameters.get("completions")
         self.takes_messages = bool(declared and "dict" in str(declared.annotation).lower())
         """True if the function's type annotation asks for messages, as TRL's own do."""
-        self.is_async = any(
-            map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__))
-        )
         try:
             # Which columns a function of TRL's will be given is not known before the data is read.
             check = signature.bind_partial if self.scores_groups else signature.bind

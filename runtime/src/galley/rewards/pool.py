@@ -1,10 +1,10 @@
 """Runs reward calls in pebble's worker processes, each call under a time limit."""
 
+import math
 import os
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
 from concurrent.futures import BrokenExecutor, Future
 from dataclasses import dataclass, field
 from itertools import islice
@@ -18,15 +18,15 @@ from galley.recipe.reward import Reward
 from galley.rewards import worker
 from galley.rewards.loading import Call
 from galley.rewards.results import TIMED_OUT, RewardResult
-from galley.rewards.worker import Outcome, Retry
+from galley.rewards.worker import Outcome
 
 FEWEST_DEFAULT_WORKERS, MOST_DEFAULT_WORKERS = 2, 8
 CONCURRENT_CALLS = 32
-# Lets an async call be cancelled at its limit, before its whole process is killed.
-GRACE_SECONDS = 2 * worker.START_SECONDS
-# Async calls that come within this time go to a worker together, where they overlap.
-GATHER_SECONDS = 0.1
-# These cannot stall, and take less time than the trip to a worker, so they too go together.
+# An async call that has not ended this long after it was cancelled is killed with its process.
+GRACE_SECONDS = 1.0
+# An event loop that was blocked for this share of the limit may have made a sound call late.
+BLOCKED_SHARE = 0.1
+# These cannot stall, and take less time than the trip to a worker, so they go together.
 INSTANT_REWARDS = ("exact_match", "hashed", "multiple_choice")
 CRASHED = RewardResult(failure="ended its process")
 
@@ -35,8 +35,11 @@ CRASHED = RewardResult(failure="ended its process")
 class _Request:
     call: Call
     future: Future[list[RewardResult]] = field(default_factory=Future)
-    batch_key: str | None = None
-    """Calls with the same key may go to a worker together. Without one, a call goes alone."""
+    goes_alone: bool = False
+    """True once it was lost among others. Only alone does a call show whether it was at fault."""
+    deadline: float = math.inf
+    blocked_seconds: float = 0.0
+    """How long its event loop was blocked while other calls shared it."""
 
 
 class RewardPool:
@@ -51,6 +54,7 @@ class RewardPool:
         self._terms, self._timeout = settings.terms, settings.timeout_seconds
         self._is_closed = False
         self._waiting: deque[_Request] = deque()
+        self._async_terms: set[int] = set()
         self._changed = threading.Condition()
         half = max(FEWEST_DEFAULT_WORKERS, (os.cpu_count() or 1) // 2)
         count = settings.workers or min(MOST_DEFAULT_WORKERS, half)
@@ -72,14 +76,7 @@ class RewardPool:
 
     def submit(self, call: Call) -> Future[list[RewardResult]]:
         """Returns a future of one result for each of the call's responses."""
-        request = _Request(call)
-        if call.term in self.loaded.async_terms:
-            request.batch_key = "async"
-        elif self._terms[call.term].function in INSTANT_REWARDS:
-            request.batch_key = "instant"
-        with self._changed:
-            self._waiting.append(request)
-            self._changed.notify()
+        self._queue(request := _Request(call))
         return request.future
 
     def close(self) -> None:
@@ -96,75 +93,90 @@ class RewardPool:
         context = worker.WorkerContext()
         return ProcessPool(1, initializer=worker.initialize, initargs=[terms], context=context)
 
-    def _serve(self, slot: int) -> None:
-        while requests := self._take():
-            try:
-                outcomes = self._run(slot, [request.call for request in requests])
-            except Exception as error:  # or the driver would wait for ever
-                for request in requests:
-                    request.future.set_exception(error)
-                continue
-            for request, outcome in zip(requests, outcomes, strict=True):
-                if isinstance(outcome, Retry):
-                    if outcome is Retry.ALONE:
-                        request.batch_key = None
-                    with self._changed:
-                        self._waiting.append(request)
-                        self._changed.notify()
-                elif isinstance(outcome, InputError):
-                    request.future.set_exception(outcome)
-                else:
-                    request.future.set_result(outcome)
-
-    def _take(self) -> list[_Request]:
-        """Waits for a call, and adds those that can go with it. Returns none once closed."""
+    def _replace_worker(self, slot: int) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._is_closed)
-            if self._is_closed:
-                return []
-            first = self._waiting.popleft()
-        if first.batch_key is None:
-            return [first]
-        if first.batch_key == "async":
-            time.sleep(GATHER_SECONDS)
-        with self._changed:
-            alike = (each for each in self._waiting if each.batch_key == first.batch_key)
-            others = list(islice(alike, CONCURRENT_CALLS - 1))
-            for request in others:
-                self._waiting.remove(request)
-        return [first, *others]
-
-    def _note_async(self, term: int) -> None:
-        """Lets the later calls of a plain function overlap, once it has returned an awaitable."""
-        with self._changed:
-            self.loaded.async_terms.add(term)
-            for request in self._waiting:
-                if request.call.term == term:
-                    request.batch_key = "async"
-
-    def _run(self, slot: int, calls: Sequence[Call], *, is_retry: bool = False) -> list[Outcome]:
-        timeout, term = self._timeout, calls[0].term
-        limit = timeout + GRACE_SECONDS * (len(calls) > 1)
-        try:
-            future = self._workers[slot].schedule(worker.run_calls, [calls, timeout], timeout=limit)
-            outcomes, is_async = future.result()
-        except TimeoutError:
-            lost = TIMED_OUT
-        except ProcessExpired:
-            lost = CRASHED
-        except RuntimeError:  # pebble's word for a process that died before it began the call
-            with self._changed:
-                if self._is_closed:
-                    raise
+            if not self._is_closed:
                 self._workers[slot].stop()
                 self._workers[slot].join()
                 self._workers[slot] = self._new_worker()
-            if not is_retry:
-                return self._run(slot, calls, is_retry=True)
-            lost = CRASHED
+
+    def _queue(self, request: _Request) -> None:
+        with self._changed:
+            self._waiting.append(request)
+            self._changed.notify()
+
+    def _serve(self, slot: int) -> None:
+        running: list[_Request] = []
+        while (new := self._take(running)) is not None:
+            try:
+                running = self._advance(slot, running, new)
+            except Exception as error:  # or the driver would wait for ever
+                for request in (each for each in running + new if not each.future.done()):
+                    request.future.set_exception(error)
+                running = []
+
+    def _take(self, running: list[_Request]) -> list[_Request] | None:
+        """Returns the calls to begin beside a worker's running ones, or None once closed."""
+        with self._changed:
+            self._changed.wait_for(lambda: running or self._waiting or self._is_closed)
+            if self._is_closed:
+                return None
+            taken = [] if running else [self._waiting.popleft()]
+            first = (running or taken)[0]
+            if running:  # one at a time, since it may block as it begins
+                terms, room = self._async_terms, int(len(running) < CONCURRENT_CALLS)
+            else:
+                is_instant = self._terms[first.call.term].function in INSTANT_REWARDS
+                terms, room = {first.call.term}, is_instant * (CONCURRENT_CALLS - 1)
+            alike = (r for r in self._waiting if r.call.term in terms and not r.goes_alone)
+            for request in list(islice(alike, 0 if first.goes_alone else room)):
+                self._waiting.remove(request)
+                taken.append(request)
+            return taken
+
+    def _advance(self, slot: int, running: list[_Request], new: list[_Request]) -> list[_Request]:
+        """Visits a worker once, settles the calls that have ended, and returns the others."""
+        requests, started = running + new, time.monotonic()
+        arguments = [{id(request): request.call for request in new}, self._timeout]
+        try:
+            visit = self._workers[slot].schedule(worker.advance, arguments, timeout=self._timeout)
+            outcomes = visit.result()
+        except (TimeoutError, ProcessExpired) as error:
+            lost = TIMED_OUT if isinstance(error, TimeoutError) else CRASHED
+            self._lose(requests, lost, is_at_fault=len(requests) == 1)
+            return []
+        except RuntimeError:  # pebble's word for a process that died before it began the call
+            self._replace_worker(slot)
+            self._lose(requests, CRASHED, is_at_fault=requests[0].goes_alone)
+            return []
+
+        now, unsettled = time.monotonic(), []
+        for request in requests:
+            request.deadline = min(request.deadline, now + self._timeout + GRACE_SECONDS)
+            if len(requests) > 1:
+                request.blocked_seconds += max(0, now - started - 2 * worker.POLL_SECONDS)
+            if id(request) in outcomes:
+                self._settle(request, outcomes[id(request)])
+            else:
+                self._async_terms.add(request.call.term)
+                unsettled.append(request)
+        if unsettled and unsettled[0].deadline < now:
+            self._replace_worker(slot)
+            self._lose(unsettled, TIMED_OUT, is_at_fault=not unsettled[0].blocked_seconds)
+            return []
+        return unsettled
+
+    def _settle(self, request: _Request, outcome: Outcome) -> None:
+        if isinstance(outcome, InputError):
+            request.future.set_exception(outcome)
+        elif outcome[0].timed_out and request.blocked_seconds > BLOCKED_SHARE * self._timeout:
+            self._lose([request], TIMED_OUT, is_at_fault=False)
         else:
-            if is_async and term not in self.loaded.async_terms:
-                self._note_async(term)
-            return outcomes
-        # Only on its own does a call show whether it was the one that blocked or crashed.
-        return [Retry.ALONE] * len(calls) if len(calls) > 1 else [[lost] * len(calls[0].responses)]
+            request.future.set_result(outcome)
+
+    def _lose(self, requests: list[_Request], lost: RewardResult, *, is_at_fault: bool) -> None:
+        """Fails the first call if it is known to be at fault, and has the others called again."""
+        if is_at_fault:
+            requests[0].future.set_result([lost] * len(requests[0].call.responses))
+        for request in requests[is_at_fault:]:
+            self._queue(_Request(request.call, request.future, goes_alone=True))

@@ -11,12 +11,10 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
-from enum import Enum, auto
 from io import TextIOWrapper
 from multiprocessing.context import SpawnContext, SpawnProcess
 from pathlib import Path
@@ -29,10 +27,7 @@ from galley.processes import REWARD_WORKER_VARIABLE, main_hidden
 from galley.rewards.loading import Call, RewardFunction, local_files
 from galley.rewards.results import TIMED_OUT, RewardResult, read_group_results, read_result
 
-# Async calls that share a worker begin within this time, so they all reach their limit together.
-START_SECONDS = 0.5
-# An event loop that was blocked for this share of the limit may have made a sound call late.
-BLOCKED_SHARE = 0.1
+POLL_SECONDS = 0.05
 # With asyncio's few threads, a call to `to_thread` would spend its time behind stuck ones.
 MOST_THREADS = 1024
 SAFE_PATH_VARIABLE = "PYTHONSAFEPATH"
@@ -42,14 +37,7 @@ MESSAGES_HINT = (
 )
 
 
-class Retry(Enum):
-    """Says that a call has no result because of the calls that shared its event loop."""
-
-    TOGETHER = auto()
-    ALONE = auto()
-
-
-Outcome = list[RewardResult] | InputError | Retry
+Outcome = list[RewardResult] | InputError
 
 
 @dataclass(frozen=True)
@@ -57,7 +45,6 @@ class Loaded:
     """What the driver needs to know of the functions, which it never imports itself."""
 
     group_terms: set[int]
-    async_terms: set[int]
     message_terms: set[int]
     files: list[Path]
 
@@ -90,6 +77,7 @@ _functions: list[RewardFunction] = []
 _loaded: Loaded | InputError
 # One loop serves the whole run, since a client that a reward keeps is tied to its loop.
 _runner = asyncio.Runner()
+_running: dict[int, asyncio.Task[Outcome]] = {}
 
 
 def initialize(terms: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
@@ -115,7 +103,6 @@ def initialize(terms: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
         return
     _loaded = Loaded(
         {term for term, function in enumerate(_functions) if function.scores_groups},
-        {term for term, function in enumerate(_functions) if function.is_async},
         {term for term, function in enumerate(_functions) if function.takes_messages},
         local_files(sys.modules.keys() - imported),
     )
@@ -139,19 +126,27 @@ def describe() -> Loaded:
     return _loaded
 
 
-def run_calls(calls: Sequence[Call], timeout: float) -> tuple[list[Outcome], bool]:
-    """Returns each call's outcome, and whether the first call was async."""
+def advance(calls: Mapping[int, Call], timeout: float) -> dict[int, Outcome]:
+    """Begins these calls, and returns the outcome of each call that has ended, by its number.
+
+    An async call goes on in later visits, so that the worker can take others meanwhile.
+    """
     describe()
-    # The first begins outside the loop, so that a plain function may run a loop of its own.
-    first = _Attempt(calls[0])
-    is_async = inspect.isawaitable(first.returned)
-    if is_async or len(calls) > 1:
-        outcomes = _runner.run(_run_together(first, calls[1:], timeout))
-    else:
-        outcomes = [first.outcome()]
+    outcomes, loop = {}, _runner.get_loop()
+    for number, call in calls.items():
+        attempt = _Attempt(call)  # outside the loop, so that a plain function may run its own
+        if inspect.isawaitable(attempt.returned):
+            _running[number] = loop.create_task(attempt.finish(timeout))
+        else:
+            outcomes[number] = attempt.outcome()
+    if _running:
+        seconds, first = 0 if calls else POLL_SECONDS, asyncio.FIRST_COMPLETED
+        loop.run_until_complete(asyncio.wait(_running.values(), timeout=seconds, return_when=first))
+    for number in [number for number, task in _running.items() if task.done()]:
+        outcomes[number] = _running.pop(number).result()
     with suppress(AttributeError, ValueError):  # code that a reward ran may have closed it
         sys.stdout.flush()
-    return outcomes, is_async
+    return outcomes
 
 
 class _Attempt:
@@ -176,13 +171,13 @@ class _Attempt:
     def _log_extra(self, column: str, values: Sequence[Any]) -> None:
         self._columns.setdefault(str(column), []).extend(map(_as_cell, values))
 
-    async def finish(self, timeout: float) -> None:
-        if inspect.isawaitable(self.returned):
-            try:
-                async with asyncio.timeout(timeout) as limit:
-                    self.returned = await self.returned
-            except BaseException as error:
-                self.returned, self.timed_out = error, limit.expired()
+    async def finish(self, timeout: float) -> Outcome:
+        try:
+            async with asyncio.timeout(timeout) as limit:
+                self.returned = await self.returned
+        except BaseException as error:
+            self.returned, self.timed_out = error, limit.expired()
+        return self.outcome()
 
     def outcome(self) -> Outcome:
         returned, count = self.returned, len(self._call.responses)
@@ -212,28 +207,3 @@ def _as_cell(value: Any) -> Any:
     """Returns a logged value in a form that JSON can hold and that shows no secret."""
     is_plain = value is None or (type(value) in (bool, int, float) and math.isfinite(value))
     return value if is_plain else redacted(str(value))
-
-
-async def _run_together(first: _Attempt, others: Sequence[Call], timeout: float) -> list[Outcome]:
-    started, blocked = time.monotonic(), 0.0
-
-    async def measure_blocking() -> None:
-        nonlocal blocked
-        while True:
-            due = time.monotonic() + 0.05
-            await asyncio.sleep(0.05)
-            blocked += time.monotonic() - due
-
-    async def run(call: Call | None) -> Outcome:
-        if call and time.monotonic() - started > START_SECONDS:
-            return Retry.TOGETHER
-        attempt = _Attempt(call) if call else first
-        await attempt.finish(timeout)
-        if attempt.timed_out and others and blocked > BLOCKED_SHARE * timeout:
-            return Retry.ALONE
-        return attempt.outcome()
-
-    monitor = asyncio.create_task(measure_blocking())
-    outcomes = await asyncio.gather(*map(run, (None, *others)))
-    monitor.cancel()
-    return outcomes

@@ -1,6 +1,7 @@
 """Deletes old and unfinished checkpoints, but none that holds something of the user's."""
 
 import logging
+import os
 import re
 import shutil
 from pathlib import Path
@@ -45,7 +46,7 @@ def remove_unfinished(folder: Path) -> None:
 
 
 def _foreign_entry(checkpoint: Path) -> Path | None:
-    """Returns something in the checkpoint that was added or changed after it was saved."""
+    """Returns something in the checkpoint that was added, changed or made read-only."""
     state = checkpoint / STATE_FILE
     try:
         digests = {checkpoint / name: d for name, d in recorded_digests(checkpoint).items()}
@@ -55,6 +56,10 @@ def _foreign_entry(checkpoint: Path) -> Path | None:
     entries = [checkpoint, *sorted(checkpoint.rglob("*"))]
     if added := [path for path in entries if path not in own or path.is_symlink()]:
         return added[0]
+    if protected := [
+        p for p in entries if not (p.stat().st_mode & 0o222 and os.access(p, os.W_OK))
+    ]:
+        return protected[0]
     # A checkpoint is too large to read again on every save. Its state is the last file written.
     saved_at = state.stat().st_mtime_ns
     touched = [path for path in entries if path in digests and path.stat().st_ctime_ns > saved_at]
