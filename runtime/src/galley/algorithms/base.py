@@ -52,6 +52,9 @@ class Job:
     adaptation: Adaptation
     reference_file: Path | None = None
     """Where the starting model's log-probabilities may be kept."""
+    saved_step: int = 0
+    saved_data_position: int = 0
+    """The step and the stream's position at the newest checkpoint, from which the run goes on."""
     trained_model: SourceModel | None = None
     """The policy to evaluate, if it is not `source`."""
     learns: bool = True

@@ -1,7 +1,7 @@
 """DPO: the policy comes to prefer each chosen answer more than the starting model does."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ import torch
 from galley.algorithms.base import POLICY, Job, Report, samples_of, token_count
 from galley.algorithms.losses import PreferenceLoss
 from galley.algorithms.updates import mean_of_updates
+from galley.data.encoding import Prompt
 from galley.files import read_json, write_json
 from galley.packing.batch import Sample
 from galley.recipe import algorithms
@@ -48,17 +49,25 @@ class Dpo:
         job, file = self._job, self._job.reference_file
         known: dict[str, float] = read_json(file) if file and file.exists() else {}
         model = job.start_trainer("reference", frozen=True) if job.trained_model else self._policy
-        stream = job.stream.from_the_start()
-        for step in range(1 + job.recipe.run.steps * job.learns):
-            samples = samples_of(
-                stream.take(self._settings.rows_per_step) if step else job.validation
-            )
+        for samples in map(samples_of, self._batches()):
             new = {key: sample for sample in samples if (key := _key(sample)) not in known}
             rows = model.score(list(new.values())).outputs
             known |= {key: row.sum().item() for key, row in zip(new, rows, strict=True)}
         if file:
             write_json(file, known)
         return known
+
+    def _batches(self) -> Iterator[Sequence[Prompt]]:
+        """Yields the validation rows, and then every step's."""
+        job = self._job
+        yield job.validation
+        stream, step = job.stream.from_the_start(), 0
+        # Once bad rows are mended, it takes more steps than before to reach the checkpoint's place.
+        while stream.position < job.saved_data_position:
+            yield stream.take(self._settings.rows_per_step)
+            step += 1
+        for _ in range(min(step, job.saved_step), job.recipe.run.steps * job.learns):
+            yield stream.take(self._settings.rows_per_step)
 
 
 def _key(sample: Sample) -> str:

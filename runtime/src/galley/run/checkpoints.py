@@ -5,6 +5,7 @@ import json
 import logging
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from functools import partial
 from pathlib import Path
@@ -45,15 +46,19 @@ def saved_checkpoints(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(path.name[5:]), path) for path in numbered))
 
 
+def saved_progress(folder: Path) -> list[Progress]:
+    """Returns the progress of each checkpoint whose state can be read, oldest first."""
+    found = []
+    for checkpoint in saved_checkpoints(folder).values():
+        with suppress(Damaged):
+            found.append(_read_state(checkpoint)[0])
+    return found
+
+
 def best_checkpoint(folder: Path) -> Progress | None:
     """The earliest of those with the highest score."""
-    scored = []
-    for checkpoint in saved_checkpoints(folder).values():
-        try:
-            scored.append(_read_state(checkpoint)[0])
-        except Damaged:
-            continue
-    return max((p for p in scored if p.score is not None), key=lambda p: p.score or 0, default=None)
+    scored = [progress for progress in saved_progress(folder) if progress.score is not None]
+    return max(scored, key=lambda progress: progress.score or 0, default=None)
 
 
 def recorded_digests(checkpoint: Path) -> dict[str, str]:

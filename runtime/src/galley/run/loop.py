@@ -58,6 +58,8 @@ def _attempt(
         job = stack.enter_context(open_job(recipe, folder.base_model, here=here, folder=folder))
         announce(job, folder, display)
         job.reference_file = folder.reference_file
+        if saved := checkpoints.saved_progress(folder.checkpoints):
+            job.saved_step, job.saved_data_position = saved[-1].step, saved[-1].data_position
         algorithm = start_algorithm(job)
         step = _resume(job, folder, display)
         first_step = step + 1 if step else 0
