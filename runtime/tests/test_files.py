@@ -407,3 +407,10 @@ def test_json_saved_column_by_column_is_named(column, tmp_path):
     (tmp_path / "rows.json").write_text(json.dumps({"question": column, "answer": column}))
     with pytest.raises(InputError, match="column by column"):
         read(tmp_path / "rows.json")
+
+
+def test_a_number_with_latex_spaces_is_one_cell(tmp_path):
+    content = "question,answer\nmany,3\\,000\\,000\n7\\,100\n"
+    assert cells(tmp_path, "a.csv", content) == [("many", "3\\,000\\,000"), ("7\\", "100")]
+    with pytest.raises(InputError, match="line 2 has 3 fields"):
+        cells(tmp_path, "a.csv", "question,answer\nmany,3,000\n")

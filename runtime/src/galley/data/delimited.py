@@ -7,6 +7,7 @@ before an opening quote, and counts rows where a message has to name the line.
 import csv
 import io
 import logging
+import re
 from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from typing import IO, NamedTuple
@@ -68,6 +69,8 @@ class DelimitedRows(TextRows):
             cells = self._cells(self._text(index))
         except csv.Error as error:
             raise InputError(self._stray_quote(self._lines[index], error)) from None
+        if len(_without_empty_end(cells)) > len(names):
+            cells = _with_thin_spaces(cells, delimiter)
         if len(_without_empty_end(cells)) > len(names):
             raise InputError(
                 f"{self.where(index)} has {len(_without_empty_end(cells))} fields, and the header "
@@ -189,6 +192,17 @@ def _lines_inside_cells(head: list[str], header: Header) -> set[int]:
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True)
     starts = {header.line + 1, *(header.line + reader.line_num + 1 for _ in reader)}
     return set(range(header.line + 1, len(head) + 1)) - starts
+
+
+def _with_thin_spaces(cells: list[str], delimiter: str) -> list[str]:
+    r"""Rejoins a number that was cut at one of LaTeX's spaces, such as an unquoted `12\,500`."""
+    joined = cells[:1]
+    for cell in cells[1:]:
+        if delimiter in ",;" and re.search(r"\d\\$", joined[-1]) and re.match(r"\d{3}", cell):
+            joined[-1] += delimiter + cell
+        else:
+            joined.append(cell)
+    return joined
 
 
 def _without_empty_end(cells: list[str]) -> list[str]:
