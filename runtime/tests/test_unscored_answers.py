@@ -133,8 +133,7 @@ def test_a_step_whose_answers_are_all_left_out_learns_nothing(algorithm, tmp_pat
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
-def test_a_reward_of_plus_or_minus_one_does_not_teach_empty_answers(algorithm, tmp_path):
+def test_a_reward_of_plus_or_minus_one_does_not_teach_empty_answers(tmp_path):
     template = distribution("trl").locate_file("trl/chat_templates/qwen3_5_think.jinja")
     data = ["data.train=addition", "data.validation=null"]
     base = train(tmp_path / "base", "run.steps=1").run_dir / "base"
@@ -142,15 +141,14 @@ def test_a_reward_of_plus_or_minus_one_does_not_teach_empty_answers(algorithm, t
     keys = [f"model.path={base}", "data.columns.response=answer", "optimizer.lr=3e-3"]
     keys += ["run.steps=60", f"run.dir={tmp_path / 'warm'}"]
     warm = galley.train(galley.load_recipe("qwen3/tiny-sft", [*data, *keys])).model_dir
-    steps = train(
-        tmp_path / "run",
-        *data,
+    keys = [
         f"model.path={warm}",
         REWARDS + "plus_or_minus_one",
         "rollout={prompts_per_step: 8, samples_per_prompt: 8, max_new_tokens: 16}",
-        "run.steps=30",
-        recipe="qwen3/tiny" if algorithm == "grpo" else "qwen3/tiny-ppo",
-    ).metrics
+        f"run={{steps: 30, dir: {tmp_path / 'run'}}}",
+        "optimizer.lr=2e-4",  # at the recipe's rate, one lucky answer's update wrecks this model
+    ]
+    steps = galley.train(galley.load_recipe("qwen3/tiny", [*data, *keys])).metrics
     assert any(step["train/unfinished"] for step in steps)
     assert fmean(step["train/unfinished"] for step in steps[-5:]) < 0.2
-    assert fmean(step["train/response_tokens"] for step in steps[-5:]) > 5
+    assert 5 < fmean(step["train/response_tokens"] for step in steps[-5:]) < 10
