@@ -366,6 +366,7 @@ def test_units_percentages_and_rounding(response, right, wrong):
     The answer is Harry. │ harry │ Larry
     Answer: C │ \text{(C)} ¦ C. 1 - i │ B ¦ B. 1 - i
     Answer: C. 1 + i │ │ C. 1 - i
+    \boxed{\gamma^2 + 1} │ 1 + \gamma^2 │ \gamma^8 + 1
     Answer: C, 12 │ │ C
     \boxed{bv + m\frac{dv}{dt}} │ m\frac{dv}{dt} + bv │ k\frac{dv}{dt} + bv ¦ bv
     \boxed{\frac{d}{dx} x^2} │ │ 2x

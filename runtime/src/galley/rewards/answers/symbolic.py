@@ -106,7 +106,8 @@ def _parse(formula: str) -> Any:
         lambda match: rf"{{\frac{{{int(match[1] + match[2])}}}{{{10 ** len(match[2])}}}}}",
         formula.replace(UPRIGHT, "").replace("°", r"^{\circ}").replace("%", r"\%"),
     )
-    parsed = parse_latex_cached(formula)
+    # The parser takes \gamma for a function, and so reads "\gamma^2 + 1" as 1.
+    parsed = parse_latex_cached(formula.replace(r"\gamma", r"\upsilon"))
     if isinstance(parsed, Basic):
         # sympy would do the calculus that the model left undone, and take any dv/dt for 0.
         undone = parsed.atoms(Derivative, Integral, Limit)
