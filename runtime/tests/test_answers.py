@@ -594,6 +594,7 @@ def test_a_reference_that_cannot_be_read_is_refused(function, row, reason):
         (math_answer, r"So $v = \boxed{2e5}$ m/s.", r"\boxed{2e5}"),
         (math_answer, ["$2^{10}$"], r"\boxed{$2^{10}$}"),
         (math_answer, 0.1 + 0.2, r"\boxed{0.3}"),
+        (math_answer, 0.10000000149011612, r"\boxed{0.1}"),
         (math_answer, 1e-5, r"\boxed{0.00001}"),
         (math_answer, True, r"\boxed{true}"),
         (multiple_choice, 2, "Answer: C"),

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from ctypes import c_float
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
@@ -65,9 +66,11 @@ def math_answer(response: str, row: Mapping[str, Any]) -> float:
 def math_reference(row: Mapping[str, Any]) -> str:
     """Returns the final answer in a row's reference, which may be a whole worked solution."""
     reference = reference_answer(row)
-    if isinstance(row["answer"], float):  # 0.1 + 0.2 was saved as 0.30000000000000004
-        rounded = Decimal(f"{row['answer']:.15g}")
-        is_noise = len(rounded.as_tuple().digits) < 12 and not row["answer"].is_integer()
+    if isinstance(value := row["answer"], float):
+        # 0.1 + 0.2 is saved as 0.30000000000000004, and 0.1 in float32 as 0.10000000149011612.
+        is_float32 = c_float(float(f"{value:.6g}")).value == value
+        rounded = Decimal(f"{value:.{6 if is_float32 else 15}g}")
+        is_noise = len(rounded.as_tuple().digits) < 12 and not value.is_integer()
         return format(rounded, "f") if is_noise else reference
     final = _final_reference(reference)
     is_missing = final.lower() in ("nan", "null", "n/a") or not re.search(
