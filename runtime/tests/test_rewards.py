@@ -13,6 +13,7 @@ from galley.family import Renderer
 from galley.journal import read_journal
 from galley.recipe.reward import Reward
 from galley.rewards.metrics import reward_metrics
+from galley.rewards.results import read_result
 from galley.rewards.scorer import Completion, Scorer
 from galley.rollout.builtin.sampler import BuiltinSampler
 from support.models import save_model
@@ -269,6 +270,12 @@ def test_thinking_is_found_by_the_familys_own_tags():
         results = scorer.score(completions, Renderer(thinking_start="[T]", thinking_end="[/T]"))
     assert [result.is_unfinished for result in results] == [False, True, False]
     assert (results[0].correct, results[0].parts["parts/second"]) == (True, len(texts[0]))
+
+
+@pytest.mark.parametrize("value", [-math.inf, {"score": 10**400}])
+def test_a_reward_that_no_float_holds_is_refused(value):
+    with pytest.raises(InputError, match="not a finite number"):
+        read_result(value)
 
 
 def test_an_unfinished_answer_gets_the_lowest_reward_that_the_run_knows_of():
