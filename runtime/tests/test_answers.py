@@ -33,6 +33,16 @@ def check(reward, response, right, wrong, **row):
 @pytest.mark.parametrize(
     ("response", "right", "wrong"),
     table(r"""
+    The missing number: $\boxed{7} + 1 = 8$ │ 7 │ 8
+    - \boxed{7} │ 7 │ -7
+    The answer is $-\boxed{7}$. │ -7 │ 7
+    x = -\boxed{7} │ -7 │ 7
+    $\sqrt{\boxed{7}}$ │ \sqrt{7} │ 7
+    $\frac{\boxed{7}}{9}$ │ 7/9 │ 7 ¦ 9
+    $\frac{9}{\boxed{7}}$ │ 9/7 │ 7 ¦ 9
+    2x + \boxed{7} │ 2x+7 │ 7
+    The area is $\boxed{7}\pi$. │ 7\pi │ 7
+    $\boxed{7} + 2$ │ │ 7 ¦ 9
     Square it.↵Answer: 3\sqrt{11} │ 3\sqrt{11} ¦ \sqrt{99} │ 3 ¦ 11
     Answer: 9\pi │ 9\pi │ 9
     Answer: 2+7i │ 7i + 2 │ 2 ¦ 7
@@ -98,6 +108,8 @@ def test_a_marked_answer_is_read_whole(response, right, wrong):
     23 plus 45 equals 68. I added the two numbers. │ 68 │ 2 ¦ 45
     To find the sum, add the numbers: 23 + 45 = 68. │ 68 │ 45
     23 + 45 is equal to 68 │ 68 │ 45
+    23 + 45 is calculated as 68. │ 68 │ 45
+    You add 23 and 45, resulting in 68. │ 68 │ 45
     68 is the sum of 23 and 45. │ 68 │ 45
     So she pays $1,200. │ It is 3*400 = <<3*400=1200>>1200. #### 1,200 │ 200 ¦ 400
     It costs $5 a day, so she pays $35 for 7 days. │ 35 │ 5 ¦ 7

@@ -126,11 +126,12 @@ def _question(row: Mapping[str, Any]) -> str:
 def _repeats_whole(text: str, expected: str) -> bool:
     """Returns True if the response, or its "Answer:" line with all below it, is the reference.
 
-    This is how a reference of several sentences is met.
+    This is how a reference of several sentences is met. A box is judged by itself, so that no
+    response has two readings.
     """
     opening, _, rest = text.rpartition("Answer:")
     is_one_statement = len(sentences(rest.strip().rstrip("."))) == 1
-    if len(rest) > 100 + 4 * len(expected) or (opening and is_one_statement):
+    if len(rest) > 100 + 4 * len(expected) or (opening and is_one_statement) or any(boxes(rest)):
         return False
     return comparable(normalize(rest)) == comparable(expected)
 

@@ -16,6 +16,7 @@ _ROUGHLY = (
 _LEAD = re.compile(
     r"(?:\b(?:is|are|was|were|be|equals?|gets?|got|gives?|obtain|yields?|has|have|had|makes?"
     r"|needs?|pays?|costs?|takes?|earns?|spends?|leaves?|(?:comes?|simplifies|evaluates) to"
+    r"|result(?:s|ing) in|(?:calculated|computed) as"
     r"|adds? up to|total of|so|thus|hence|therefore)\b,?|'s\b|(?<!\d ):(?!\d)|=>|→"
     r"|等于|得到|剩下|需要|(?<!除)了|[是为得有剩共需])"
     rf"[ :*]*{_ROUGHLY}*",

@@ -78,6 +78,10 @@ _NOT_ITS_OWN = re.compile(
     re.I,
 )
 _SECOND_GUESS = re.compile(r"\b(?:answer|it) (?:could|might|may)(?: also)? be\W*$", re.I)
+_OPERATOR_BEFORE = re.compile(
+    r"(?:(?:^|[$=:(]|\bis) ?-|[\w)}] ?\+ ?|\\sqrt\{|\\[dt]?frac(?:\{[^{}]*\})?\{)\Z"
+)
+_OPERATOR_AFTER = re.compile(r"(?: ?[+*/^] ?|-)\{?\d|\\(?:pi|sqrt)\b")
 _FILLER = re.compile(
     r"^(?:[\s:*_]|\.\.\.|(?:clearly|definitely|probably|(?:most )?likely|therefore|thus|indeed),? "
     r"|not [^\s,]+(?:,? but|, it is|, it's) )*"
@@ -117,8 +121,9 @@ class FinalAnswer:
 def final_answer(text: str, is_answer: Callable[[Statement], bool]) -> FinalAnswer | str:
     """Returns the last stated answer, or else the part of the text that may still hold one.
 
-    That part is all of a text without a statement, what follows a correction, or nothing
-    after a denial. `is_answer` tells "the answer is 5" from "the answer is easy to check".
+    That part is all of a text that has no statement or boxes only part of a formula, what
+    follows a correction, or nothing after a denial. `is_answer` tells "the answer is 5" from
+    "the answer is easy to check".
     """
     found = [s for s in statements(text)[-MAX_STATEMENTS:] if _counts(s, text, is_answer)]
     if not found:
@@ -132,6 +137,8 @@ def final_answer(text: str, is_answer: Callable[[Statement], bool]) -> FinalAnsw
         return corrected
     if is_denied(before, after):
         return ""
+    if joined[-1].kind == "box" and len(joined) == 1 and _is_an_operand(before, after):
+        return text
     return FinalAnswer(tuple(joined), before, after, is_hedged)
 
 
@@ -231,6 +238,12 @@ def _is_only_mentioned(statement: Statement, previous: Statement, text: str) -> 
     if re.search(rf"{OR}|\b(?:wait|but|so|therefore|thus)\b", gap, re.I) or _CORRECTION.search(gap):
         return False
     return bool(_NOT_ITS_OWN.search(gap) or is_denied(text[previous.end : statement.start], ""))
+
+
+def _is_an_operand(before: str, after: str) -> bool:
+    """Returns True for the box of "-[7]" and "[7] + 1", but not for the blank in "[7] + 1 = 8"."""
+    has_operator = _OPERATOR_BEFORE.search(before[-MAX_GAP:]) or _OPERATOR_AFTER.match(after)
+    return bool(has_operator) and "=" not in after.partition("\n")[0]
 
 
 def _counts(statement: Statement, text: str, is_answer: Callable[[Statement], bool]) -> bool:
