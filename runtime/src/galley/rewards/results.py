@@ -1,7 +1,6 @@
 """What a reward function returned, and what that makes of an answer."""
 
 import math
-import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Real
@@ -70,5 +69,7 @@ def read_group_results(returned: Any, count: int) -> list[RewardResult]:
 def _as_number(value: Any) -> float | None:
     if getattr(value, "ndim", None) == 0:  # numpy's and torch's scalars
         value = value.item()
-    # math.isfinite raises on an integer that is too large for a float.
-    return float(value) if isinstance(value, Real) and abs(value) <= sys.float_info.max else None
+    try:
+        return float(value) if isinstance(value, Real) and math.isfinite(value) else None
+    except OverflowError:  # an integer that no float holds
+        return None
