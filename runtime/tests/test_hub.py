@@ -226,6 +226,11 @@ def test_the_reason_for_a_refusal_reaches_the_user(code, hub, upstream):
         read("owner/sums")
 
 
+def test_a_mirror_whose_record_is_stale_supplies_the_model_that_it_serves(hub, upstream):
+    hub.stale_commit = "f" * 40
+    assert SourceModel.open("owner/model").folder.name == hub.refs["owner/model"]["main"]
+
+
 def test_an_unknown_revision_is_named(hub, upstream):
     with pytest.raises(InputError, match=r"(?s)'owner/model' at the revision v9 .* Not Found"):
         SourceModel.open("owner/model", "v9")

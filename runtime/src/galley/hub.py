@@ -1,18 +1,18 @@
 """Downloads from the Hugging Face Hub into its client's cache."""
 
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
+from galley.credentials import redacted
 from galley.errors import InputError
 
 RepoType = Literal["model", "dataset"]
 
 COMMIT = re.compile("[0-9a-f]{40}")
-# The first download of each library, so a cache that either one filled resolves offline.
-FIRST_FILE = {"model": "config.json", "dataset": "README.md"}
 
 
 def snapshot(name: str, repo_type: RepoType, revision: str | None, patterns: Sequence[str]) -> Path:
@@ -32,14 +32,26 @@ def snapshot(name: str, repo_type: RepoType, revision: str | None, patterns: Seq
 
 def resolve_commit(name: str, repo_type: RepoType, revision: str | None) -> str:
     """Returns the commit that a revision names now or, offline, when the cache last saw it."""
+    from huggingface_hub import hf_hub_download
+
     if revision and COMMIT.fullmatch(revision):
         return revision
-    return snapshot(name, repo_type, revision, [FIRST_FILE[repo_type]]).name
+    # Each file is its library's first download, so a cache that either filled resolves offline.
+    if repo_type == "dataset":  # which may have no card
+        return snapshot(name, repo_type, revision, ["README.md"]).name
+    # A mirror's record of a repository can name another commit than the files that it serves.
+    with explaining_hub_errors(name, repo_type, revision):
+        return Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
 
 
 @contextmanager
 def explaining_hub_errors(name: str, repo_type: RepoType, revision: str | None) -> Iterator[None]:
     """Turns whatever the Hub's clients raise into an InputError with their whole message."""
+    from huggingface_hub.utils.logging import get_logger
+
+    # The client warns of each retry with its URL, where HF_ENDPOINT may hold a password.
+    for handler in get_logger().handlers:
+        handler.addFilter(_redact)
     try:
         yield
     except InputError:
@@ -59,3 +71,8 @@ def explaining_hub_errors(name: str, repo_type: RepoType, revision: str | None) 
             f"The Hugging Face Hub did not supply the dataset {named}: {reason}\n"
             "Write owner/name[:config][@split], check the network and HF_TOKEN, or name a file."
         ) from None
+
+
+def _redact(record: logging.LogRecord) -> bool:
+    record.msg, record.args = redacted(record.getMessage()), None
+    return True

@@ -36,6 +36,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.refs, self.refusals, self.downloads = {}, {}, {}, []
+        self.stale_commit = None
 
     def push(self, name, files, tag=None):
         """Moves main to a new commit that holds these files, and returns the commit."""
@@ -68,7 +69,7 @@ class Handler(BaseHTTPRequestHandler):
             shown = [key for key in inside if is_recursive or "/" not in key.removeprefix(prefix)]
             return self.send_json([entries[key] for key in shown])
         siblings = [{"rfilename": path} for path in hub.commits[commit]]
-        return self.send_json({"id": name, "sha": commit, "siblings": siblings})
+        return self.send_json({"id": name, "sha": hub.stale_commit or commit, "siblings": siblings})
 
     do_HEAD = do_POST = do_GET
 

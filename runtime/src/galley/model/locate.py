@@ -7,7 +7,7 @@ from galley.errors import InputError
 from galley.family.discovery import published_config
 from galley.family.tensors import Config
 from galley.files import read_json
-from galley.hub import snapshot
+from galley.hub import resolve_commit, snapshot
 from galley.recipe.hub_names import is_hub_model
 
 COMPANION_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "LICENSE*")
@@ -21,7 +21,7 @@ def model_folder(
     revision: str | None = None,
 ) -> Path:
     if is_hub_model(model):
-        return snapshot(model, "model", revision, patterns)
+        return snapshot(model, "model", resolve_commit(model, "model", revision), patterns)
     if not Path(model).exists():
         raise InputError(f"There is no model folder {model}.")
     if not Path(model).is_dir():
