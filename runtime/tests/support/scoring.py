@@ -33,3 +33,9 @@ def score(responses, row=None, **settings):
 
 def totals(results):
     return [None if math.isnan(result.total) else result.total for result in results]
+
+
+def check(reward, response, right, wrong, **row):
+    """Asserts that a response scores 1 against the right references and 0 against the wrong."""
+    scores = {answer: reward(response, {**row, "answer": answer}) for answer in right + wrong}
+    assert scores == dict.fromkeys(right, 1) | dict.fromkeys(wrong, 0), response

@@ -1,4 +1,6 @@
 # ruff: noqa: RUF001
+"""Which responses `math_answer` pays."""
+
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -6,10 +8,8 @@ from decimal import Decimal
 
 import pytest
 
-from galley import InputError
-from galley.rewards import exact_match, math_answer, multiple_choice
-from galley.rewards.references import check_reference, reference_as_response
-from galley.rewards.text import reference_letter
+from galley.rewards import math_answer, multiple_choice
+from support.scoring import check
 
 
 def table(text):
@@ -23,11 +23,6 @@ def table(text):
         )
         for response, *cells in rows
     ]
-
-
-def check(reward, response, right, wrong, **row):
-    scores = {answer: reward(response, {**row, "answer": answer}) for answer in right + wrong}
-    assert scores == dict.fromkeys(right, 1) | dict.fromkeys(wrong, 0), response
 
 
 @pytest.mark.parametrize(
@@ -434,200 +429,3 @@ def test_a_costly_formula_is_judged_at_once(boxed):
     started = time.process_time()
     check(math_answer, f"\\boxed{{{boxed}}}", [], ["x + 1", "0.5"])
     assert time.process_time() - started < 2
-
-
-CITIES = ["Rome", "Paris", "Oslo", "New York"]
-
-
-@pytest.mark.parametrize(
-    ("response", "letters"),
-    [
-        (response.strip().replace("↵", "\n"), letters.strip())
-        for line in r"""
-        B │ B
-        (B) Paris │ B
-        B. Paris↵↵It lies on the Seine. │ B
-        **B** │ B
-        b │ B
-        Paris │ B
-        The tower stands there.↵↵B │ B
-        A tower stands there, so the answer is **B**. │ B
-        The answer is B. Option A lies in Italy. │ B
-        The answer is B, not A or C. │ B
-        The answer is B because A is in Italy. │ B
-        The answer is B. The answer is not A. │ B
-        The answer is option (b). │ B
-        The answer is Paris. │ B
-        The correct answer is:↵↵**B. Paris** │ B
-        The correct answer is B: Paris │ B
-        \boxed{B}↵↵Choice D is too far. │ B
-        \boxed{\textbf{(B)}\ \text{Paris}} │ B
-        \boxed{\mathrm{B}} │ B
-        <answer>B</answer> │ B
-        #### B │ B
-        The best option is B. │ B
-        I would choose B. │ B
-        That makes 12.↵Answer B │ B
-        That makes 12.↵Option B │ B
-        {"answer": "B"} │ B
-        The answer is not A but B. │ B
-        The answer is most likely B. │ B
-        The answer is B) I and II only │ B
-        Answer: B↵↵A. too small↵C. too big │ B
-        The answer is A. Wait, it's B. │ B
-        Answer: A-D │
-        Answer: A↵B↵C │
-        Option A is wrong. Option B is correct. │ B
-        That matches option B. │ B
-        So it must be B. │ B
-        Answer: A↵That is off.↵Answer: B │ B
-        The answer is A. No: \boxed{B} │ B
-        The answer is A. Actually, B is correct. │ B
-        Answer: A because it is old │ A
-        答案：Ｂ │ B
-        答案是B。选项A不对。 │ B
-        故选：B． │ B
-        故选B，A、C均错误。 │ B
-        答案是A。不对，应该选B。 │ B
-        Answer: 'B' │ B
-        The answer is B (A and C are too small). │ B
-        The answer is B. Without the river the answer would be A. │ B
-        The answer is B. Many people think the answer is A. │ B
-        The answer is \boxed{B}, not \boxed{A}. │ B
-        \boxed{A}↵On reflection, B is correct. │ B
-        Answer: D) A, B and C together │ D
-        Answer: A as well as C │ AC
-        Answer: A and C are wrong │
-        Answer: A. B is also possible. │
-        Answer: A, unless it's B │
-        Answer: A if it is old, B otherwise │
-        Answer: A or Paris │
-        Answer: A French city │
-        答案是A或者B │
-        A错误，B正确。 │ B
-        正确选项是（B） │ B
-        Answer: A, C │ AC
-        The answers are A and C. │ AC
-        答案：A、C │ AC
-        \boxed{CA} │ AC
-        Answer: A, B, C, D │ ABCD
-        A is correct. B is correct. │ AB
-        \boxed{A} \boxed{B} │ AB
-        A tower stands there. │
-        The answer is A tower. │
-        Answer: I cannot tell. │
-        The answer is A or B │
-        The answer is A/B │
-        The answer is (A), or maybe (B). │
-        The answer is A. Or B. │
-        The answer is A, but it could be B. │
-        \boxed{A} or \boxed{B} │
-        \boxed{A} or B │
-        A or \boxed{B} │
-        A or B is correct. │
-        答案是A或B │
-        The answer is not B. │
-        I don't think the answer is B. │
-        B is not the answer. │
-        Option B is wrong. │
-        Is the answer B? │
-        不选B │
-        A. Rome↵B. Paris↵C. Oslo │
-        Answer: A. Rome B. Paris C. Oslo │
-        Answer:↵A) Rome↵B) Paris │
-        Answer: (A) Paris │
-        Answer: A. Paris │
-        Paris or Rome │
-        \boxed{} │
-        <think>The answer is B │
-        """.strip().splitlines()
-        for response, letters in [line.split("│")]
-    ],
-)
-def test_multiple_choice_reads_the_final_choice(response, letters):
-    references = {"A", "B", "C", "D", "AB", "AC", "ABCD"}
-    check(
-        multiple_choice,
-        response,
-        [letters] * bool(letters),
-        [*references - {letters}],
-        choices=CITIES,
-    )
-
-
-def test_the_pronoun_is_not_option_i():
-    responses = ("Answer: I cannot tell.", "Answer: I'm unsure", "Answer: I", "The answer is (I).")
-    assert [multiple_choice(each, {"answer": "I"}) for each in responses] == [0, 0, 1, 1]
-
-
-@pytest.mark.parametrize(
-    ("answer", "letters"),
-    [
-        *((answer, "B") for answer in ("B", "b", "(B)", "B.", "Ｂ", 1, "1", 1.0, ["B"])),
-        *((answer, "B") for answer in ("Paris", "paris", "B. Paris", r"So \boxed{B}.")),
-        *((answer, "AC") for answer in ("AC", "A C", "C, A", "a,c", ["A", "C"], [0, 2])),
-    ],
-)
-def test_a_choice_reference_is_a_letter_an_index_or_an_option(answer, letters):
-    assert reference_letter({"answer": answer, "choices": CITIES}) == letters
-
-
-@pytest.mark.parametrize(
-    ("function", "row", "reason"),
-    [
-        *(
-            (function, {"answer": answer}, "needs text or a number")
-            for function in ("math_answer", "exact_match", "multiple_choice")
-            for answer in (None, float("nan"), " ", [], [None], {"value": 1})
-        ),
-        ("math_answer", {"answer": ["1", "2"]}, "all of these or any one"),
-        ("exact_match", {"answer": ["a", "b"]}, "all of these or any one"),
-        *(
-            ("math_answer", {"answer": answer}, "no final answer")
-            for answer in ("NaN", "?", r"It is \boxed{}", "Add.\n####", "We add them up. " * 30)
-        ),
-        ("multiple_choice", {"answer": "Paris"}, "'Paris' is no letter"),
-        ("multiple_choice", {"answer": "BAD"}, "is no letter"),
-        ("multiple_choice", {"answer": True}, "is no letter"),
-        ("multiple_choice", {"answer": "E", "choices": CITIES}, "no letter from A to D"),
-        ("multiple_choice", {"answer": 4, "choices": CITIES}, "no letter from A to D"),
-        ("multiple_choice", {"answer": "2", "choices": [1, 2, 3]}, "index of option C or the text"),
-    ],
-)
-def test_a_reference_that_cannot_be_read_is_refused(function, row, reason):
-    with pytest.raises(InputError, match=reason):
-        check_reference(function, row)
-
-
-@pytest.mark.parametrize(
-    ("reward", "answer", "response"),
-    [
-        (math_answer, "3 * 4 = 12\n#### 1,200", r"\boxed{1,200}"),
-        (math_answer, r"So $v = \boxed{2e5}$ m/s.", r"\boxed{2e5}"),
-        (math_answer, ["$2^{10}$"], r"\boxed{$2^{10}$}"),
-        (math_answer, 0.1 + 0.2, r"\boxed{0.3}"),
-        (math_answer, 0.10000000149011612, r"\boxed{0.1}"),
-        (math_answer, 1e-5, r"\boxed{0.00001}"),
-        (math_answer, True, r"\boxed{true}"),
-        (multiple_choice, 2, "Answer: C"),
-        (exact_match, 72.0, "72"),
-    ],
-)
-def test_a_reference_as_a_response_scores_1(reward, answer, response):
-    assert reference_as_response(reward.__name__, {"answer": answer}) == response
-    assert reward(response, {"answer": answer}) == 1
-
-
-def test_other_rewards_have_no_reference():
-    assert reference_as_response("format_match", {}) is None
-
-
-def test_exact_match_compares_text():
-    assert [exact_match(text, {"answer": "007"}) for text in (" 007\n", "7")] == [1, 0]
-    assert exact_match("<think>8</think>7", {"answer": 7}) == 1
-
-
-@pytest.mark.parametrize("reward", [exact_match, math_answer])
-def test_a_json_boolean_matches_its_word(reward):
-    responses = ("true", "True", "false", "1")
-    assert [reward(each, {"answer": True}) for each in responses] == [1, 1, 0, 0]
