@@ -36,17 +36,22 @@ def resolve_commit(name: str, repo_type: RepoType, revision: str | None) -> str:
 
     if revision and COMMIT.fullmatch(revision):
         return revision
-    # Each file is its library's first download, so a cache that either filled resolves offline.
-    if repo_type == "dataset":  # which may have no card
+    # datasets downloads README.md first and transformers config.json, so a cache that either of
+    # them filled resolves offline.
+    if repo_type == "dataset":
+        # Unlike hf_hub_download, a snapshot also works for a dataset that has no README.md.
         return snapshot(name, repo_type, revision, ["README.md"]).name
-    # A mirror's record of a repository can name another commit than the files that it serves.
+    # A snapshot takes its commit from the Hub's API, where a mirror may give a stale one.
     with explaining_hub_errors(name, repo_type, revision):
         return Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
 
 
 @contextmanager
 def explaining_hub_errors(name: str, repo_type: RepoType, revision: str | None) -> Iterator[None]:
-    """Turns whatever the Hub's clients raise into an InputError with their whole message."""
+    """Turns whatever the Hub's clients raise into an InputError with their whole message.
+
+    It also removes credentials from all that huggingface_hub logs from then on.
+    """
     from huggingface_hub.utils.logging import get_logger
 
     # The client warns of each retry with its URL, where HF_ENDPOINT may hold a password.

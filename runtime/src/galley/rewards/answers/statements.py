@@ -241,7 +241,10 @@ def _is_only_mentioned(statement: Statement, previous: Statement, text: str) -> 
 
 
 def _is_an_operand(before: str, after: str) -> bool:
-    """Returns True for the box of "-[7]" and "[7] + 1", but not for the blank in "[7] + 1 = 8"."""
+    r"""Returns True if the text around a box makes it part of a formula, as in -\boxed{7}.
+
+    A box before an equals sign, as in \boxed{7} + 1 = 8, fills in a blank and is the answer.
+    """
     has_operator = _OPERATOR_BEFORE.search(before[-MAX_GAP:]) or _OPERATOR_AFTER.match(after)
     return bool(has_operator) and "=" not in after.partition("\n")[0]
 
