@@ -19,11 +19,11 @@ from galley.algorithms.rollouts import Episode, Rollout
 from galley.cluster.group import Fleet, WorkerGroup
 from galley.cluster.wire import encode
 from galley.cluster.worker import Task
-from galley.plan.placement import Slot
+from galley.plan.placement import WorkerSpec
 from galley.platform.cpu import CpuPlatform
 from galley.rewards.results import RewardResult
-from galley.rollout.sampler import Trajectory
 from galley.run.job import open_source
+from galley.sampler.base import Trajectory
 from galley.trainer.microbatch import MicrobatchResult
 
 RANKS, GROUPS, GROUP_SIZE, PROMPT_TOKENS, RESPONSE_TOKENS = 64, 256, 8, 512, 3584
@@ -33,9 +33,9 @@ class IdleFleet(Fleet):
     """Tasks and results are pickled as for real ranks. `seconds` is the ranks' side of that."""
 
     platform, distributed, seconds = CpuPlatform(), False, 0.0
-    slots = tuple(Slot("rank", number, 0, range(1)) for number in range(RANKS))
+    slots = tuple(WorkerSpec("rank", number, 0, range(1)) for number in range(RANKS))
 
-    def run(self, phase: str, tasks: Mapping[Slot, Task]) -> Iterator[tuple[Slot, Any]]:
+    def run(self, phase: str, tasks: Mapping[WorkerSpec, Task]) -> Iterator[tuple[WorkerSpec, Any]]:
         for slot, task in tasks.items():
             message = encode(task)
             started = time.perf_counter()
@@ -43,7 +43,7 @@ class IdleFleet(Fleet):
             self.seconds += time.perf_counter() - started
             yield from ((slot, pickle.loads(reply)) for reply in replies)
 
-    def _answer(self, phase: str, slot: Slot, message: bytes) -> list[Any]:
+    def _answer(self, phase: str, slot: WorkerSpec, message: bytes) -> list[Any]:
         if not phase.endswith(".compute"):
             return [slot.number]
         policy = SimpleNamespace(compute=lambda microbatches: map(_no_news, microbatches))

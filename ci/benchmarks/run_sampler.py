@@ -19,10 +19,10 @@ from galley.cluster.in_process import InProcessFleet
 from galley.model.source import SourceModel
 from galley.platform import detect_platform
 from galley.recipe import schema
-from galley.rollout.builtin.sampler import BuiltinSampler
-from galley.rollout.sampler import Request, Sampling
+from galley.sampler.base import Request, SamplingParams
+from galley.sampler.builtin.sampler import BuiltinSampler
 from galley.trainer.backend import TrainerSpec
-from galley.trainer.driver import Trainer
+from galley.trainer.trainer import Trainer
 from workloads import PAGED_CACHE, WORKLOADS, Workload, write_result
 
 Generate = Callable[[list[list[int]]], int]
@@ -35,7 +35,7 @@ def galley_sampler(model: str, workload: Workload, stop: int) -> Generate:
         workers, "policy", TrainerSpec(SourceModel.open(model), schema.Trainer(), None)
     )
     sampler = BuiltinSampler(workers, trainer, schema.Rollout().cache_gib)
-    sampling = Sampling(workload.new_tokens, frozenset([stop]))
+    sampling = SamplingParams(workload.new_tokens, frozenset([stop]))
 
     def generate(prompts: list[list[int]]) -> int:
         requests = [Request(tuple(p), workload.samples, seed) for seed, p in enumerate(prompts)]

@@ -11,11 +11,11 @@ from galley.cluster.group import WorkerGroup
 from galley.cluster.in_process import InProcessFleet
 from galley.model.source import SourceModel
 from galley.model.trim import trim_model
+from galley.ops.verify.reference import make_samples
 from galley.platform import detect_platform
 from galley.recipe import schema
 from galley.trainer.backend import TrainerSpec
-from galley.trainer.driver import Trainer
-from galley.verify.reference import make_samples
+from galley.trainer.trainer import Trainer
 
 MODEL, PARAMETERS = "Qwen/Qwen3.8-27B", 40_000_000
 PROMPTS, PROMPT_TOKENS, SAMPLES, NEW_TOKENS = 2, 512, 8, 32

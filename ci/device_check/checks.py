@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import galley
-from galley.doctor.finding import Finding
-from galley.doctor.kernels import examine_kernels
-from galley.doctor.links import examine_links
+from galley.ops.doctor.finding import Finding
+from galley.ops.doctor.kernels import examine_kernels
+from galley.ops.doctor.links import examine_links
+from galley.ops.verify.comparison import verify
+from galley.ops.verify.reference import plain_model
 from galley.platform import detect_platform
-from galley.verify.comparison import verify
-from galley.verify.reference import plain_model
 
 LEAST_ACCURACY = 0.8
 SHORT_RUN = [

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from galley import load_recipe
 from galley.family.discovery import installed_families, shipped_recipes, summary_of
-from galley.nightly.results import REHEARSAL, fingerprint
+from galley.ops.nightly.results import REHEARSAL, fingerprint
 from galley.recipe.naming import is_cluster_recipe
 from keys import key_reference
 

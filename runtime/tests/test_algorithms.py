@@ -9,17 +9,17 @@ from galley.algorithms.grpo import Grpo
 from galley.algorithms.mismatch import sampler_mismatch
 from galley.algorithms.ppo import Ppo
 from galley.family.discovery import installed_families
-from galley.rollout.sampler import Trajectory
-from galley.run.evaluate import evaluate_recipe
-from galley.run.folder import RunFolder
-from galley.run.job import open_job
-from galley.trainer.driver import Trainer
-from galley.verify.reference import (
+from galley.ops.verify.reference import (
     plain_gradients,
     plain_model,
     plain_model_of,
     worst_relative_error,
 )
+from galley.run.evaluate import evaluate_recipe
+from galley.run.folder import RunFolder
+from galley.run.job import open_job
+from galley.sampler.base import Trajectory
+from galley.trainer.trainer import Trainer
 from support.models import padded_log_probs
 from support.runs import REWARDS, SMALL, exported, small_recipe, train
 

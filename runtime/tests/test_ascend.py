@@ -84,7 +84,7 @@ def test_training_and_resuming_on_megatron_follow_the_cpu(recipe, tmp_path):
         assert ours["train/grad_norm"] == pytest.approx(theirs["train/grad_norm"], rel=1e-4)
 
 
-KERNELS = "import torch, torch_npu; from galley.platform.ascend import kernels\n"
+KERNELS = "import torch, torch_npu; from galley.platform.kernels import ascend as kernels\n"
 
 
 @full
@@ -156,8 +156,8 @@ def test_more_sequences_than_one_call_takes():
     script = (
         KERNELS
         + """
-from galley.platform.kernel import PORTABLE
-from galley.platform.segments import Segments
+from galley.platform.kernels.table import PORTABLE
+from galley.platform.kernels.segments import Segments
 row = Segments((5, *[2] * 1500), (None, *[0] * 1500), torch.device("npu"))
 heads = torch.randn(3, sum(row.lengths), 2, 8, device="npu")
 expected = PORTABLE["attention"].function(*heads, row, 0.3)

@@ -15,7 +15,7 @@ from galley.algorithms.grpo import Grpo
 from galley.run import loop
 from galley.run.checkpoints import saved_checkpoints
 from galley.trainer import backend
-from galley.trainer.driver import Trainer
+from galley.trainer.trainer import Trainer
 from support.runs import train
 
 KEYS = ["checkpoint.every=1", "checkpoint.keep=9"]

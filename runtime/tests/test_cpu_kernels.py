@@ -6,16 +6,16 @@ import torch
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 from galley import load_recipe
-from galley.doctor.kernels import examine_kernels
 from galley.model.causal import CausalModel
-from galley.platform.attention import blocked_attention
+from galley.ops.doctor.kernels import examine_kernels
+from galley.ops.verify.comparison import verify
 from galley.platform.cpu import CpuPlatform, products
-from galley.platform.cpu.kernels import KERNELS
-from galley.platform.cpu.products import ONEDNN_OUTPUTS, fast_linear
+from galley.platform.kernels.attention import blocked_attention
+from galley.platform.kernels.cpu import KERNELS
+from galley.platform.kernels.cpu_matmul import ONEDNN_OUTPUTS, fast_linear
+from galley.platform.kernels.segments import Segments
 from galley.platform.sampling import sampler_pass
-from galley.platform.segments import Segments
 from galley.run.job import open_source
-from galley.verify.comparison import verify
 
 
 def test_values_and_gradients_agree_with_the_portable_kernels():

@@ -5,8 +5,8 @@ from importlib.util import find_spec
 import pytest
 
 import galley
+from galley.ops.verify.comparison import verify
 from galley.platform import PLATFORMS
-from galley.verify.comparison import verify
 from support.runs import train
 
 FAMILIES = ["qwen3", "qwen3_moe", "qwen3_8"]

@@ -9,8 +9,8 @@ import galley
 from galley import InputError
 from galley.model.source import SourceModel
 from galley.model.tokenizer import ChatTokenizer
-from galley.rollout.builtin.sampler import BuiltinSampler
-from galley.trainer.driver import Trainer
+from galley.sampler.builtin.sampler import BuiltinSampler
+from galley.trainer.trainer import Trainer
 from support.runs import train, write_jsonl
 
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 20))

@@ -4,11 +4,11 @@ import pytest
 
 import galley
 from galley.model.locate import model_config
+from galley.ops.verify import comparison
+from galley.ops.verify.reference import plain_model, worst_relative_error
+from galley.ops.verify.rehearsal import rehearse
 from galley.run.export import export_run
 from galley.run.job import check_recipe
-from galley.verify import comparison
-from galley.verify.reference import plain_model, worst_relative_error
-from galley.verify.rehearsal import rehearse
 from support import faults
 from support.runs import cli, train
 

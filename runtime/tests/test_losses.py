@@ -19,9 +19,9 @@ from galley.algorithms.losses import (
     ValueLoss,
     ValueTarget,
 )
+from galley.ops.verify.reference import make_samples, plain_gradients, worst_relative_error
 from galley.recipe.algorithms import Dpo, Grpo
-from galley.trainer.loss import Scores
-from galley.verify.reference import make_samples, plain_gradients, worst_relative_error
+from galley.trainer.loss import TokenOutputs
 from support.models import start_trainer
 
 LENGTHS = (1, 2, 30, 60)
@@ -42,7 +42,9 @@ def assert_matches(loss, formula, outputs, entropy=None):
         actual = 0
         for part in parts:
             columns = (torch.cat([rows[index] for index in part]) for rows in ours)
-            actual += loss.select(part)(Scores(*columns, tuple(LENGTHS[i] for i in part)))["loss"]
+            actual += loss.select(part)(TokenOutputs(*columns, tuple(LENGTHS[i] for i in part)))[
+                "loss"
+            ]
         assert actual.item() == pytest.approx(expected.item(), rel=1e-5)
         gradients = [
             torch.cat(

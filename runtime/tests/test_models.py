@@ -5,10 +5,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from galley import InputError
-from galley.model import export
 from galley.model.source import SourceModel
 from galley.model.tokenizer import ChatTokenizer
-from galley.verify.reference import plain_model
+from galley.ops.verify.reference import plain_model
+from galley.weights import export
 from support.models import save_model
 from support.runs import exported, train
 

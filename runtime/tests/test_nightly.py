@@ -16,10 +16,10 @@ import galley
 from galley.cli import app
 from galley.errors import InputError
 from galley.family import discovery
-from galley.nightly.checks import Check
-from galley.nightly.driver import installed_drivers
-from galley.nightly.results import source_commit
-from galley.nightly.running import judge
+from galley.ops.nightly.checks import Check
+from galley.ops.nightly.driver import installed_drivers
+from galley.ops.nightly.results import source_commit
+from galley.ops.nightly.running import judge
 from galley.recipe.minimize import minimize
 from pull_request import title_problem, touched_families
 
@@ -113,7 +113,7 @@ def test_the_flagships_driver_shares_its_parents_checks():
 
 
 def test_a_failed_threshold_fails_a_real_run(package, monkeypatch):
-    monkeypatch.setattr("galley.nightly.results.source_commit", lambda: "abc123")
+    monkeypatch.setattr("galley.ops.nightly.results.source_commit", lambda: "abc123")
     (package / "nightly/probe.yaml").write_text(
         "{recipe: tiny, platform: cpu, steps: 1, minutes: 5, "
         "overrides: [rollout.prompts_per_step=2],"

@@ -1,12 +1,12 @@
 import pytest
 import torch
 
+from galley.ops.verify.reference import make_samples
 from galley.packing import log_probs
 from galley.packing.batch import pack
 from galley.packing.microbatches import plan_microbatches
 from galley.plan.memory import LOGIT_COPIES
 from galley.platform.cpu import CpuPlatform
-from galley.verify.reference import make_samples
 from support.memory import TensorPeak
 
 

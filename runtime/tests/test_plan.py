@@ -17,12 +17,12 @@ from galley.packing.batch import Sample
 from galley.plan.fit import Device
 from galley.plan.summary import as_text, summarise
 from galley.platform import PLATFORMS
-from galley.rollout.builtin import engine
-from galley.rollout.builtin.sampler import BuiltinSampler
-from galley.rollout.sampler import Request, Sampling
-from galley.run.at_hand import default_recipe, device_named, fit_of
+from galley.run.available_hardware import default_recipe, device_named, fit_of
 from galley.run.job import open_job
 from galley.run.survey import survey_data
+from galley.sampler.base import Request, SamplingParams
+from galley.sampler.builtin import engine
+from galley.sampler.builtin.sampler import BuiltinSampler
 from support.memory import TensorPeak
 from support.runs import small_recipe, train, write_jsonl
 from support.transit import peak_of_gathering
@@ -158,7 +158,7 @@ def test_a_save_and_an_export_release_the_gradients_as_planned(tmp_path):
     sample = Sample(prompt=(5, 6), response=np.array([7, 8]), loss_mask=np.ones(2, bool))
     with open_job(recipe, tmp_path / "base") as job:
         trainer = job.start_trainer(POLICY)
-        (backend,) = job.workers.call("asking", lambda worker: worker.residents[POLICY])
+        (backend,) = job.workers.call("asking", lambda worker: worker.objects[POLICY])
         for write in (
             lambda: trainer.save(tmp_path / "saved", background=False),
             lambda: trainer.export(tmp_path, None),
@@ -239,7 +239,7 @@ def test_the_built_in_samplers_cache_is_as_planned(tmp_path, monkeypatch):
     requests = [Request((5,) * recipe.data.max_prompt_tokens, 4, seed) for seed in range(4)]
     with open_job(recipe, tmp_path / "base") as job:
         sampler = BuiltinSampler(job.workers, job.start_trainer(POLICY), recipe.rollout.cache_gib)
-        list(sampler.generate(requests, Sampling(recipe.rollout.max_new_tokens, frozenset())))
+        list(sampler.generate(requests, SamplingParams(recipe.rollout.max_new_tokens, frozenset())))
     planned = fit_of(recipe, Device("any", 2**40, is_host=True)).phases["sampling"]
     assert planned["sampler cache"] == caches[-1].bytes_at(caches[-1].shape)
 

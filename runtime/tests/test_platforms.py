@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from galley.doctor.kernels import examine_kernels
-from galley.doctor.links import examine_links
 from galley.family import Quirk, discovery
+from galley.ops.doctor.kernels import examine_kernels
+from galley.ops.doctor.links import examine_links
 from galley.platform import PLATFORMS, pointwise
 from galley.platform.cpu import CpuPlatform
-from galley.platform.cuda import kernels
-from galley.platform.kernel import Kernel, Missing
+from galley.platform.kernels import cuda as kernels
+from galley.platform.kernels.table import Kernel, Missing
 from support.runs import train
 
 ROOT = Path(__file__).parents[2]

@@ -23,7 +23,7 @@ def test_only_the_platform_names_a_vendor():
 
 
 def test_ray_and_vllm_are_imported_in_one_package_each():
-    for library, package in (("ray", "cluster/ray/"), ("vllm", "rollout/vllm/")):
+    for library, package in (("ray", "cluster/ray/"), ("vllm", "sampler/vllm/")):
         importing = files_matching(rf"(?m)^\s*(import|from) {library}\b")
         assert importing
         assert all(name.startswith(package) for name in importing)

@@ -13,14 +13,14 @@ from hypothesis import strategies as st
 import galley
 from galley import InputError
 from galley.family import WeightMap
-from galley.model.export import split_into
-from galley.nightly.checks import Check
+from galley.ops.nightly.checks import Check
 from galley.packing.batch import Sample, pack, pad
 from galley.packing.microbatches import plan_microbatches
 from galley.recipe.files import dump_yaml, parse_yaml
-from galley.recipe.layers import Layer, leaves, merge
 from galley.recipe.minimize import minimize
+from galley.recipe.overlays import Layer, leaves, merge
 from galley.trainer.megatron.fusions import Fusion
+from galley.weights.export import split_into
 
 seeded = settings(
     derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -150,7 +150,7 @@ def test_a_recipe_for_devices_does_not_take_a_cluster_of_cpus(attached, checkpoi
 
 def test_a_node_with_other_source_is_refused(attached, checkpoint, tmp_path, monkeypatch):
     shutil.copytree(Path(galley.__file__).parent, tmp_path / "galley")
-    with (tmp_path / "galley/trainer/driver.py").open("a") as file:
+    with (tmp_path / "galley/trainer/trainer.py").open("a") as file:
         file.write("CHANGED = True\n")
     monkeypatch.setattr(galley, "__file__", str(tmp_path / "galley/__init__.py"))
     with pytest.raises(InputError, match=r"differs.\n  127.0.0.1 has galley \w+, and the .*\nUse"):

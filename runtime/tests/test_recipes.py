@@ -9,7 +9,7 @@ import pytest
 from galley import InputError, load_recipe
 from galley.family.discovery import shipped_recipes
 from galley.recipe.files import dump_yaml
-from galley.recipe.layers import override_layer
+from galley.recipe.overlays import override_layer
 from support.runs import cli
 
 

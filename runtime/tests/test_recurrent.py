@@ -1,7 +1,7 @@
 import torch
 
-from galley.platform.recurrent import packed_convolution, packed_delta_rule
-from galley.platform.segments import Segments
+from galley.platform.kernels.recurrent import packed_convolution, packed_delta_rule
+from galley.platform.kernels.segments import Segments
 
 SEGMENTS = Segments((130, 2, 65, 1, 1, 3, 2), (None, 0, 0, None, 3, 3, None))
 

@@ -15,7 +15,7 @@ from galley.recipe.reward import Reward
 from galley.rewards.metrics import reward_metrics
 from galley.rewards.results import read_result
 from galley.rewards.scorer import Completion, Scorer
-from galley.rollout.builtin.sampler import BuiltinSampler
+from galley.sampler.builtin.sampler import BuiltinSampler
 from support.models import save_model
 from support.ray_cluster import wait_for
 from support.runs import REWARDS, train, write_jsonl

@@ -10,7 +10,7 @@ from galley.algorithms.grpo import Grpo
 from galley.run.evaluate import evaluate_recipe
 from galley.run.export import export_run
 from galley.run.folder import RunFolder
-from galley.trainer.driver import Trainer
+from galley.trainer.trainer import Trainer
 from support.runs import SMALL, cli, exported, small_recipe, train, without_timing
 
 

@@ -6,11 +6,11 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from galley import InputError
-from galley.rollout.builtin import engine
-from galley.rollout.builtin.draw import draw
-from galley.rollout.builtin.sampler import BuiltinSampler
-from galley.rollout.sampler import Request, Sampling
-from galley.verify.reference import make_samples, plain_model
+from galley.ops.verify.reference import make_samples, plain_model
+from galley.sampler.base import Request, SamplingParams
+from galley.sampler.builtin import engine
+from galley.sampler.builtin.draw import draw
+from galley.sampler.builtin.sampler import BuiltinSampler
 from support import faults
 from support.models import padded_log_probs, start_trainer
 
@@ -36,7 +36,7 @@ def largest_error(trajectories, log_probs):
 
 
 def test_log_probs_equal_transformers(checkpoint):
-    _, trajectories = generate(checkpoint, Sampling(20, STOPS, temperature=0.7))
+    _, trajectories = generate(checkpoint, SamplingParams(20, STOPS, temperature=0.7))
     expected = padded_log_probs(plain_model(checkpoint), trajectories, 0.7)
     assert largest_error(trajectories, expected) < 2e-5
 
@@ -53,12 +53,12 @@ def test_log_probs_equal_transformers(checkpoint):
     ids=str,
 )
 def test_trainer_scores_the_distribution_that_was_sampled(checkpoint, settings):
-    trainer, trajectories = generate(checkpoint, Sampling(20, STOPS, **settings))
+    trainer, trajectories = generate(checkpoint, SamplingParams(20, STOPS, **settings))
     assert largest_error(trajectories, trainer.score(trajectories).outputs) < 2e-5
 
 
 def test_tokens_follow_the_distribution_that_transformers_truncates(checkpoint):
-    sampling = Sampling(1, STOPS, temperature=0.7, top_k=12, top_p=0.8)
+    sampling = SamplingParams(1, STOPS, temperature=0.7, top_k=12, top_p=0.8)
     _, trajectories = generate(checkpoint, sampling, samples=4000, prompts=PROMPTS[1:2])
     logits = plain_model(checkpoint)(torch.tensor(PROMPTS[1:2])).logits[:, -1].detach() / 0.7
     expected = TopPLogitsWarper(0.8)(None, TopKLogitsWarper(12)(None, logits))[0].softmax(0)
@@ -68,7 +68,7 @@ def test_tokens_follow_the_distribution_that_transformers_truncates(checkpoint):
 
 
 def test_greedy_equals_transformers_generate(checkpoint):
-    _, trajectories = generate(checkpoint, Sampling(12, STOPS, temperature=0.0), samples=1)
+    _, trajectories = generate(checkpoint, SamplingParams(12, STOPS, temperature=0.0), samples=1)
     model = plain_model(checkpoint)
     for t in trajectories:
         prompt = torch.tensor([t.prompt])
@@ -82,7 +82,7 @@ def test_greedy_equals_transformers_generate(checkpoint):
 
 
 def test_every_stop_token_ends_a_response_and_is_trained(checkpoint):
-    _, trajectories = generate(checkpoint, Sampling(10, STOPS), samples=16)
+    _, trajectories = generate(checkpoint, SamplingParams(10, STOPS), samples=16)
     for t in trajectories:
         assert not STOPS & set(t.response[:-1])
         assert t.stop_reason == ("stop" if t.response[-1] in STOPS else "length")
@@ -95,7 +95,7 @@ def test_every_stop_token_ends_a_response_and_is_trained(checkpoint):
 
 def test_one_seed_repeats_and_others_differ(checkpoint):
     first, again, other = (
-        responses(generate(checkpoint, Sampling(8, frozenset()), seed=seed)[1])
+        responses(generate(checkpoint, SamplingParams(8, frozenset()), seed=seed)[1])
         for seed in (0, 0, 1)
     )
     assert first == again
@@ -104,7 +104,7 @@ def test_one_seed_repeats_and_others_differ(checkpoint):
 
 @pytest.mark.parametrize("cached_tokens", [52, 170, 330])
 def test_a_small_cache_gives_the_same_samples(checkpoint, cached_tokens, monkeypatch):
-    sampling, budget = Sampling(20, STOPS), cached_tokens * BYTES_A_TOKEN
+    sampling, budget = SamplingParams(20, STOPS), cached_tokens * BYTES_A_TOKEN
     _, roomy = generate(checkpoint, sampling)
     caches, prefilled, batches = [], [], []
     prefill, decode = engine.Engine._prefill, engine.Decoder.__call__
@@ -134,14 +134,14 @@ def test_a_small_cache_gives_the_same_samples(checkpoint, cached_tokens, monkeyp
 
 def test_a_cache_too_small_for_one_sample_is_refused(checkpoint):
     with pytest.raises(InputError, match=r"rollout\.cache_gib"):
-        generate(checkpoint, Sampling(20, STOPS), cache_gib=51 * BYTES_A_TOKEN / 2**30)
+        generate(checkpoint, SamplingParams(20, STOPS), cache_gib=51 * BYTES_A_TOKEN / 2**30)
 
 
 @pytest.mark.parametrize(
     "layout", [{"devices": 2}, {"backend": "megatron", "devices": 4, "tp": 2, "cp": 2}], ids=str
 )
 def test_replicas_draw_what_one_device_draws_and_follow_the_trainer(checkpoint, layout):
-    sampling = Sampling(8, STOPS, temperature=0.7, top_k=150, top_p=0.99)
+    sampling = SamplingParams(8, STOPS, temperature=0.7, top_k=150, top_p=0.99)
     requests = [Request(prompt, 4, seed) for seed, prompt in enumerate(PROMPTS)]
     workers, trainer = start_trainer(checkpoint, {"weight_decay": 1.0}, 0.7, **layout)
     sampler = BuiltinSampler(workers, trainer, 1.0)
@@ -173,7 +173,9 @@ def test_the_tokens_of_a_very_unlikely_block_are_drawn_alike():
     logits = torch.zeros(3, 128)
     logits[1] = -15  # this block is a few of float32's steps wide
     uniforms = np.random.default_rng(0).uniform(0.5 - 1e-7, 0.5 + 1e-7, 4000)
-    tokens = draw(logits.flatten().expand(4000, -1), uniforms.tolist(), Sampling(1, STOPS)).tokens
+    tokens = draw(
+        logits.flatten().expand(4000, -1), uniforms.tolist(), SamplingParams(1, STOPS)
+    ).tokens
     counts = Counter(token for token in tokens if 128 <= token < 256)
     assert len(counts) == 128
     assert max(counts.values()) < 3 * counts.total() / 128

@@ -16,12 +16,12 @@ import galley
 from galley.errors import InputError
 from galley.family.discovery import published_config
 from galley.hardware import HARDWARE
+from galley.ops.submit.bundle import bundle
+from galley.ops.submit.slurm import sbatch_script
 from galley.plan.checks import check_recipe
 from galley.plan.placement import Placement
 from galley.recipe.identity import differences
-from galley.rollout.vllm.buckets import in_buckets
-from galley.submit.bundle import bundle
-from galley.submit.slurm import sbatch_script
+from galley.weights.buckets import in_buckets
 from support.runs import cli, train
 
 HOSTILE = "$(touch hit) `touch hit` ${HOME} '\"\nEND\nEND_\n#SBATCH --nodes=9\n---\n@name é"

@@ -9,11 +9,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from galley import InputError
 from galley.model.source import SourceModel
+from galley.ops.verify.reference import make_samples, plain_model
 from galley.plan.dimensions import Dimensions
 from galley.platform import rating
 from galley.platform.cpu import CpuPlatform
-from galley.trainer.effort import training_flops
-from galley.verify.reference import make_samples, plain_model
+from galley.trainer.flops import training_flops
 from support.runs import train, without_timing
 
 

@@ -5,17 +5,17 @@ import torch
 
 from galley import InputError
 from galley.algorithms.losses import PolicyLoss, PolicyTarget, UpdateSize
-from galley.recipe.algorithms import Grpo
-from galley.recipe.schema import Optimizer
-from galley.trainer.backend import PARTS
-from galley.trainer.driver import Trainer
-from galley.trainer.schedule import learning_rate
-from galley.verify.reference import (
+from galley.ops.verify.reference import (
     make_samples,
     plain_gradients,
     plain_model,
     worst_relative_error,
 )
+from galley.recipe.algorithms import Grpo
+from galley.recipe.schema import Optimizer
+from galley.trainer.backend import PARTS
+from galley.trainer.schedule import learning_rate
+from galley.trainer.trainer import Trainer
 from support import faults
 from support.models import padded_log_probs, save_model, start_trainer
 

@@ -8,8 +8,8 @@ from galley.family.shrink import Division, shrink
 from galley.family.tensors import count_parameters, expert_count, text_config
 from galley.model.chatml import write_chatml_tokenizer
 from galley.model.trim import trim_model
+from galley.ops.verify.reference import plain_model
 from galley.recipe.schema import Trim
-from galley.verify.reference import plain_model
 from support.models import save_model
 from support.runs import cli
 

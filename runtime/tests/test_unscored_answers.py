@@ -14,11 +14,11 @@ from galley.algorithms.advantages import group_advantages
 from galley.algorithms.choice import start_algorithm
 from galley.algorithms.updates import PolicyUpdater
 from galley.journal import read_journal
+from galley.ops.verify.reference import worst_relative_error
 from galley.recipe.algorithms import Grpo
 from galley.rewards.results import RewardResult
 from galley.run.job import open_job
-from galley.trainer.driver import Trainer
-from galley.verify.reference import worst_relative_error
+from galley.trainer.trainer import Trainer
 from support.runs import REWARDS, small_recipe, train, without_timing
 
 ADVANTAGES = [

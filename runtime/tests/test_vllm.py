@@ -24,11 +24,11 @@ from galley.family import Quirk
 from galley.plan.dimensions import Dimensions
 from galley.plan.sampler_memory import MARGIN
 from galley.platform import PLATFORMS
-from galley.rollout.sampler import Request, Sampling
-from galley.rollout.vllm import sampler as vllm_sampler
-from galley.rollout.vllm.sampler import VllmSampler
 from galley.run.job import open_job
-from galley.trainer.driver import Trainer
+from galley.sampler.base import Request, SamplingParams
+from galley.sampler.vllm import sampler as vllm_sampler
+from galley.sampler.vllm.sampler import VllmSampler
+from galley.trainer.trainer import Trainer
 from support import faults, vllm_workers
 from support.runs import cli, small_recipe, train
 
@@ -148,7 +148,7 @@ def test_seeds_stops_settings_and_a_tensor_that_does_not_arrive(tmp_path):
             found = sampler.generate([Request((5, 6, 7), 6, seed) for seed in (1, 2)], sampling)
             return sorted(found, key=lambda trajectory: (trajectory.request, trajectory.index))
 
-        endless = Sampling(8, frozenset())
+        endless = SamplingParams(8, frozenset())
         answers = [tuple(trajectory.response) for trajectory in drawn(endless)]
         assert len(set(answers)) == 12
         assert [tuple(trajectory.response) for trajectory in drawn(endless)] == answers
@@ -211,7 +211,7 @@ def test_samples_beyond_the_recurrent_states_wait_their_turn(tmp_path):
         sampler.load_weights(0)
         sampler.wake_cache()
         requests = [Request((5, 6, 7), 8, seed) for seed in range(4)]
-        found = sampler.generate(requests, Sampling(4, frozenset()))
+        found = sampler.generate(requests, SamplingParams(4, frozenset()))
         assert len({(trajectory.request, trajectory.index) for trajectory in found}) == 32
 
 
@@ -244,7 +244,7 @@ def test_one_seed_a_replica_repeats_itself_and_no_other_replica(tmp_path):
 
         def drawn(*seeds):
             requests = [Request((5, 6, 7), 6, seed) for seed in seeds]
-            found = sampler.generate(requests, Sampling(8, frozenset()))
+            found = sampler.generate(requests, SamplingParams(8, frozenset()))
             return {(t.request, t.index): tuple(t.response) for t in found}
 
         first, second = drawn(1, 2), drawn(3, 4)
@@ -287,7 +287,7 @@ def test_vllm_ascends_sampler_reports_what_it_sampled_from(
         replicas.call("planting", partial(vllm_workers.use_platform, platform))
         sampler = VllmSampler(job.workers, job.start_trainer(POLICY), recipe)
         sampler.load_weights(0)
-        sampling = Sampling(8, frozenset(), temperature=0.7, top_k=40, top_p=0.9)
+        sampling = SamplingParams(8, frozenset(), temperature=0.7, top_k=40, top_p=0.9)
         found = list(sampler.generate([Request((5, 6, 7), 6, 1)], sampling))
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base").double()
     processing = transformers.LogitsProcessorList(

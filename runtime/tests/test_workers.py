@@ -10,7 +10,7 @@ import torch
 from galley.cluster import serve, threads
 from galley.cluster.wire import encode
 from galley.errors import RunError
-from galley.plan.placement import Slot
+from galley.plan.placement import WorkerSpec
 from galley.platform import PLATFORMS
 from support import faults
 from support.models import start_trainer
@@ -126,7 +126,7 @@ def test_an_accelerators_rank_gets_its_share_of_the_cores(
     if variable:
         monkeypatch.setenv("OMP_NUM_THREADS", variable)
     # Node 0 has four devices: two ranks with a colocated replica, and a replica of its own.
-    ranks = [Slot("rank", n, n // 2, range(n % 2, n % 2 + 1)) for n in range(4)]
-    replicas = [Slot("replica", n, 0, range(2 * n, 2 * n + 2)) for n in range(2)]
+    ranks = [WorkerSpec("rank", n, n // 2, range(n % 2, n % 2 + 1)) for n in range(4)]
+    replicas = [WorkerSpec("replica", n, 0, range(2 * n, 2 * n + 2)) for n in range(2)]
     serve._join(serve.Launch(platform, [*ranks, *replicas], False, ()), ranks[0], None)
     assert counts == expected

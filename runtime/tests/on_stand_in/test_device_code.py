@@ -10,18 +10,18 @@ import torch.distributed as dist
 
 import galley
 from galley.cluster.worker import Worker
-from galley.doctor.kernels import examine_kernels
+from galley.ops.doctor.kernels import examine_kernels
+from galley.ops.verify.reference import make_samples
+from galley.ops.verify.scaled_down import scaled_down
 from galley.platform.base import Transport
-from galley.platform.recurrent import packed_delta_rule
-from galley.platform.segments import Segments
-from galley.rollout.vllm.sender import Sender
+from galley.platform.kernels.recurrent import packed_delta_rule
+from galley.platform.kernels.segments import Segments
 from galley.run.job import open_source
+from galley.sampler.vllm.sender import Sender
 from galley.trainer import offloading
-from galley.trainer.driver import Trainer
 from galley.trainer.fsdp.backend import FsdpBackend
 from galley.trainer.offloading import Offloader
-from galley.verify.reference import make_samples
-from galley.verify.scaled_down import scaled_down
+from galley.trainer.trainer import Trainer
 from strict_device import flash_attention, runtime
 from strict_device.graphs import Graph
 from strict_device.state import Refused
@@ -159,7 +159,7 @@ def test_buckets_are_shared_although_the_user_turned_expandable_segments_on(
     )
     worker = Worker(0, platform, device, distributed=False)
     spec = start_trainer(checkpoint)[1].spec
-    worker.residents["policy"] = FsdpBackend(replace(spec, optimizer=None), worker)
+    worker.objects["policy"] = FsdpBackend(replace(spec, optimizer=None), worker)
     sender = Sender("policy", worker)
     sender.begin(2**20)
     manifest, handle = sender.fill(share=True)
@@ -203,7 +203,7 @@ def test_recorded_decoding_draws_the_same_tokens(platform, family, tmp_path, mon
     replays, replay = [], Graph.replay
     monkeypatch.setattr(Graph, "replay", lambda graph: replays.append(replay(graph)))
     recorded = train(tmp_path / "recorded", *keys, recipe=f"{family}/tiny").metrics[1]
-    monkeypatch.setattr(platform, "can_record", lambda dtype, has_experts: False)
+    monkeypatch.setattr(platform, "can_capture_graph", lambda dtype, has_experts: False)
     eager = train(tmp_path / "eager", *keys, recipe=f"{family}/tiny").metrics[1]
     assert recorded["train/reward"] == eager["train/reward"]
     assert recorded["train/max_logprob_error"] < 2e-5

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import galley
+from galley.ops.verify.cases import cases
+from galley.ops.verify.comparison import verify
+from galley.ops.verify.reference import plain_gradients, plain_model, plain_scores
+from galley.ops.verify.rehearsal import rehearse
 from galley.run.job import open_source
 from galley.trainer.shard import Shard
-from galley.verify.cases import cases
-from galley.verify.comparison import verify
-from galley.verify.reference import plain_gradients, plain_model, plain_scores
-from galley.verify.rehearsal import rehearse
 from support.models import start_trainer
 from support.runs import exported, train, without_timing
 

@@ -8,9 +8,8 @@ import torch
 
 import galley
 from galley.algorithms.losses import LikelihoodLoss
-from galley.doctor.kernels import examine_kernels
-from galley.run.job import open_source
-from galley.verify.reference import (
+from galley.ops.doctor.kernels import examine_kernels
+from galley.ops.verify.reference import (
     make_samples,
     plain_gradients,
     plain_model,
@@ -18,6 +17,7 @@ from galley.verify.reference import (
     relative_errors,
     root_mean_square,
 )
+from galley.run.job import open_source
 from strict_device.kernels import calls
 from support.models import start_trainer
 

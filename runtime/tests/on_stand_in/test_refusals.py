@@ -12,7 +12,7 @@ from torch.distributed import _functional_collectives as functional
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
-from galley.platform.segments import Segments
+from galley.platform.kernels.segments import Segments
 from galley.trainer.offloading import Offloader
 from strict_device.state import Refused
 

@@ -23,7 +23,7 @@ def tensor_bytes(worker):
 
 
 def fill_replica_with_nan(worker):
-    for parameter in worker.residents["replica"].model.parameters():
+    for parameter in worker.objects["replica"].model.parameters():
         parameter.detach().fill_(torch.nan)
 
 
@@ -71,7 +71,7 @@ def variables(worker):
 
 
 def withhold_a_tensor(worker):
-    backend = worker.residents["policy"]
+    backend = worker.objects["policy"]
     stream = backend.weights
     backend.weights = lambda masters: (
         item for item in stream(masters=masters) if "1.self_attn.k_proj" not in item[0]
@@ -87,11 +87,11 @@ def spoil_the_norm(model):
 
 
 def vllm_norm(worker):
-    return worker.residents["sampler"]._llm.apply_model(lambda m: float(m.model.norm.weight[0]))
+    return worker.objects["sampler"]._llm.apply_model(lambda m: float(m.model.norm.weight[0]))
 
 
 def vllm_settings(worker):
-    config = worker.residents["sampler"]._llm.llm_engine.vllm_config
+    config = worker.objects["sampler"]._llm.llm_engine.vllm_config
     return config.cache_config.gpu_memory_utilization, config.scheduler_config.max_num_seqs
 
 

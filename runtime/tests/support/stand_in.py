@@ -32,7 +32,7 @@ def operators_called(worker):
 def verify(recipe, *overrides):
     """Prints the operators that the last rank called, and the checks that failed."""
     import galley
-    from galley.verify import comparison
+    from galley.ops.verify import comparison
 
     start = comparison.start_workers
 

@@ -5,7 +5,7 @@ from support.memory import TensorPeak
 
 def peak_of_gathering(worker):
     """Goes through the masters twice, as a save does for each kind of state, and keeps nothing."""
-    backend = worker.residents["policy"]
+    backend = worker.objects["policy"]
     resident = [*backend.tensors("weights"), *backend.tensors("optimizer")]
     with TensorPeak() as memory:
         # Views of these are not new memory.

@@ -17,14 +17,12 @@ WHEEL_VARIABLE = "UNPACKED_VLLM_ASCEND"
 
 def in_workers(function, worker):
     """Calls `function` of this module in each of a replica's workers."""
-    worker.residents["sampler"]._llm.collective_rpc(
-        "galley_apply", args=(f"{__name__}:{function}",)
-    )
+    worker.objects["sampler"]._llm.collective_rpc("galley_apply", args=(f"{__name__}:{function}",))
 
 
 def state_bytes(worker):
     """Returns the size of one sample's recurrent state, by the shapes that vLLM's layers give."""
-    return sum(worker.residents["sampler"]._llm.apply_model(_state_bytes))
+    return sum(worker.objects["sampler"]._llm.apply_model(_state_bytes))
 
 
 def _state_bytes(model):

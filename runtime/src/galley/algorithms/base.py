@@ -17,7 +17,7 @@ from galley.recipe import Recipe
 from galley.rewards.scorer import Scorer
 from galley.trainer.adaptation import Adaptation
 from galley.trainer.backend import TrainerSpec
-from galley.trainer.driver import Trainer
+from galley.trainer.trainer import Trainer
 
 Metrics = dict[str, float]
 POLICY = "policy"

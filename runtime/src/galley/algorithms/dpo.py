@@ -13,7 +13,7 @@ from galley.data.encoding import Prompt
 from galley.files import read_json, write_json
 from galley.packing.batch import Sample
 from galley.recipe import algorithms
-from galley.trainer.loss import Scores
+from galley.trainer.loss import TokenOutputs
 
 
 class Dpo:
@@ -33,7 +33,7 @@ class Dpo:
     def validate(self, step: int) -> Report:
         samples = samples_of(self._job.validation)
         rows = self._policy.score(samples).outputs
-        scores = Scores(torch.cat(rows), torch.empty(0), tuple(map(len, rows)))
+        scores = TokenOutputs(torch.cat(rows), torch.empty(0), tuple(map(len, rows)))
         return Report(
             {f"val/{name}": term.item() for name, term in self._loss(samples)(scores).items()}
         )

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from galley.recipe.algorithms import Dpo, PolicyGradient
-from galley.trainer.loss import Loss, Scores
+from galley.trainer.loss import Loss, TokenOutputs
 
 # Keeps exp() finite; far outside any ratio that a healthy run sees.
 LARGEST_LOG_RATIO = 20.0
@@ -20,7 +20,7 @@ def k3(log_ratio: Tensor) -> Tensor:
     return log_ratio.expm1() - log_ratio
 
 
-def _joined(columns: Iterable[Tensor | None], scores: Scores) -> Tensor:
+def _joined(columns: Iterable[Tensor | None], scores: TokenOutputs) -> Tensor:
     """The present outputs stand in for a column that the samples do not have."""
     present = [column for column in columns if column is not None]
     return torch.cat(present).to(scores.outputs) if present else scores.outputs.detach()
@@ -55,7 +55,7 @@ class PolicyLoss(Loss[PolicyTarget]):
     settings: PolicyGradient
     size: UpdateSize
 
-    def __call__(self, scores: Scores) -> dict[str, Tensor]:
+    def __call__(self, scores: TokenOutputs) -> dict[str, Tensor]:
         settings, log_probs = self.settings, scores.outputs
         advantages = _joined((target.advantages for target in self.targets), scores)
         old = _joined((target.old_log_probs for target in self.targets), scores)
@@ -80,7 +80,7 @@ class PolicyLoss(Loss[PolicyTarget]):
         reported = {name: term.sum() / self.size.tokens for name, term in means.items()}
         return {"loss": self._normalized(loss, scores), **reported}
 
-    def _normalized(self, loss: Tensor, scores: Scores) -> Tensor:
+    def _normalized(self, loss: Tensor, scores: TokenOutputs) -> Tensor:
         match self.settings.loss_normalization:
             case "token":
                 return loss.sum() / self.size.tokens
@@ -101,7 +101,7 @@ class ValueLoss(Loss[ValueTarget]):
     clip: float | None
     tokens: int
 
-    def __call__(self, scores: Scores) -> dict[str, Tensor]:
+    def __call__(self, scores: TokenOutputs) -> dict[str, Tensor]:
         returns = _joined((target.returns for target in self.targets), scores)
         errors = (scores.outputs - returns).square()
         if self.clip is not None:
@@ -119,7 +119,7 @@ class PreferenceLoss(Loss[float]):
     pairs: int
     unit: ClassVar[int] = 2
 
-    def __call__(self, scores: Scores) -> dict[str, Tensor]:
+    def __call__(self, scores: TokenOutputs) -> dict[str, Tensor]:
         beta, smoothing = self.settings.beta, self.settings.label_smoothing
         gains = scores.sums(scores.outputs) - scores.outputs.new_tensor(self.targets)
         margins = beta * (gains[0::2] - gains[1::2])
@@ -136,5 +136,5 @@ class PreferenceLoss(Loss[float]):
 class LikelihoodLoss(Loss[None]):
     tokens: int
 
-    def __call__(self, scores: Scores) -> dict[str, Tensor]:
+    def __call__(self, scores: TokenOutputs) -> dict[str, Tensor]:
         return {"loss": -scores.outputs.sum() / self.tokens}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from galley.algorithms.base import Metrics
 from galley.algorithms.losses import k3
-from galley.rollout.sampler import Trajectory
+from galley.sampler.base import Trajectory
 
 logger = logging.getLogger(__name__)
 

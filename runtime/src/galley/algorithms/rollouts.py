@@ -18,12 +18,12 @@ from galley.rewards.loading import TrainerState
 from galley.rewards.metrics import reward_metrics
 from galley.rewards.results import RewardResult
 from galley.rewards.scorer import Completion
-from galley.rollout.builtin.sampler import BuiltinSampler
-from galley.rollout.sampler import Request, Sampler, Sampling, Trajectory
-from galley.rollout.vllm.sampler import VllmSampler
+from galley.sampler.base import Request, Sampler, SamplingParams, Trajectory
+from galley.sampler.builtin.sampler import BuiltinSampler
+from galley.sampler.vllm.sampler import VllmSampler
 from galley.seeds import derive_seed
 from galley.trainer.backend import PARTS
-from galley.trainer.driver import Trainer
+from galley.trainer.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class Rollouts:
     def __init__(self, job: Job, policy: Trainer) -> None:
         self._job, self._policy, self._settings = job, policy, job.recipe.rollout
         self._sampler = _start_sampler(job, policy)
-        self._sampling = Sampling(
+        self._sampling = SamplingParams(
             self._settings.max_new_tokens,
             job.tokenizer.stop_ids,
             self._settings.temperature,
@@ -155,7 +155,7 @@ class Rollouts:
         return Rollout(episodes, group_size, unfinished_reward)
 
     def _sample(
-        self, prompts: Sequence[Prompt], samples: int, sampling: Sampling, steps_done: int
+        self, prompts: Sequence[Prompt], samples: int, sampling: SamplingParams, steps_done: int
     ) -> list[Episode]:
         job = self._job
         seed = derive_seed(job.recipe.run.seed, "rollout", job.stream.position)

@@ -14,7 +14,7 @@ from galley.algorithms.rollouts import Rollout
 from galley.data.prompts import permutation
 from galley.recipe.algorithms import PolicyGradient
 from galley.seeds import derive_seed
-from galley.trainer.outcome import Outcome
+from galley.trainer.batch_result import BatchResult
 
 
 def mean_of_updates(prefix: str, updates: Sequence[Metrics]) -> Metrics:
@@ -57,7 +57,7 @@ class PolicyUpdater:
         advantages: Mapping[int, Tensor],
         minibatches: Sequence[list[int]],
         lr: float,
-        before: Outcome | None = None,
+        before: BatchResult | None = None,
     ) -> Metrics:
         """`advantages` has the counted samples; `before` may have the policy's scores of all."""
         settings, policy, samples = self._settings, self.policy, rollout.trajectories

@@ -50,7 +50,7 @@ def recipe_from(
     from galley.family.discovery import family_named
     from galley.recipe import load_recipe
     from galley.recipe.files import YAML_SUFFIXES
-    from galley.run.at_hand import default_recipe
+    from galley.run.available_hardware import default_recipe
 
     overrides = list(arguments or [])
     named = overrides.pop(0) if overrides and "=" not in overrides[0] else None

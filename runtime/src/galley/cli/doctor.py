@@ -5,9 +5,9 @@ import typer
 
 def doctor() -> None:
     """Check this host: devices, versions, collectives, and every fused kernel."""
-    from galley.doctor.host import examine_host
-    from galley.doctor.kernels import examine_kernels
-    from galley.doctor.links import examine_links
+    from galley.ops.doctor.host import examine_host
+    from galley.ops.doctor.kernels import examine_kernels
+    from galley.ops.doctor.links import examine_links
     from galley.platform import detect_platform
 
     platform, failures = detect_platform(), 0

@@ -11,7 +11,7 @@ from galley.files import write_text
 from galley.hardware import AcceleratorPlatform
 
 if TYPE_CHECKING:
-    from galley.nightly.driver import Driver
+    from galley.ops.nightly.driver import Driver
 
 app = typer.Typer(no_args_is_help=True, help="Run recipes on their hardware, and judge them.")
 
@@ -53,7 +53,7 @@ def run(
     record: Annotated[Path | None, typer.Option(help="A JSON file of results to update.")] = None,
 ) -> None:
     """Run drivers. Without names or a suite, a real run takes the suite 'nightly'."""
-    from galley.nightly import results, running
+    from galley.ops.nightly import results, running
 
     if record and "GALLEY_STAND_IN" in os.environ:
         raise InputError("--record would show a run on a stand-in device as one on hardware.")
@@ -94,9 +94,9 @@ def run(
 @app.command()
 def check(suites: SuitesOption = None) -> None:
     """Add up each suite's device-hours against its cap."""
-    from galley.nightly.consistency import suite_problems
-    from galley.nightly.driver import installed_drivers
-    from galley.nightly.suites import device_hours, read_suites
+    from galley.ops.nightly.consistency import suite_problems
+    from galley.ops.nightly.driver import installed_drivers
+    from galley.ops.nightly.suites import device_hours, read_suites
 
     known, drivers = read_suites(suites), installed_drivers()
     for name, suite in known.items():
@@ -110,8 +110,8 @@ def _chosen(
     names: list[str], suite: str | None, family: str | None, platform: str | None, file: Path | None
 ) -> list["Driver"]:
     from galley.family.discovery import family_named
-    from galley.nightly.driver import driver_named, installed_drivers
-    from galley.nightly.suites import read_suites, suite_named
+    from galley.ops.nightly.driver import driver_named, installed_drivers
+    from galley.ops.nightly.suites import read_suites, suite_named
 
     drivers = installed_drivers()
     members = suite_named(suite, read_suites(file)).drivers if suite else list(drivers)

@@ -25,7 +25,7 @@ def plan(
 ) -> None:
     """Check a recipe's layout, and estimate its memory."""
     from galley.plan.summary import as_text, summarise
-    from galley.run.at_hand import device_named, fit_of, this_host
+    from galley.run.available_hardware import device_named, fit_of, this_host
 
     recipe, host = recipe_from(arguments, family), this_host()
     claimed = recipe.cluster.platforms

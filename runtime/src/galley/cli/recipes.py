@@ -26,7 +26,7 @@ def show(arguments: RecipeArguments = None) -> None:
     """Every value of a recipe, with the file that set it."""
     from galley.family.discovery import shipped_recipes
     from galley.recipe.files import find_recipe
-    from galley.recipe.layers import file_layers, leaves, origin_of, override_layer
+    from galley.recipe.overlays import file_layers, leaves, origin_of, override_layer
 
     recipe = recipe_from(arguments, None)
     name, *overrides = arguments or []
@@ -65,6 +65,6 @@ def minimize(
 def check(suites: SuitesOption = None) -> None:
     """Hold the installed recipes to their names, drivers, suites and guides."""
     from galley.family.discovery import shipped_recipes
-    from galley.nightly.consistency import recipe_problems
+    from galley.ops.nightly.consistency import recipe_problems
 
     report_problems(recipe_problems(suites), f"{len(shipped_recipes())} recipes are in order.")

@@ -11,8 +11,8 @@ def report(
     out: Annotated[Path, typer.Option(help="An .html or a .png file.")] = Path("report.html"),
 ) -> None:
     """Draw the curves, times and answers of runs."""
-    from galley.report.history import read_histories
-    from galley.report.saving import is_free_or_report, write_page
+    from galley.ops.report.history import read_histories
+    from galley.ops.report.saving import is_free_or_report, write_page
 
     histories = read_histories(runs)
     try:
@@ -25,7 +25,7 @@ def report(
             )
         if out.suffix.lower() == ".png":
             require_extra("matplotlib", "plot", "A PNG report")
-            from galley.report.picture import draw_picture
+            from galley.ops.report.picture import draw_picture
 
             draw_picture(histories, out)
         else:

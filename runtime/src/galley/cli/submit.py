@@ -61,15 +61,20 @@ def submit(
 ) -> None:
     """Run a recipe on a Ray cluster, or print what runs it on Kubernetes or Slurm."""
     from galley.family.discovery import published_config
+    from galley.ops.submit.bundle import RECIPE_FILE, bundle
+    from galley.ops.submit.kuberay import ray_job
+    from galley.ops.submit.pod import SHARED
+    from galley.ops.submit.site import (
+        Site,
+        parse_node_selector,
+        parse_rdma_resources,
+        parse_toleration,
+    )
+    from galley.ops.submit.slurm import sbatch_script
+    from galley.ops.submit.variables import forwarded_variables
     from galley.plan.checks import check_recipe
     from galley.plan.fit import Fit
-    from galley.run.at_hand import device_named
-    from galley.submit.bundle import RECIPE_FILE, bundle
-    from galley.submit.kuberay import ray_job
-    from galley.submit.pod import SHARED
-    from galley.submit.site import Site, parse_node_selector, parse_rdma_resources, parse_toleration
-    from galley.submit.slurm import sbatch_script
-    from galley.submit.variables import forwarded_variables
+    from galley.run.available_hardware import device_named
 
     scheduled = kuberay or slurm
     if kuberay and slurm:

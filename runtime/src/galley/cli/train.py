@@ -21,7 +21,7 @@ def train(
 
     recipe = recipe_from(arguments, family)
     if rehearse:
-        from galley.verify import rehearsal
+        from galley.ops.verify import rehearsal
 
         rehearsal.rehearse(recipe)
     else:

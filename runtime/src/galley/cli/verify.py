@@ -6,7 +6,7 @@ from galley.cli.arguments import FamilyOption, RecipeArguments, recipe_from
 def verify(arguments: RecipeArguments = None, family: FamilyOption = None) -> None:
     """Hold one batch in the recipe's layout, on a trimmed model, to plain transformers."""
     recipe = recipe_from(arguments, family)
-    from galley.verify import comparison
+    from galley.ops.verify import comparison
 
     verdict = comparison.verify(recipe)
     typer.echo(f"{verdict.setting}\n\n{'':22}{'error':>9}{'limit':>9}")

@@ -8,7 +8,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 from torch.profiler import record_function
 
 from galley.cluster.worker import Task, Worker
-from galley.plan.placement import Slot
+from galley.plan.placement import WorkerSpec
 from galley.platform import Platform
 
 Resident = TypeVar("Resident")
@@ -21,12 +21,12 @@ class Fleet(ABC):
     """All the processes of a job. A launcher makes one."""
 
     platform: Platform
-    slots: Sequence[Slot]
+    slots: Sequence[WorkerSpec]
     distributed: bool
     """Whether torch.distributed joins the ranks."""
 
     @abstractmethod
-    def run(self, phase: str, tasks: Mapping[Slot, Task]) -> Iterator[tuple[Slot, Any]]:
+    def run(self, phase: str, tasks: Mapping[WorkerSpec, Task]) -> Iterator[tuple[WorkerSpec, Any]]:
         """Runs the tasks side by side, and yields what they yield, as it comes."""
 
     @abstractmethod
@@ -54,7 +54,7 @@ class WorkerGroup:
         self.fleet.close()
 
 
-class Remote(Generic[Resident]):
+class RemoteObject(Generic[Resident]):
     def __init__(self, workers: WorkerGroup, name: str, make: Callable[[Worker], Resident]) -> None:
         self.workers, self.name = workers, name
         workers.call(f"starting the {name}", partial(_settle, name, make))
@@ -82,7 +82,7 @@ class Remote(Generic[Resident]):
 
     def tasks(
         self, method: Callable[[Resident, Share], object], shares: Sequence[Share]
-    ) -> dict[Slot, Task]:
+    ) -> dict[WorkerSpec, Task]:
         """For the first members, to be run beside another group's."""
         return {
             slot: partial(_yield_result, partial(_invoke, self.name, method.__name__, (share,), {}))
@@ -95,16 +95,16 @@ def _yield_result(function: Callable[[Worker], Result], worker: Worker) -> list[
 
 
 def _settle(name: str, make: Callable[[Worker], Any], worker: Worker) -> None:
-    worker.residents[name] = make(worker)
+    worker.objects[name] = make(worker)
 
 
 def _invoke(
     name: str, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], worker: Worker
 ) -> Any:
     with record_function(f"{name}.{method}"):
-        return getattr(worker.residents[name], method)(*args, **kwargs)
+        return getattr(worker.objects[name], method)(*args, **kwargs)
 
 
 def _stream(name: str, method: str, share: Any, worker: Worker) -> Iterator[Any]:
     with record_function(f"{name}.{method}"):
-        yield from getattr(worker.residents[name], method)(share)
+        yield from getattr(worker.objects[name], method)(share)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from galley.cluster.serve import Kind, Launch, serve
 from galley.cluster.worker import Rendezvous
 from galley.environment import environment
-from galley.plan.placement import Slot
+from galley.plan.placement import WorkerSpec
 from galley.platform import Network, Platform
 from galley.processes import main_hidden
 
@@ -22,16 +22,16 @@ UNBLOCKED_BYTES = 4096  # what any empty socket takes
 
 
 class Event(NamedTuple):
-    slot: Slot
+    slot: WorkerSpec
     kind: Kind
     content: bytes
 
 
 class Host:
     def __init__(self, launch: Launch, node: int, rendezvous: Rendezvous, network: Network) -> None:
-        self._lines: dict[Slot, Connection] = {}
-        self._processes: dict[Slot, Any] = {}
-        self._dead: set[Slot] = set()
+        self._lines: dict[WorkerSpec, Connection] = {}
+        self._processes: dict[WorkerSpec, Any] = {}
+        self._dead: set[WorkerSpec] = set()
         resource_tracker.ensure_running()  # starting it unblocks signals
         for slot in (slot for slot in launch.slots if slot.node == node):
             method = launch.platform.start_method if slot.role == "rank" else "spawn"
@@ -49,7 +49,7 @@ class Host:
             self._processes[slot] = process
             theirs.close()
 
-    def send(self, tasks: Mapping[Slot, bytes]) -> None:
+    def send(self, tasks: Mapping[WorkerSpec, bytes]) -> None:
         """Never waits: a frozen process reads nothing, and the driver's timeout must still run."""
         for slot, task in tasks.items():
             if len(task) <= UNBLOCKED_BYTES:
@@ -79,7 +79,7 @@ class Host:
         for process in processes.values():
             process.join()
 
-    def _drain(self, slot: Slot) -> Iterator[Event]:
+    def _drain(self, slot: WorkerSpec) -> Iterator[Event]:
         line, process = self._lines[slot], self._processes[slot]
         try:
             while line.poll():
@@ -100,7 +100,7 @@ def _write(line: Connection, task: bytes) -> None:
         line.send_bytes(task)
 
 
-def _variables(platform: Platform, slot: Slot, network: Network) -> dict[str, str]:
+def _variables(platform: Platform, slot: WorkerSpec, network: Network) -> dict[str, str]:
     """The user's own settings come before the platform's defaults."""
     defaults = platform.worker_environment(network)
     variables = {name: os.environ.get(name, value) for name, value in defaults.items()}

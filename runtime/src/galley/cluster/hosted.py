@@ -14,7 +14,7 @@ from galley.cluster.wire import encode
 from galley.cluster.worker import Task
 from galley.errors import InputError, RunError, WorkerLost
 from galley.exhaustion import exhaustion
-from galley.plan.placement import Slot
+from galley.plan.placement import WorkerSpec
 
 # When a rank dies, its peers' collectives fail too; this long is allowed for finding the
 # first cause.
@@ -29,15 +29,15 @@ class HostedFleet(Fleet):
         self.distributed, self.timeout_seconds = launch.distributed, timeout_seconds
         # Longer than the driver waits, so that it is not a waiting rank that gets the blame.
         self._patience = timedelta(seconds=timeout_seconds + 60)
-        self._busy: set[Slot] = set()
+        self._busy: set[WorkerSpec] = set()
 
     @abstractmethod
-    def _send(self, tasks: Mapping[Slot, bytes]) -> None: ...
+    def _send(self, tasks: Mapping[WorkerSpec, bytes]) -> None: ...
 
     @abstractmethod
     def _poll(self, seconds: float) -> list[Event]: ...
 
-    def run(self, phase: str, tasks: Mapping[Slot, Task]) -> Iterator[tuple[Slot, Any]]:
+    def run(self, phase: str, tasks: Mapping[WorkerSpec, Task]) -> Iterator[tuple[WorkerSpec, Any]]:
         if self._busy:
             raise RunError(f"The workers ended in mid-task, before {phase}.")
         self._busy = set(tasks)
@@ -89,7 +89,7 @@ class HostedFleet(Fleet):
         return RunError(f"{_capital(str(slot))} failed during {phase}.{late}\n{details.decode()}")
 
 
-def _names(slots: Collection[Slot]) -> str:
+def _names(slots: Collection[WorkerSpec]) -> str:
     return ", ".join(map(str, sorted(slots, key=lambda slot: (slot.role, slot.number))))
 
 

@@ -7,7 +7,7 @@ from galley.cluster.host import Event, Host
 from galley.cluster.hosted import HostedFleet
 from galley.cluster.serve import Launch
 from galley.cluster.worker import Rendezvous
-from galley.plan.placement import Slot
+from galley.plan.placement import WorkerSpec
 from galley.platform import LOOPBACK
 
 
@@ -22,7 +22,7 @@ class LocalFleet(HostedFleet):
         self._host.close(idle=not self._busy)
         self._scratch.cleanup()
 
-    def _send(self, tasks: Mapping[Slot, bytes]) -> None:
+    def _send(self, tasks: Mapping[WorkerSpec, bytes]) -> None:
         self._host.send(tasks)
 
     def _poll(self, seconds: float) -> list[Event]:

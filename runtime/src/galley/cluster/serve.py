@@ -19,7 +19,7 @@ from galley.cluster.threads import set_rank_threads
 from galley.cluster.wire import encode
 from galley.cluster.worker import Rendezvous, Worker
 from galley.errors import InputError
-from galley.plan.placement import Slot
+from galley.plan.placement import WorkerSpec
 from galley.platform import Platform
 
 
@@ -34,7 +34,7 @@ class Launch:
     """What all the processes of a job are told."""
 
     platform: Platform
-    slots: Sequence[Slot]
+    slots: Sequence[WorkerSpec]
     distributed: bool
     preload: Sequence[str]
     """Where ranks are forked, these modules are imported once for all of them."""
@@ -43,7 +43,7 @@ class Launch:
 def serve(
     connection: Connection,
     launch: Launch,
-    slot: Slot,
+    slot: WorkerSpec,
     rendezvous: Rendezvous,
     variables: Mapping[str, str],
 ) -> None:
@@ -69,7 +69,7 @@ def serve(
         if connection.poll():  # nothing is sent in mid-task, so the line has closed
             break
         connection.send_bytes(bytes([kind]) + text.encode(errors="replace"))
-    for resident in worker.residents.values() if worker else ():
+    for resident in worker.objects.values() if worker else ():
         if hasattr(resident, "close"):
             resident.close()
     os._exit(0)
@@ -81,7 +81,7 @@ def _perform(task: bytes, worker: Worker, connection: Connection) -> None:
         connection.send_bytes(bytes([Kind.ITEM]) + encode(item))
 
 
-def _join(launch: Launch, slot: Slot, rendezvous: Rendezvous) -> Worker:
+def _join(launch: Launch, slot: WorkerSpec, rendezvous: Rendezvous) -> Worker:
     platform = launch.platform
     if slot.role == "replica":  # vLLM claims the devices
         return Worker(slot.number, platform, torch.device("cpu"), False, rendezvous)
@@ -93,7 +93,7 @@ def _join(launch: Launch, slot: Slot, rendezvous: Rendezvous) -> Worker:
     if launch.distributed:
         dist.init_process_group(
             platform.collective_backend,
-            timeout=rendezvous.patience,
+            timeout=rendezvous.timeout,
             store=rendezvous.store("ranks"),
             rank=slot.number,
             world_size=len(ranks),

@@ -19,15 +19,15 @@ class Rendezvous:
 
     location: str
     port: int | None
-    patience: timedelta
+    timeout: timedelta
 
     def store(self, purpose: str) -> Store:
         store: Store
         if self.port is None:
             store = FileStore(self.location, -1)
-            store.set_timeout(self.patience)
+            store.set_timeout(self.timeout)
         else:
-            store = TCPStore(self.location, self.port, timeout=self.patience)
+            store = TCPStore(self.location, self.port, timeout=self.timeout)
         return PrefixStore(purpose, store)
 
 
@@ -50,7 +50,7 @@ class Worker:
     distributed: bool
     """Whether torch.distributed joins this rank to its group."""
     rendezvous: Rendezvous | None = None
-    residents: dict[str, Any] = field(default_factory=dict)
+    objects: dict[str, Any] = field(default_factory=dict)
 
     def describe_device(self) -> Device:
         platform = self.platform

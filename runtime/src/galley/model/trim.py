@@ -14,11 +14,11 @@ from galley.family.shrink import UNDIVIDED, Division, shrink
 from galley.family.tensors import text_config
 from galley.files import building, write_json
 from galley.model.chatml import write_chatml_tokenizer
-from galley.model.export import copy_companions, split_into, with_dtype, write_shards
 from galley.model.locate import model_config
 from galley.model.source import SourceModel
 from galley.recipe.schema import Trim
 from galley.seeds import derive_seed
+from galley.weights.export import copy_companions, split_into, with_dtype, write_shards
 
 INITIAL_STD = 0.02
 # Large enough that a wrong epsilon shows. At 1e-6, the norm of a nearly silent linear-attention

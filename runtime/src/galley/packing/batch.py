@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from galley.platform.segments import Segments
+from galley.platform.kernels.segments import Segments
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from galley.packing.routing import RoutingMonitor
 from galley.platform import Platform
-from galley.platform.segments import Segments
+from galley.platform.kernels.segments import Segments
 
 
 class Mixer(ABC):

@@ -9,7 +9,7 @@ from galley.packing.collectives import exchange, gather_rows
 from galley.packing.mixer import PackedMixer
 from galley.packing.routing import RoutingMonitor
 from galley.platform import Platform
-from galley.platform.segments import Segments
+from galley.platform.kernels.segments import Segments
 
 
 class UlyssesMixer(PackedMixer):

@@ -10,12 +10,12 @@ from galley.recipe.schema import Optimizer
 
 
 @dataclass(frozen=True, order=True)
-class Treatment:
+class ParamGroup:
     weight_decay: float
     lr_factor: float
 
 
-def treatments(settings: Optimizer, tensors: Mapping[str, TensorSpec]) -> dict[str, Treatment]:
+def treatments(settings: Optimizer, tensors: Mapping[str, TensorSpec]) -> dict[str, ParamGroup]:
     for key, patterns in (
         ("no_weight_decay", settings.no_weight_decay),
         ("lr_scale", settings.lr_scale),
@@ -28,7 +28,7 @@ def treatments(settings: Optimizer, tensors: Mapping[str, TensorSpec]) -> dict[s
                     f"names, such as {', '.join(list(tensors)[:3])}."
                 )
 
-    def treat(name: str) -> Treatment:
+    def treat(name: str) -> ParamGroup:
         if settings.no_weight_decay is None:
             exempt = len(tensors[name].shape) == 1
         else:
@@ -36,6 +36,6 @@ def treatments(settings: Optimizer, tensors: Mapping[str, TensorSpec]) -> dict[s
         factors = (
             f for pattern, f in reversed(settings.lr_scale.items()) if fnmatchcase(name, pattern)
         )
-        return Treatment(0.0 if exempt else settings.weight_decay, next(factors, 1.0))
+        return ParamGroup(0.0 if exempt else settings.weight_decay, next(factors, 1.0))
 
     return {name: treat(name) for name in tensors}

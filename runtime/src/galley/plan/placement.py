@@ -8,7 +8,7 @@ from galley.recipe import schema
 
 
 @dataclass(frozen=True)
-class Slot:
+class WorkerSpec:
     """One process: a trainer's rank, or a vLLM replica, which starts its own TP workers."""
 
     role: Literal["rank", "replica"]
@@ -46,11 +46,11 @@ class Placement:
         return self.cluster.devices - self.is_split * self.sampler_devices
 
     @property
-    def ranks(self) -> list[Slot]:
+    def ranks(self) -> list[WorkerSpec]:
         return [self._slot("rank", rank, rank, 1) for rank in range(self.trainer_devices)]
 
     @property
-    def replicas(self) -> list[Slot]:
+    def replicas(self) -> list[WorkerSpec]:
         if self.rollout.engine != "vllm":
             return []
         total, tp = self.cluster.devices, self.rollout.tp
@@ -74,6 +74,8 @@ class Placement:
         if self.trainer_devices > per_node and per_node % trainer_tp:
             yield f"a group of trainer.tp {trainer_tp} would span nodes of {per_node} devices"
 
-    def _slot(self, role: Literal["rank", "replica"], number: int, first: int, count: int) -> Slot:
+    def _slot(
+        self, role: Literal["rank", "replica"], number: int, first: int, count: int
+    ) -> WorkerSpec:
         node, device = divmod(first, self.cluster.devices_per_node)
-        return Slot(role, number, node, range(device, device + count))
+        return WorkerSpec(role, number, node, range(device, device + count))

@@ -5,7 +5,7 @@ from typing import Any
 
 from galley.plan.fit import Fit
 from galley.plan.layout import describe_layout
-from galley.plan.placement import Placement, Slot
+from galley.plan.placement import Placement, WorkerSpec
 from galley.recipe import Recipe
 from galley.recipe.algorithms import Offline
 
@@ -52,7 +52,7 @@ def _batch(recipe: Recipe, data_ranks: int) -> dict[str, int]:
     }
 
 
-def _node(recipe: Recipe, slots: list[Slot]) -> dict[str, list[int]]:
+def _node(recipe: Recipe, slots: list[WorkerSpec]) -> dict[str, list[int]]:
     ranks = [slot.number for slot in slots if slot.role == "rank"]
     stage_size = Placement.of(recipe).trainer_devices // recipe.trainer.pp  # stages vary slowest
     return {

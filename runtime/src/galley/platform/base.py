@@ -15,9 +15,9 @@ from torch._C._distributed_c10d import Store
 from torch.profiler import ProfilerActivity
 
 from galley.hardware import HARDWARE
-from galley.platform.kernel import PORTABLE, Kernel, Missing
+from galley.platform.kernels.segments import Segments
+from galley.platform.kernels.table import PORTABLE, Kernel, Missing
 from galley.platform.rating import measured_flops
-from galley.platform.segments import Segments
 from galley.recipe.schema import Trainer
 
 
@@ -146,7 +146,7 @@ class Platform(ABC):
         dtypes = {"auto": self.default_dtype, "float32": torch.float32, "bfloat16": torch.bfloat16}
         return dtypes[name]
 
-    def can_record(self, dtype: torch.dtype, has_experts: bool) -> bool:
+    def can_capture_graph(self, dtype: torch.dtype, has_experts: bool) -> bool:
         """Whether `record` gains anything for a model's forward pass."""
         return False
 

@@ -5,8 +5,8 @@ import json
 import os
 from typing import Any
 
-from galley.recipe.layers import leaves
 from galley.recipe.naming import SHAPE
+from galley.recipe.overlays import leaves
 from galley.recipe.paths import DATA_KEYS, map_paths
 from galley.recipe.schema import ENGINE_KEYS, Recipe, Trainer
 

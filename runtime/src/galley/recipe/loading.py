@@ -13,9 +13,9 @@ from galley.credentials import looks_secret
 from galley.errors import InputError
 from galley.recipe.files import find_recipe, recipe_name
 from galley.recipe.identity import default_run_dir, differences
-from galley.recipe.layers import Layer, file_layers, merge, override_layer
 from galley.recipe.limits import check_limits
 from galley.recipe.messages import explain
+from galley.recipe.overlays import Layer, file_layers, merge, override_layer
 from galley.recipe.paths import absolute_paths
 from galley.recipe.schema import Recipe
 from galley.recipe.stored import RECIPE_FILE, is_stored_recipe

@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 from galley.errors import suggest
 from galley.recipe.algorithms import ALGORITHMS
 from galley.recipe.keys import walk_keys
-from galley.recipe.layers import Layer
+from galley.recipe.overlays import Layer
 
 
 def explain(error: ValidationError, layers: Sequence[Layer], recipe_origin: str) -> str:

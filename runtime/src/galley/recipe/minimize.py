@@ -10,8 +10,8 @@ from ruamel.yaml.nodes import MappingNode
 
 from galley.errors import InputError
 from galley.recipe.files import parse_yaml
-from galley.recipe.layers import file_layer, file_layers, merge
 from galley.recipe.loading import validate
+from galley.recipe.overlays import file_layer, file_layers, merge
 from galley.recipe.schema import Recipe
 
 

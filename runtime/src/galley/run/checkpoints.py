@@ -17,8 +17,8 @@ from galley.cluster.worker import Worker
 from galley.errors import InputError
 from galley.files import write_json
 from galley.run.folder import FORMAT, refuse_newer
-from galley.trainer.driver import Trainer
-from galley.trainer.state_files import digest_of
+from galley.trainer.trainer import Trainer
+from galley.weights.state_files import digest_of
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,6 @@ import torch
 from galley.algorithms.base import POLICY
 from galley.errors import InputError
 from galley.files import building
-from galley.model.export import export_model
 from galley.model.source import SourceModel
 from galley.model.tokenizer import ChatTokenizer
 from galley.plan.placement import Placement
@@ -21,8 +20,9 @@ from galley.run.folder import RunFolder
 from galley.run.job import open_source
 from galley.run.trained import model_damage, with_trained_template
 from galley.trainer.backend import TrainerSpec
-from galley.trainer.driver import Trainer
+from galley.trainer.trainer import Trainer
 from galley.trainer.workers import start_workers
+from galley.weights.export import export_model
 
 logger = logging.getLogger(__name__)
 

@@ -19,8 +19,8 @@ from galley.files import SCRATCH_SUFFIX, read_json, set_aside, write_json, write
 from galley.recipe import Recipe, load_recipe
 from galley.recipe.files import dump_yaml, parse_yaml
 from galley.recipe.identity import differences, without_ignored_columns
-from galley.recipe.layers import file_layer
 from galley.recipe.loading import validate
+from galley.recipe.overlays import file_layer
 from galley.recipe.paths import absolute_paths, exists, map_paths
 from galley.recipe.stored import RECIPE_FILE, RECORD_FILE, StoredRecipe, record_location, run_id
 from galley.run.revisions import Pins

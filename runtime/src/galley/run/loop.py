@@ -12,10 +12,10 @@ from galley.credentials import redacted
 from galley.errors import InputError, WorkerLost
 from galley.files import flush
 from galley.journal import append_to_journal, read_journal, rewind_journal
+from galley.ops.report.history import read_histories
+from galley.ops.report.saving import write_page
 from galley.platform import Platform
 from galley.recipe import Recipe
-from galley.report.history import read_histories
-from galley.report.saving import write_page
 from galley.run import checkpoints
 from galley.run.announce import announce
 from galley.run.display import Display

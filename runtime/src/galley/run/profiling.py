@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from galley.cluster.group import Remote, WorkerGroup
+from galley.cluster.group import RemoteObject, WorkerGroup
 from galley.cluster.worker import Worker
 from galley.errors import InputError
 
@@ -45,7 +45,9 @@ def prepare_traces(profiles: Path, wanted: Sequence[int], to_run: range) -> None
 
 @contextmanager
 def traced(workers: WorkerGroup, profiles: Path, step: int) -> Iterator[None]:
-    traces = Remote(workers, "profiler", partial(_Trace, _folder_of(profiles, step).resolve()))
+    traces = RemoteObject(
+        workers, "profiler", partial(_Trace, _folder_of(profiles, step).resolve())
+    )
     try:
         yield
     except BaseException:

@@ -13,8 +13,8 @@ from galley.files import building, follow_umask
 from galley.recipe import schema
 from galley.run.checkpoints import Progress, best_checkpoint, write_state
 from galley.run.pruning import Pruner
-from galley.trainer.driver import Trainer
-from galley.trainer.state_files import file_of, take_receipt
+from galley.trainer.trainer import Trainer
+from galley.weights.state_files import file_of, take_receipt
 
 logger = logging.getLogger(__name__)
 

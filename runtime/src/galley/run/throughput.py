@@ -28,7 +28,7 @@ class Throughput:
         if "time/rollout" in step:
             sampling = (step["time/rollout"] - step["time/sync"]) * self._sampler_devices
             metrics["speed/sampled_per_second_per_device"] = step["train/sampled_tokens"] / sampling
-        efforts = [trainer.take_effort() for trainer in job.trained.values()]
+        efforts = [trainer.take_flops() for trainer in job.trained.values()]
         if flops := sum(effort.flops for effort in efforts):
             rate = flops / sum(effort.seconds for effort in efforts)
             metrics["speed/tflops_per_device"] = rate / job.workers.size / 1e12

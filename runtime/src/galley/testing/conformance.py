@@ -15,21 +15,21 @@ from galley.cluster.group import WorkerGroup
 from galley.cluster.in_process import InProcessFleet
 from galley.model.source import SourceModel
 from galley.model.trim import trim_model
-from galley.packing.batch import Sample
-from galley.platform import detect_platform
-from galley.recipe import load_recipe, schema
-from galley.recipe.algorithms import Grpo
-from galley.rollout.builtin.sampler import BuiltinSampler
-from galley.rollout.sampler import Request, Sampling
-from galley.trainer.backend import TrainerSpec
-from galley.trainer.driver import Trainer
-from galley.verify.reference import (
+from galley.ops.verify.reference import (
     make_samples,
     plain_gradients,
     plain_model,
     plain_scores,
     relative_errors,
 )
+from galley.packing.batch import Sample
+from galley.platform import detect_platform
+from galley.recipe import load_recipe, schema
+from galley.recipe.algorithms import Grpo
+from galley.sampler.base import Request, SamplingParams
+from galley.sampler.builtin.sampler import BuiltinSampler
+from galley.trainer.backend import TrainerSpec
+from galley.trainer.trainer import Trainer
 
 GRADIENT_TOLERANCE = 1e-4
 LOG_PROB_TOLERANCE = 2e-4
@@ -77,7 +77,7 @@ class Conformance:
         prompts = [sample.prompt for sample in make_samples(PROMPT_LENGTHS, [1])]
         requests = [Request(prompt, 4, seed) for seed, prompt in enumerate(prompts)]
         # Many stop tokens and a small cache, so that samples leave and join at every step.
-        sampling = Sampling(12, frozenset(range(0, 272, 7)), TEMPERATURE, top_p=0.95)
+        sampling = SamplingParams(12, frozenset(range(0, 272, 7)), TEMPERATURE, top_p=0.95)
         trajectories = list(BuiltinSampler(workers, trainer, 2**-11).generate(requests, sampling))
         sampled = np.concatenate([trajectory.log_probs for trajectory in trajectories])
         _assert_close(torch.cat(trainer.score(trajectories).outputs), torch.from_numpy(sampled))

@@ -14,13 +14,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from galley.cluster.worker import Worker
-from galley.model.export import export_model
 from galley.model.source import SourceModel
 from galley.packing.log_probs import Cutoff
 from galley.recipe import schema
 from galley.trainer.microbatch import Microbatch, MicrobatchResult
 from galley.trainer.offloading import Offloader
-from galley.trainer.state_files import SavedState, save_state
+from galley.weights.export import export_model
+from galley.weights.state_files import SavedState, save_state
 
 Part = Literal["weights", "gradients", "optimizer"]
 PARTS: tuple[Part, ...] = get_args(Part)

@@ -13,7 +13,7 @@ Target = TypeVar("Target", default=Any)
 
 
 @dataclass(frozen=True)
-class Scores:
+class TokenOutputs:
     """The model's outputs at the scored tokens of a micro-batch, sample after sample."""
 
     outputs: Tensor
@@ -50,5 +50,5 @@ class Loss(ABC, Generic[Target]):
         return replace(self, targets=[self.targets[index] for index in samples])
 
     @abstractmethod
-    def __call__(self, scores: Scores) -> dict[str, Tensor]:
+    def __call__(self, scores: TokenOutputs) -> dict[str, Tensor]:
         """Named sums. `loss` is differentiated, and all are reported."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from galley.packing.batch import PackedBatch
 from galley.packing.routing import RoutingMonitor
-from galley.trainer.loss import Loss, Scores
+from galley.trainer.loss import Loss, TokenOutputs
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Microbatch:
     """None asks for scores alone."""
     router_loss_scale: float = 0.0
 
-    def evaluate(self, scores: Scores) -> tuple[Tensor, MicrobatchResult]:
+    def evaluate(self, scores: TokenOutputs) -> tuple[Tensor, MicrobatchResult]:
         """The loss to differentiate, and what the driver hears of this micro-batch."""
         sums = self.loss(scores) if self.loss and self.samples else {}
         reported = {name: value.item() for name, value in sums.items()}

@@ -12,7 +12,7 @@ from galley.packing.mixer import PackedMixer
 from galley.packing.routing import RoutingMonitor
 from galley.packing.ulysses import UlyssesMixer
 from galley.trainer.backend import TrainerSpec
-from galley.trainer.loss import Scores
+from galley.trainer.loss import TokenOutputs
 from galley.trainer.microbatch import Microbatch, MicrobatchResult
 
 
@@ -64,7 +64,9 @@ class Shard:
             outputs, entropy = token_log_probs(
                 self._platform, hidden, head, targets, support, spec.temperature, group
             )
-        scores = Scores(self._whole(outputs, own), self._whole(entropy, own), batch.target_counts)
+        scores = TokenOutputs(
+            self._whole(outputs, own), self._whole(entropy, own), batch.target_counts
+        )
         loss, self._result = self._microbatch.evaluate(scores)
         return loss
 

@@ -15,7 +15,7 @@ from galley.plan.placement import Placement
 from galley.platform import Platform, detect_platform, named_platform
 from galley.recipe import schema
 
-PRELOAD = ("galley.trainer.driver", "galley.rollout.builtin.sampler", "torch._dynamo")
+PRELOAD = ("galley.trainer.trainer", "galley.sampler.builtin.sampler", "torch._dynamo")
 
 
 def start_workers(
@@ -78,7 +78,7 @@ def _on_ray(
     here: Platform | None,
     run_folder: Path | None,
 ) -> Fleet:
-    from galley.cluster.ray import session
+    from galley.cluster.ray import connection as session
     from galley.cluster.ray.fleet import RayFleet
 
     cluster, shared = placement.cluster, [source.folder / "config.json"]

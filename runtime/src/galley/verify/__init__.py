@@ -1,1 +1,1 @@
-"""Proving a recipe before it runs: against transformers, and in rehearsal."""
+"""The tests of released families import from here. The code is in `galley.ops.verify`."""

@@ -14,12 +14,12 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from galley.cluster.host import SHUTDOWN_SECONDS, Event
 from galley.cluster.hosted import HostedFleet
+from galley.cluster.ray.connection import as_ray_options, devices_by_node
 from galley.cluster.ray.node import Node
-from galley.cluster.ray.session import as_ray_options, devices_by_node
 from galley.cluster.ray.source_hash import source_hashes
 from galley.cluster.serve import Kind, Launch
 from galley.errors import InputError, RunError
-from galley.plan.placement import Slot
+from galley.plan.placement import WorkerSpec
 from galley.platform import LOOPBACK
 from galley.recipe import schema
 
@@ -158,7 +158,7 @@ class RayFleet(HostedFleet):
         except GetTimeoutError:
             raise RunError(f"A node did not answer within {NODE_START_SECONDS:g} s.") from None
 
-    def _send(self, tasks: Mapping[Slot, bytes]) -> None:
+    def _send(self, tasks: Mapping[WorkerSpec, bytes]) -> None:
         for number in {slot.node for slot in tasks}:
             self._nodes[number].send.remote({s: t for s, t in tasks.items() if s.node == number})
 

@@ -14,7 +14,7 @@ from galley.cluster.host import Event, Host
 from galley.cluster.ray.source_hash import source_hashes
 from galley.cluster.serve import Launch
 from galley.cluster.worker import Rendezvous, serve_rendezvous
-from galley.plan.placement import Slot
+from galley.plan.placement import WorkerSpec
 from galley.platform import LOOPBACK, Network, Platform
 from galley.platform.accelerator import Accelerator
 
@@ -45,7 +45,7 @@ class Node:
         _sort_visible_devices(launch.platform)
         self._host = Host(launch, node, rendezvous, _network_of(address))
 
-    def send(self, tasks: Mapping[Slot, bytes]) -> None:
+    def send(self, tasks: Mapping[WorkerSpec, bytes]) -> None:
         if self._host:
             self._host.send(tasks)
 

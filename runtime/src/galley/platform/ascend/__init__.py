@@ -18,7 +18,7 @@ from galley.platform.accelerator import Accelerator
 from galley.platform.ascend.mindspeed import prepare_mindspeed
 from galley.platform.ascend.vllm_ascend import apply_logprobs_mode
 from galley.platform.base import LOOPBACK, Network
-from galley.platform.kernel import Kernel, Missing
+from galley.platform.kernels.table import Kernel, Missing
 from galley.recipe.schema import Trainer
 
 SOC_VERSIONS = {"ascend-a2": range(220, 226), "ascend-a3": range(250, 256)}
@@ -117,7 +117,7 @@ class AscendPlatform(Accelerator):
 
     def fused_kernels(self, dtype: torch.dtype) -> Mapping[str, Kernel | Missing]:
         _torch_npu()
-        from galley.platform.ascend.kernels import ascend_kernels
+        from galley.platform.kernels.ascend import ascend_kernels
 
         return ascend_kernels(dtype)
 

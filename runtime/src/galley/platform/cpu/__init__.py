@@ -20,15 +20,15 @@ from torch import Tensor
 from torch._C._distributed_c10d import Store
 
 from galley.platform.base import Network, Platform
-from galley.platform.cpu.kernels import KERNELS
 from galley.platform.cpu.megatron import redirect_megatron_to_cpu
-from galley.platform.cpu.products import (
+from galley.platform.kernels.cpu import KERNELS
+from galley.platform.kernels.cpu_matmul import (
     add_in_blocks,
     bound_kernel_caches,
     fast_linear,
     trains_on_onednn,
 )
-from galley.platform.kernel import Kernel
+from galley.platform.kernels.table import Kernel
 from galley.recipe.schema import Trainer
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3

@@ -17,9 +17,9 @@ from torch.profiler import ProfilerActivity
 from galley.hardware import HARDWARE
 from galley.platform.accelerator import Accelerator
 from galley.platform.base import Network, Transport
-from galley.platform.cuda.kernels import cuda_kernels
 from galley.platform.cuda.nccl import connect_over_nccl
-from galley.platform.kernel import Kernel, Missing
+from galley.platform.kernels.cuda import cuda_kernels
+from galley.platform.kernels.table import Kernel, Missing
 
 HOPPER = 9
 ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # torch reads the first set
@@ -95,7 +95,7 @@ class CudaPlatform(Accelerator):
     def fused_kernels(self, dtype: torch.dtype) -> Mapping[str, Kernel | Missing]:
         return cuda_kernels(dtype, torch.cuda.get_device_capability()[0])
 
-    def can_record(self, dtype: torch.dtype, has_experts: bool) -> bool:
+    def can_capture_graph(self, dtype: torch.dtype, has_experts: bool) -> bool:
         # Before Hopper, the grouped product reads its offsets on the host.
         return not has_experts or (
             self.is_fused("experts", dtype) and torch.cuda.get_device_capability()[0] >= HOPPER

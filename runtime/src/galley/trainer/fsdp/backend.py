@@ -16,7 +16,7 @@ from galley.trainer.fsdp.precision import lower_precision, refresh_from_masters
 from galley.trainer.fsdp.sharding import context_group, gather_whole, local, shard_model
 from galley.trainer.microbatch import Microbatch, MicrobatchResult
 from galley.trainer.shard import Groups, Shard
-from galley.trainer.state_files import WEIGHT, SavedState, own_rows
+from galley.weights.state_files import WEIGHT, SavedState, own_rows
 
 
 class FsdpBackend(Backend):

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from galley.plan.parameter_groups import Treatment
+from galley.plan.parameter_groups import ParamGroup
 from galley.recipe.schema import Optimizer
-from galley.trainer.state_files import MOMENTS
+from galley.weights.state_files import MOMENTS
 
 
 class MasterOptimizer:
     def __init__(
-        self, masters: dict[str, Tensor], settings: Optimizer, treatments: dict[str, Treatment]
+        self, masters: dict[str, Tensor], settings: Optimizer, treatments: dict[str, ParamGroup]
     ) -> None:
         self._masters, self._settings = masters, settings
         groups: list[dict[str, Any]] = [

@@ -22,7 +22,7 @@ from galley.trainer.megatron.optimizer import ShardedOptimizer
 from galley.trainer.megatron.weights import StageWeights
 from galley.trainer.microbatch import Microbatch, MicrobatchResult
 from galley.trainer.shard import Groups, Shard
-from galley.trainer.state_files import MOMENTS, WEIGHT, SavedState, own_rows
+from galley.weights.state_files import MOMENTS, WEIGHT, SavedState, own_rows
 
 
 def _join_groups(layout: Trainer) -> Groups:

@@ -18,11 +18,11 @@ from torch import Tensor
 
 from galley.errors import InputError
 from galley.packing.collectives import summed
-from galley.plan.parameter_groups import Treatment
+from galley.plan.parameter_groups import ParamGroup
 from galley.recipe.schema import Optimizer
 from galley.trainer.megatron.model import Stage
 from galley.trainer.megatron.weights import Binding
-from galley.trainer.state_files import MOMENTS, WEIGHT
+from galley.weights.state_files import MOMENTS, WEIGHT
 
 
 class ShardedOptimizer:
@@ -31,7 +31,7 @@ class ShardedOptimizer:
         stages: Sequence[Stage],
         bindings: Sequence[Binding],
         settings: Optimizer,
-        treatments: Mapping[str, Treatment],
+        treatments: Mapping[str, ParamGroup],
     ) -> None:
         config = stages[0].config
         reduction = DistributedDataParallelConfig(
@@ -148,9 +148,9 @@ class ShardedOptimizer:
         return part, slice(span.start, span.end), state["param" if kind == WEIGHT else kind]
 
 
-def _overrides(bindings: Sequence[Binding], treatments: Mapping[str, Treatment]) -> dict[Any, Any]:
+def _overrides(bindings: Sequence[Binding], treatments: Mapping[str, ParamGroup]) -> dict[Any, Any]:
     """With a base rate of 1, `max_lr` carries a group's factor; `wd_mult` carries its decay."""
-    members: dict[Treatment, set[Any]] = {treatment: set() for treatment in treatments.values()}
+    members: dict[ParamGroup, set[Any]] = {treatment: set() for treatment in treatments.values()}
     for binding in bindings:
         names = binding.fusion.sources
         if len({treatments[name] for name in names}) > 1:

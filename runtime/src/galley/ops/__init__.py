@@ -1,0 +1,1 @@
+"""What happens around a run: verify, doctor, submit, nightly and report."""

@@ -1,0 +1,88 @@
+"""Each way in which a job's processes exchange tensors, tried between real processes."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from galley.cluster.group import WorkerGroup
+from galley.cluster.local import LocalFleet
+from galley.cluster.serve import Launch
+from galley.cluster.worker import Worker
+from galley.errors import InputError, RunError
+from galley.ops.doctor.finding import Finding
+from galley.plan.placement import WorkerSpec
+from galley.platform import Platform
+from galley.weights.broadcast import BroadcastGroup, BroadcastPlan
+
+TIMEOUT_SECONDS, VALUES = 180, 2**18
+
+
+def examine_links(platform: Platform) -> Iterator[Finding]:
+    count = 2 if platform.holds(2) else 1
+    ranks = [WorkerSpec("rank", rank, 0, range(rank, rank + 1)) for rank in range(count)]
+    launch = Launch(platform, [*ranks, WorkerSpec("replica", 0, 0, range(1))], count > 1, ())
+    checks = {"memory shared with a sampler": _shared_memory}
+    if count > 1:
+        backend = platform.collective_backend
+        checks = {f"{backend} all-reduce": _all_reduce, f"{backend} weight sync": _sync, **checks}
+    else:
+        yield Finding("note", "collectives", "not tried: they need two devices")
+    with closing(WorkerGroup(LocalFleet(launch, TIMEOUT_SECONDS))) as workers:
+        for subject, check in checks.items():
+            try:
+                arrived = check(workers)
+            except (InputError, RunError) as error:
+                lines = str(error).strip().splitlines()
+                yield Finding("FAILED", subject, " ".join(dict.fromkeys([lines[0], lines[-1]])))
+                return  # the processes have ended
+            yield (
+                Finding("ok", subject, "")
+                if arrived
+                else Finding("FAILED", subject, "wrong values")
+            )
+
+
+def _all_reduce(workers: WorkerGroup) -> bool:
+    return all(workers.call("an all-reduce", _sum_over_ranks))
+
+
+def _sync(workers: WorkerGroup) -> bool:
+    return all(workers.call("a broadcast", _broadcast_on_the_side))
+
+
+def _shared_memory(workers: WorkerGroup) -> bool:
+    handle = workers.call("sharing memory", _share)[0]
+    return all(WorkerGroup(workers.fleet, "replica").call("reading it", partial(_read, handle)))
+
+
+def _pattern(device: torch.device) -> torch.Tensor:
+    return torch.arange(VALUES, dtype=torch.float32, device=device)
+
+
+def _sum_over_ranks(worker: Worker) -> bool:
+    values = _pattern(worker.device) * (worker.rank + 1)
+    dist.all_reduce(values)
+    return values.equal(3 * _pattern(worker.device))
+
+
+def _broadcast_on_the_side(worker: Worker) -> bool:
+    assert worker.rendezvous is not None
+    values = _pattern(worker.device) * (worker.rank == 0)
+    BroadcastGroup(worker.platform, BroadcastPlan(worker.rendezvous, 2, 0), worker.rank).broadcast(
+        values.view(torch.uint8)
+    )
+    return values.equal(_pattern(worker.device))
+
+
+def _share(worker: Worker) -> bytes:
+    with worker.platform.shareable_memory():
+        worker.objects["shared"] = values = _pattern(worker.device)
+    return worker.platform.share(values) if worker.rank == 0 else b""
+
+
+def _read(handle: bytes, worker: Worker) -> bool:
+    device = worker.platform.claim_device(0, 1)
+    return worker.platform.open_shared(handle, device).equal(_pattern(device))

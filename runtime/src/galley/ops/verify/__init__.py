@@ -1,0 +1,1 @@
+"""Proving a recipe before it runs: against transformers, and in rehearsal."""

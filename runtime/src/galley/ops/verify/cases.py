@@ -1,0 +1,74 @@
+"""For each algorithm, a batch on which every term of its losses has a gradient."""
+
+from dataclasses import dataclass
+
+import torch
+
+from galley.algorithms.losses import (
+    LikelihoodLoss,
+    PolicyLoss,
+    PolicyTarget,
+    PreferenceLoss,
+    UpdateSize,
+    ValueLoss,
+    ValueTarget,
+)
+from galley.model.critic import CriticModel
+from galley.model.source import SourceModel
+from galley.ops.verify.reference import make_samples, plain_model_of, plain_scores
+from galley.packing.batch import Sample
+from galley.recipe import Recipe
+from galley.recipe.algorithms import Dpo, Ppo, Sft
+from galley.trainer.loss import Loss
+
+RESPONSE_LENGTHS = (1, 2, 30, 60)
+
+
+@dataclass(frozen=True)
+class Case:
+    role: str
+    source: SourceModel
+    samples: list[Sample]
+    loss: Loss
+
+
+def cases(recipe: Recipe, source: SourceModel) -> list[Case]:
+    algorithm, generator = recipe.algorithm, torch.Generator().manual_seed(recipe.run.seed)
+    samples = make_samples((1, 3, 65, 20), RESPONSE_LENGTHS, recipe.run.seed)
+    tokens = sum(sample.scored_tokens for sample in samples)
+
+    def noise(like: torch.Tensor) -> torch.Tensor:
+        return torch.randn(like.shape, generator=generator)
+
+    @torch.no_grad()
+    def outputs(model: SourceModel) -> tuple[torch.Tensor, ...]:
+        scores = plain_scores(plain_model_of(model), samples, recipe.rollout.temperature)
+        return tuple(scores.outputs.float().split(list(scores.counts)))
+
+    if isinstance(algorithm, Sft):
+        return [Case("policy", source, samples, LikelihoodLoss([None] * len(samples), tokens))]
+    if isinstance(algorithm, Dpo):
+        reference = [float((row + noise(row)).sum()) for row in outputs(source)]
+        return [
+            Case("policy", source, samples, PreferenceLoss(reference, algorithm, len(samples) // 2))
+        ]
+
+    # Whole numbers lie well inside or well outside a clip, where rounding cannot change the side.
+    targets = [
+        PolicyTarget(
+            noise(row), row + noise(row[0]).round(), row + 0.3 * noise(row), row + noise(row)
+        )
+        for row in outputs(source)
+    ]
+    size = UpdateSize(tokens, len(samples), max(RESPONSE_LENGTHS))
+    found = [Case("policy", source, samples, PolicyLoss(targets, algorithm, size))]
+    if isinstance(algorithm, Ppo):
+        critic = CriticModel(source.folder)
+        values = [
+            ValueTarget(row + 3 * noise(row).sign(), row + noise(row).round())
+            for row in outputs(critic)
+        ]
+        found.append(
+            Case("critic", critic, samples, ValueLoss(values, algorithm.value_clip, tokens))
+        )
+    return found

@@ -1,0 +1,173 @@
+"""A recipe's whole life on one host, at its real layout: steps, sync, save, resume and export."""
+
+import os
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from galley.errors import InputError, RunError, suggest
+from galley.journal import read_journal
+from galley.model.source import SourceModel
+from galley.model.tokenizer import read_template
+from galley.ops.verify.reference import plain_model
+from galley.ops.verify.scaled_down import scaled_down, without_ray, without_vllm
+from galley.plan.layout import describe_layout
+from galley.plan.placement import Placement
+from galley.platform import PLATFORMS, Platform
+from galley.recipe import Recipe, schema
+from galley.recipe.algorithms import DynamicSampling, Offline, Ppo
+from galley.recipe.data import Data
+from galley.recipe.reward import Reward
+from galley.rewards.pool import RewardPool
+from galley.run.display import Display
+from galley.run.folder import RunFolder
+from galley.run.loop import run_training
+from galley.run.stopping import Stopping
+
+STEPS_BEFORE_RESUMING, STEPS = 2, 3
+NEW_TOKENS, MOST_SAMPLES = 6, 4
+PLATFORM_VARIABLE = "GALLEY_REHEARSAL_PLATFORM"
+
+
+def rehearse(recipe: Recipe) -> list[dict[str, float]]:
+    """Returns the metrics of its steps."""
+    platform = _rehearsal_platform()
+    small = _with_what_is_installed(scaled_down(recipe), platform)
+    if not platform.holds(small.cluster.devices):
+        raise InputError(
+            f"The rehearsal needs {small.cluster.devices} devices on this host, which has "
+            f"{platform.device_count()} of {platform.name}. Unset {PLATFORM_VARIABLE} for the CPU."
+        )
+    RewardPool(recipe.reward).close()  # it is not called, but it must load
+    if recipe.data.chat_template:
+        read_template(Path(recipe.data.chat_template))
+    with TemporaryDirectory(prefix="galley-rehearsal-") as scratch, Display() as display:
+        for steps in (STEPS_BEFORE_RESUMING, STEPS):
+            shortened = _shortened(small, Path(scratch, "run"), steps)
+            with RunFolder.claim(shortened, fresh=False) as folder:
+                run_training(shortened, folder, display, Stopping(None), platform)
+        metrics = [step for step in read_journal(folder.metrics_file) if step["step"]]
+        _judge(metrics)
+        plain_model(folder.model)
+        model = SourceModel(folder.base_model)
+        display.say(_account(recipe, shortened, platform, model, metrics))
+    return metrics
+
+
+def _rehearsal_platform() -> Platform:
+    """Returns the CPU unless another is named, so that a rehearsal takes nobody's devices."""
+    name = os.environ.get(PLATFORM_VARIABLE) or "cpu"
+    if name not in PLATFORMS:
+        raise InputError(f"{PLATFORM_VARIABLE}={name} is not supported. {suggest(name, PLATFORMS)}")
+    return type(PLATFORMS[name])()
+
+
+def _why_not_vllm(platform: Platform) -> str | None:
+    return platform.vllm_problem() or (None if find_spec("vllm") else "it is not installed")
+
+
+def _with_what_is_installed(recipe: Recipe, platform: Platform) -> Recipe:
+    recipe = without_vllm(recipe) if _why_not_vllm(platform) else recipe
+    return recipe if find_spec("ray") else without_ray(recipe)
+
+
+def _shortened(recipe: Recipe, folder: Path, steps: int) -> Recipe:
+    algorithm = recipe.algorithm
+    rows = 2 * Placement.of(recipe).trainer_devices // recipe.trainer.replica_size
+    changes: dict[str, Any] = {
+        "data": Data(train="first_digit", max_prompt_tokens=64),
+        "validation": schema.Validation(rows=4),
+        "run": schema.Run(dir=str(folder), steps=steps, seed=recipe.run.seed),
+        "checkpoint": schema.Checkpoint(background=recipe.checkpoint.background),
+        "logging": schema.Logging(),
+    }
+    if isinstance(algorithm, Offline):
+        changes["algorithm"] = algorithm.model_copy(update={"rows_per_step": rows})
+        return recipe.model_copy(update=changes)
+    rollout = {
+        "prompts_per_step": rows * algorithm.minibatches,
+        "samples_per_prompt": min(recipe.rollout.samples_per_prompt, MOST_SAMPLES),
+        "max_new_tokens": NEW_TOKENS,
+    }
+    # These would leave a few short, cut-off answers with a hashed reward no gradient at all.
+    eased: dict[str, Any] = {
+        "mask_overlong": False,
+        "overlong_tokens": min(algorithm.overlong_tokens, 2),
+    }
+    if isinstance(algorithm, Ppo):
+        eased["critic_warmup_steps"] = 0
+    elif algorithm.dynamic_sampling:
+        eased["dynamic_sampling"] = DynamicSampling(
+            max_rounds=algorithm.dynamic_sampling.max_rounds
+        )
+    changes |= {
+        "algorithm": algorithm.model_copy(update=eased),
+        "reward": Reward(function="hashed"),
+        "rollout": recipe.rollout.model_copy(update=rollout),
+    }
+    return recipe.model_copy(update=changes)
+
+
+def _judge(metrics: list[dict[str, float]]) -> None:
+    for step in metrics:
+        if not step["train/grad_norm"] > 0:
+            raise RunError(f"The rehearsal failed: step {step['step']} had no gradient.")
+        if step.get("train/mismatch_alarm"):
+            raise RunError(
+                f"The rehearsal failed: sampler and trainer disagree at step {step['step']}."
+            )
+
+
+def _account(
+    recipe: Recipe,
+    small: Recipe,
+    platform: Platform,
+    model: SourceModel,
+    metrics: list[dict[str, float]],
+) -> str:
+    devices, rollout, algorithm = (
+        Placement.of(small).trainer_devices,
+        small.rollout,
+        small.algorithm,
+    )
+    dtype = str(platform.compute_dtype(recipe.trainer.dtype)).removeprefix("torch.")
+    real = [
+        f"{algorithm.name.upper()} and the optimizer",
+        f"{describe_layout(recipe.trainer, devices)}, on {devices} rank{'s' * (devices > 1)}",
+        f"{STEPS} steps, a save and a resume, and an export that transformers loads",
+    ]
+    substituted = [
+        f"this host's CPU in {dtype}, with portable kernels, for the devices"
+        if platform.name == "cpu"
+        else f"this host's {platform.device_name()} in {dtype}, for the cluster's devices",
+        f"random weights for {recipe.model.path}: {model.describe()}",
+        "a generated task and chat template, for "
+        f"{', '.join(source.name for source in recipe.data.sources)}",
+    ]
+    if small.cluster.launcher == "ray":
+        real.append("Ray, as a private cluster of one node")
+    elif recipe.cluster.launcher == "ray":
+        substituted.append("local processes for Ray, which is not installed")
+    if recipe.rollout.engine != rollout.engine:
+        substituted.append(f"the built-in sampler for vLLM: {_why_not_vllm(platform)}")
+    if isinstance(algorithm, Offline):
+        substituted.append(f"{algorithm.rows_per_step} rows a step")
+    else:
+        error = max(step["train/max_logprob_error"] for step in metrics)
+        replicas = len(Placement.of(small).replicas)
+        vllm = f"vLLM ({replicas} x TP{rollout.tp}, {rollout.placement})"
+        sampler = vllm if replicas else "the built-in sampler"
+        real.append(f"{sampler} on synced weights: log-probabilities within {error:.1e}")
+        batch = f"{rollout.prompts_per_step} prompts x {rollout.samples_per_prompt} samples"
+        if recipe.reward != small.reward:
+            substituted.append(f"a hashed reward for {recipe.reward.function}")
+        substituted.append(f"{batch} of {NEW_TOKENS} tokens a step")
+    before = recipe.algorithm.model_dump()
+    eased = {key: value for key, value in algorithm.model_dump().items() if value != before[key]}
+    substituted += [
+        f"algorithm.{key}={value}" for key, value in eased.items() if key != "rows_per_step"
+    ]
+    return "\n  ".join(["\nThe rehearsal passed.\nReal:", *real]) + "\n  ".join(
+        ["\nSubstituted:", *substituted]
+    )

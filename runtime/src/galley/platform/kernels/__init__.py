@@ -1,0 +1,1 @@
+"""The kernels: a portable one for each operation, and each platform's fused ones."""

@@ -1,0 +1,105 @@
+"""float32 kernels that make fewer passes over memory than autograd would, and keep less."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from galley.platform.kernels.cpu_attention import split_attention
+from galley.platform.kernels.cpu_matmul import fast_linear
+from galley.platform.kernels.experts import sequential_linear
+from galley.platform.kernels.table import Kernel
+
+
+def _normed(hidden: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    hidden = hidden.contiguous()
+    squares = hidden * hidden  # vector_norm would save a pass, with ten times the rounding error
+    scale = squares.sum(-1, keepdim=True).div_(hidden.shape[-1]).add_(eps).rsqrt_()
+    return torch.mul(hidden, scale, out=squares).mul_(weight), scale
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+        output, scale = _normed(hidden, weight, eps)
+        ctx.save_for_backward(hidden, weight, scale)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        hidden, weight, scale = ctx.saved_tensors
+        product = (grad * hidden).reshape(-1, len(weight))
+        along = (product @ weight).view_as(scale) * scale.square() / len(weight)
+        hidden_grad = (grad * weight).addcmul_(hidden, along, value=-1).mul_(scale)
+        return hidden_grad, scale.flatten() @ product, None
+
+
+def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+    if not torch.is_grad_enabled():
+        return _normed(hidden, weight, eps)[0]
+    output: Tensor = _Norm.apply(hidden, weight, eps)
+    return output
+
+
+def _rotated(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    half = cos.shape[-1] // 2
+    sizes = [half, half, heads.shape[-1] - 2 * half]
+    cos = torch.nn.functional.pad(cos, (0, sizes[2]), value=1.0) if sizes[2] else cos
+    heads = heads.contiguous()
+    output, sin = heads * cos[:, None], sin[:, None, :half]
+    (first, second, _), (to_first, to_second, _) = heads.split(sizes, -1), output.split(sizes, -1)
+    to_first.addcmul_(second, sin, value=-direction)
+    to_second.addcmul_(first, sin, value=direction)
+    return output
+
+
+class _Rotary(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _rotated(heads, cos, sin, 1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _rotated(grad, cos, sin, -1), None, None
+
+
+def rotary(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    if not torch.is_grad_enabled():
+        return _rotated(heads, cos, sin, 1)
+    output: Tensor = _Rotary.apply(heads, cos, sin)
+    return output
+
+
+class _Swiglu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        gate_grad = torch.ops.aten.silu_backward(grad, gate).mul_(up)
+        return gate_grad, silu(gate).mul_(grad)
+
+
+def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
+    if up is None:
+        gate, up = gate.chunk(2, -1)
+    if not torch.is_grad_enabled():
+        return silu(gate).mul_(up)
+    output: Tensor = _Swiglu.apply(gate, up)
+    return output
+
+
+KERNELS = {
+    "attention": Kernel("torch's, on segments and on their parents", split_attention),
+    "experts": Kernel("one product an expert", partial(sequential_linear, linear=fast_linear)),
+    "norm": Kernel("in place", rms_norm),
+    "rotary": Kernel("in place", rotary),
+    "swiglu": Kernel("in place", swiglu),
+}

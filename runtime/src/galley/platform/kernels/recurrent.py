@@ -1,0 +1,106 @@
+"""The causal convolution and gated delta rule of linear attention, over a packed row."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from galley.platform.kernels.segments import Segments
+
+CHUNK_TOKENS = 64
+
+
+def packed_convolution(row: Tensor, weight: Tensor, segments: Segments) -> Tensor:
+    """Depthwise, of [tokens, channels] by [channels, taps]. A segment's history is its parent's."""
+    shifted = pad(row, (0, 0, 0, 1))
+    output = row * weight[:, -1]
+    for tap in reversed(weight.unbind(1)[:-1]):
+        shifted = shifted.index_select(0, segments.predecessors)
+        output = torch.addcmul(output, shifted[:-1], tap)
+    return output
+
+
+def convolution_state(row: Tensor, taps: int, segments: Segments) -> Tensor:
+    """Each segment's last inputs, oldest first: [segments, channels, taps - 1]."""
+    places = [segments.last_tokens]
+    for _ in range(taps - 2):
+        places.insert(0, segments.predecessors[places[0]])
+    return pad(row, (0, 0, 0, 1))[torch.stack(places, 1)].mT
+
+
+def packed_delta_rule(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, segments: Segments
+) -> tuple[Tensor, Tensor]:
+    """The outputs, and the final state of each segment without a parent, in their order."""
+    columns = [column.float() for column in (query, key, value, log_decay, beta)]
+
+    def run(block_index: int, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        own = segments.blocks[block_index].own
+        q, k, v, decay, strength = map(own.gather, columns)
+        # With no decay and no write, padding leaves the state as the last real token left it.
+        return chunked_delta_rule(
+            q, k, v, decay * own.real[..., None], strength * own.real[..., None], state
+        )
+
+    roots = [index for index, block in enumerate(segments.blocks) if block.parents is None]
+    outputs, states = map(list, zip(*(run(index, None) for index in roots), strict=True))
+    members, order = torch.cat([segments.blocks[index].own.segments for index in roots]).sort()
+    final_states = torch.cat(states).index_select(0, order)
+    for index, block in enumerate(segments.blocks):
+        if block.parents is not None:
+            rows = torch.searchsorted(members, block.parents.segments)
+            outputs.append(run(index, final_states.index_select(0, rows))[0])
+    return segments.join(outputs).to(value.dtype), final_states
+
+
+def chunked_delta_rule(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """`delta_rule_step` along [batch, tokens, heads, dim], a chunk of tokens at a time.
+
+    What a token writes depends linearly on what earlier tokens of its chunk wrote, so a chunk's
+    writes are the solution of one triangular system (Yang et al., Gated Delta Networks, 2024).
+    """
+    batch, length, heads, _ = key.shape
+    size = min(CHUNK_TOKENS, length)
+
+    def chunked(column: Tensor) -> Tensor:
+        """[chunks, batch, heads, size, dim]"""
+        padded = pad(column, (0, 0, 0, 0, 0, -length % size))
+        return torch.unflatten(padded, 1, (-1, size)).permute(1, 0, 3, 2, 4).contiguous()
+
+    query, key, value, beta = map(chunked, (query, key, value, beta[..., None]))
+    elapsed = chunked(log_decay[..., None]).cumsum(-2)
+    identity = torch.eye(size, device=key.device)
+    later = identity.cumsum(1).bool().triu(1)
+    between = (elapsed - elapsed.mT).masked_fill(later, -torch.inf).exp()
+    overlap = key @ key.mT * between * beta
+    to_writes = torch.linalg.solve_triangular(overlap, identity, upper=False, unitriangular=True)
+    since_start, until_end = elapsed.exp(), (elapsed[..., -1:, :] - elapsed).exp()
+
+    if state is None:
+        state = key.new_zeros(batch, heads, key.shape[-1], value.shape[-1])
+    outputs = []
+    for q, k, v, solver, reads, since, until in zip(
+        query,
+        key,
+        value,
+        to_writes * beta.mT,
+        query @ key.mT * between,
+        since_start,
+        until_end,
+        strict=True,
+    ):
+        writes = solver @ (v - since * (k @ state))
+        outputs.append(since * (q @ state) + reads @ writes)
+        state = state * since[..., -1:, :] + (k * until).mT @ writes
+    return torch.cat(outputs, 2)[:, :, :length].transpose(1, 2), state
+
+
+def delta_rule_step(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor
+) -> Tensor:
+    """One token of [batch, heads, dim]; updates the [batch, heads, key, value] state in place."""
+    q, k, v = (column.float()[:, :, None] for column in (query, key, value))
+    state.mul_(log_decay.exp()[..., None, None])
+    state.addcmul_(k.mT, (v - k @ state) * beta[..., None, None])
+    return (q @ state)[:, :, 0].to(value.dtype)

@@ -1,0 +1,98 @@
+"""The devices that a recipe would get here, and the default recipe that they can hold."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass
+
+from galley.cluster.ray.address import running_cluster
+from galley.errors import InputError, require_extra
+from galley.family import ModelFamily
+from galley.hardware import HARDWARE, accelerators_here
+from galley.model.locate import model_config
+from galley.plan.checks import check_recipe
+from galley.plan.fit import Device, Fit
+from galley.recipe import Recipe, load_recipe
+from galley.run.folder import with_recorded_commits
+
+
+@dataclass(frozen=True)
+class AvailableHardware:
+    where: str
+    platform: str
+    devices_by_node: list[int]
+    device: Device | None
+    """None where only the count is known."""
+
+    def describe(self) -> str:
+        if self.platform == "cpu":
+            return f"{self.where} has no accelerator"
+        shapes = Counter(count for count in self.devices_by_node if count)
+        counts = " + ".join(f"{nodes} x {count}" for count, nodes in shapes.items())
+        kind = self.device.name if self.device else self.platform
+        return f"{self.where} has {counts} {kind} devices"
+
+
+def this_host() -> AvailableHardware:
+    """Without torch, which takes seconds to import."""
+    if os.environ.get("GALLEY_PLATFORM") != "cpu" and (found := accelerators_here()):
+        device = Device(found.name, found.memory_gib * 2**30)
+        return AvailableHardware("this host", found.platform, [found.count], device)
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return AvailableHardware(
+        "this host", "cpu", [1], Device("this host's CPU", memory, is_host=True)
+    )
+
+
+def device_named(name: str) -> Device:
+    return Device(name, HARDWARE[name].memory_gib * 2**30)
+
+
+def fit_of(recipe: Recipe, device: Device) -> Fit:
+    """Raises if a rule is broken."""
+    model = with_recorded_commits(recipe).model
+    family, config = check_recipe(recipe, model_config(model.path, model.revision))
+    return Fit(recipe, family, config, device.shared_by(recipe))
+
+
+def default_recipe(family: ModelFamily) -> tuple[str, str]:
+    """The first of the family's defaults that fits, or else the last; and why."""
+    host, cluster, passed_over = this_host(), None, []
+    *wanted, name = family.default_recipes
+    for candidate in wanted:
+        recipe = load_recipe(f"{family.name}/{candidate}")
+        if recipe.cluster.launcher == "ray":
+            cluster = cluster or _ray_cluster()
+        at_hand = cluster if cluster and recipe.cluster.launcher == "ray" else host
+        if not (shortfall := _shortfall(recipe, at_hand)):
+            name = candidate
+            break
+        passed_over.append(f"\n  {candidate} {shortfall}.")
+    if not wanted:
+        return name, "the family's default recipe."
+    return name, f"since {(cluster or host).describe()}." + "".join(passed_over)
+
+
+def _shortfall(recipe: Recipe, at_hand: AvailableHardware) -> str | None:
+    cluster = recipe.cluster
+    large_enough = sum(count >= cluster.devices_per_node for count in at_hand.devices_by_node)
+    is_claimed = at_hand.platform in cluster.platforms or not cluster.platforms
+    if large_enough < cluster.nodes or not is_claimed:
+        kind = " or ".join(cluster.platforms) or "any"
+        return f"needs {cluster.nodes} x {cluster.devices_per_node} devices ({kind})"
+    try:
+        problems = fit_of(recipe, at_hand.device).problems if at_hand.device else []
+    except InputError as error:
+        problems = [str(error)]
+    return f"does not fit: {problems[0]}" if problems else None
+
+
+def _ray_cluster() -> AvailableHardware | None:
+    if not (address := running_cluster()):
+        return None
+    require_extra("ray", "ray", f"The Ray cluster at {address}")
+    from galley.cluster.ray import connection as session
+
+    with session.attached(address):
+        platform = session.cluster_platform()
+        counts = [count for _, count in session.devices_by_node(platform).values()]
+    return AvailableHardware("the Ray cluster", platform.name, counts, None)

@@ -1,0 +1,108 @@
+"""vLLM's end of a weight sync: an engine for its weight-transfer API, in each of its workers.
+
+The engines that come with vLLM differ from version to version, need vLLM inside the trainer's
+processes, and do not report what they loaded. This one is the same on every platform.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed.weight_transfer import WeightTransferEngineFactory, base
+from vllm.model_executor.model_loader import reload
+from vllm.utils.torch_utils import set_random_seed
+
+from galley.errors import InputError
+from galley.platform import Platform
+from galley.weights.broadcast import BroadcastGroup, BroadcastPlan
+from galley.weights.buckets import Manifest, Named
+
+BACKEND = "galley"
+
+
+@dataclass
+class Connection(base.WeightTransferInitInfo):  # type: ignore[misc]
+    platform: Platform
+    link: BroadcastPlan | None
+
+
+@dataclass
+class Delivery(base.WeightTransferUpdateInfo):  # type: ignore[misc]
+    manifest: Manifest
+    handles: Sequence[bytes]
+    """For each worker, the bucket that the rank on its device holds; none, if it is broadcast."""
+
+
+class Receiver(base.WeightTransferEngine):  # type: ignore[misc]
+    init_info_cls, update_info_cls = Connection, Delivery
+
+    def init_transfer_engine(self, init_info: Connection) -> None:
+        self._platform, self._rank = init_info.platform, get_tensor_model_parallel_rank()
+        self._device = next(self.model.parameters()).device
+        self._link = init_info.link and BroadcastGroup(self._platform, init_info.link, self._rank)
+        self.received: list[str] = []
+        self.loaded: set[str] = set()
+
+    def receive_weights(
+        self,
+        update_info: Delivery,
+        load_weights: Callable[[list[Named]], Iterable[str]] | None = None,  # from vLLM 0.23
+    ) -> None:
+        if self._link:
+            buffer = torch.empty(update_info.manifest.size, dtype=torch.uint8, device=self._device)
+            self._link.broadcast(buffer)
+        else:  # a copy, since vLLM keeps a layer's tensors until the layer is whole
+            handle = update_info.handles[self._rank]
+            buffer = self._platform.open_shared(handle, self._device).clone()
+        tensors = update_info.manifest.unpack(buffer)
+        self.loaded.update((load_weights or self.model.load_weights)(tensors))
+        self.received += [name for name, _ in tensors]
+
+    # vLLM 0.23 does what these two do by itself, and does not call them.
+    def start_weight_update(self) -> None:
+        reload.start_reload(self.model)
+
+    def finish_weight_update(self) -> None:
+        reload.finish_reload(self.model, self.model_config, self.device)
+
+    def shutdown(self) -> None:
+        self._link = None
+
+    @staticmethod
+    def trainer_send_weights(*_: Any) -> None:
+        raise TypeError("Abstract in vLLM 0.23. Galley's trainers send with Sender.")
+
+
+class Extension:
+    """vLLM mixes this into its workers, and so imports this module in each."""
+
+    weight_transfer_engine: Receiver
+
+    def galley_prepare(self, platform: Platform) -> str | None:
+        """Adapts the worker. Returns a refusal as text, since vLLM's RPC drops an error's type."""
+        try:
+            platform.prepare_vllm_worker(self)
+        except InputError as refusal:
+            return str(refusal)
+        return None
+
+    def galley_seed(self, seed: int) -> None:
+        """Seeds the generators that samples without a seed of their own draw from."""
+        set_random_seed(seed % 2**32)  # numpy takes no more bits
+
+    def galley_apply(self, function: str) -> None:
+        resolve_name(function)(self.weight_transfer_engine.model)
+
+    def galley_receipt(self) -> tuple[list[str], list[str]]:
+        """Since the last receipt: the tensors that came, and the parameters that none reached."""
+        engine = self.weight_transfer_engine
+        names = (name for name, _ in engine.model.named_parameters())
+        receipt = engine.received, [name for name in names if name not in engine.loaded]
+        engine.received, engine.loaded = [], set()
+        return receipt
+
+
+WeightTransferEngineFactory.register_engine(BACKEND, Receiver)

@@ -1,0 +1,168 @@
+"""One vLLM engine, in a process that sees only its devices."""
+
+import multiprocessing
+import os
+import sys
+import threading
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from galley.cluster.worker import Worker
+from galley.errors import InputError, RunError, require_extra, suggest
+from galley.family import Quirk
+from galley.sampler.base import Order, Trajectory
+from galley.seeds import derive_seed
+from galley.weights.broadcast import BroadcastPlan
+from galley.weights.buckets import Manifest
+
+# The engine's core stays in this process, so that no process is added to watch and to end.
+REQUIRED_VARIABLES = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+DEFAULT_VARIABLES = {
+    "VLLM_HOST_IP": "127.0.0.1",  # a replica never spans nodes
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+}
+# It shows errors, and FlashInfer's warnings, which explain a start that takes minutes or needs the
+# network. vLLM's other warnings include tracebacks of things that do not matter here.
+LOGGING_CONFIG = Path(__file__).with_name("logging.json")
+USERS_LOGGING = ("VLLM_LOGGING_", "VLLM_CONFIGURE_LOGGING")
+
+
+@dataclass(frozen=True)
+class Parcel:
+    manifest: Manifest
+    handles: Sequence[bytes]
+
+
+class Replica:
+    def __init__(
+        self,
+        arguments: Mapping[str, Any],
+        quirks: Sequence[Quirk],
+        per_sample_seeds: bool,
+        worker: Worker,
+    ) -> None:
+        require_extra("vllm", "vllm", "rollout.engine=vllm")
+        if not any(name.startswith(USERS_LOGGING) for name in os.environ):
+            os.environ["VLLM_LOGGING_CONFIG_PATH"] = str(LOGGING_CONFIG)
+        os.environ.update(DEFAULT_VARIABLES | dict(os.environ) | REQUIRED_VARIABLES)
+        for quirk in quirks:
+            os.environ.update(quirk.vllm_environment)
+        self._after_waking = [quirk.after_vllm_wakes for quirk in quirks if quirk.after_vllm_wakes]
+        from vllm import LLM, EngineArgs
+
+        from galley.sampler.vllm.receiver import BACKEND, Extension
+
+        for name in arguments.keys() - EngineArgs.__dataclass_fields__.keys():
+            hint = suggest(name, EngineArgs.__dataclass_fields__)
+            raise InputError(f"rollout.vllm_arguments: this vLLM has no '{name}'. {hint}")
+        self._worker, self._tp = worker, arguments["tensor_parallel_size"]
+        self._llm = LLM(
+            **arguments,
+            weight_transfer_config={"backend": BACKEND},
+            worker_extension_cls=f"{Extension.__module__}.{Extension.__name__}",
+        )
+        self._per_sample_seeds, self._closing = per_sample_seeds, False
+        if workers := multiprocessing.active_children():
+            threading.Thread(target=self._end_with, args=(workers,), daemon=True).start()
+        for refusal in self._llm.collective_rpc("galley_prepare", args=(worker.platform,)):
+            if refusal:
+                raise InputError(refusal)
+
+    def connect(self, link_members: int | None) -> None:
+        worker, link = self._worker, None
+        if link_members:
+            assert worker.rendezvous is not None
+            link = BroadcastPlan(worker.rendezvous, link_members, 1 + worker.rank * self._tp)
+        connection = {"platform": worker.platform, "link": link}
+        self._llm.init_weight_transfer_engine({"init_info": connection})
+
+    def begin_sync(self) -> None:
+        self._llm.start_weight_update()
+
+    def receive(self, parcel: Parcel) -> None:
+        self._llm.update_weights({"update_info": dict(vars(parcel))})
+
+    def finish_sync(self, expected: Sequence[str]) -> None:
+        self._llm.finish_weight_update()
+        for received, unreached in self._llm.collective_rpc("galley_receipt"):
+            if missing := [*(Counter(expected) - Counter(received)), *unreached]:
+                raise RunError(f"The weight sync left out {len(missing)}: {', '.join(missing[:5])}")
+        if self._llm.reset_prefix_cache() is False:
+            raise RunError("vLLM kept its prefix cache, which the old weights computed.")
+
+    def sleep(self) -> None:
+        self._llm.sleep(self._worker.platform.vllm_sleep_level)
+
+    def wake(self, part: str) -> None:
+        self._llm.wake_up([part])
+        for function in self._after_waking if part == "weights" else ():
+            self._llm.collective_rpc("galley_apply", args=(function,))
+
+    def generate(self, order: Order) -> Iterator[Trajectory]:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        engine, sampling = self._llm.llm_engine, order.sampling
+        if not self._per_sample_seeds:
+            # From the requests, so that replicas differ and a resumed run draws the same noise.
+            seed = derive_seed(*(request.seed for request in order.requests.values()))
+            self._llm.collective_rpc("galley_seed", args=(seed,))
+        for number, request in order.requests.items():
+            # One request a sample: with n > 1, vLLM's seeds are seed + i, and groups overlap.
+            for index in range(request.samples):
+                settings = SamplingParams(
+                    seed=derive_seed(request.seed, index) if self._per_sample_seeds else None,
+                    max_tokens=sampling.max_new_tokens,
+                    temperature=sampling.temperature,
+                    top_k=sampling.top_k or 0,
+                    top_p=sampling.top_p,
+                    stop_token_ids=sorted(sampling.stop_ids),
+                    ignore_eos=True,
+                    logprobs=0,
+                    detokenize=False,
+                    output_kind=RequestOutputKind.FINAL_ONLY,
+                )
+                prompt = {"type": "token", "prompt_token_ids": list(request.prompt)}
+                engine.add_request(f"{number}/{index}", prompt, settings)
+        while engine.has_unfinished_requests():
+            yield from (_trajectory(output, order) for output in engine.step() if output.finished)
+
+    def close(self) -> None:
+        self._closing = True
+        self._llm.llm_engine.engine_core.shutdown()
+
+    def _end_with(self, workers: Sequence[Any]) -> None:
+        """An idle engine would keep quiet about a dead worker until it is next called."""
+        ended = wait([worker.sentinel for worker in workers])
+        if not self._closing:
+            names = ", ".join(worker.name for worker in workers if worker.sentinel in ended)
+            print(f"vLLM replica {self._worker.rank} lost {names}.", file=sys.stderr, flush=True)
+            os._exit(1)
+
+
+def _trajectory(output: Any, order: Order) -> Trajectory:
+    number, index = map(int, output.request_id.split("/"))
+    (answer,) = output.outputs
+    if answer.finish_reason not in ("stop", "length"):
+        raise RunError(f"vLLM gave up on a sample: {answer.finish_reason}.")
+    tokens = list(answer.token_ids)
+    log_probs = [top[token].logprob for token, top in zip(tokens, answer.logprobs, strict=True)]
+    if not np.isfinite(log_probs).all():
+        raise RunError("The model's logits are not finite. A lower optimizer.lr may help.")
+    return Trajectory(
+        prompt=order.requests[number].prompt,
+        response=np.array(tokens),
+        loss_mask=np.ones(len(tokens), dtype=bool),
+        request=number,
+        index=index,
+        log_probs=np.array(log_probs, dtype=np.float32),
+        stop_reason="stop" if tokens[-1] in order.sampling.stop_ids else "length",
+        policy_version=order.policy_version,
+    )

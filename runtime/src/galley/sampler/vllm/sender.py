@@ -1,0 +1,48 @@
+"""The trainer's end of a weight sync, on each rank. It imports no vLLM."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from galley.cluster.worker import Worker
+from galley.trainer.backend import Backend
+from galley.weights.broadcast import BroadcastGroup, BroadcastPlan
+from galley.weights.buckets import Manifest, Named, in_buckets
+from galley.weights.export import split_into
+
+
+class Sender:
+    def __init__(self, role: str, worker: Worker) -> None:
+        self._trainer: Backend = worker.objects[role]
+        self._worker = worker
+        self._buckets: Iterator[tuple[Manifest, Tensor]] = iter(())
+        self._buffer: Tensor | None = None
+
+    def connect(self, members: int) -> None:
+        assert self._worker.rendezvous is not None
+        self._link = BroadcastGroup(
+            self._worker.platform, BroadcastPlan(self._worker.rendezvous, members, 0)
+        )
+
+    def begin(self, bucket_bytes: int) -> None:
+        allocating = self._worker.platform.shareable_memory
+        self._buckets = in_buckets(self._stored_tensors(), bucket_bytes, allocating)
+
+    def fill(self, share: bool) -> tuple[Manifest | None, bytes | None]:
+        """Gathers the next bucket. With `share`, gives a handle for a process on this device."""
+        self._buffer = None
+        manifest, self._buffer = next(self._buckets, (None, None))
+        if self._buffer is None:
+            self._worker.platform.release_memory()
+            return None, None
+        handle = self._worker.platform.share(self._buffer) if share else None
+        return manifest if self._worker.rank == 0 else None, handle
+
+    def broadcast(self, _: None) -> None:
+        assert self._buffer is not None
+        self._link.broadcast(self._buffer)
+
+    def _stored_tensors(self) -> Iterator[Named]:
+        source = self._trainer.spec.source
+        for name, tensor in self._trainer.weights(masters=False):
+            yield from split_into(source.pieces(name), tensor)

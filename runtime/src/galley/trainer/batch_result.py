@@ -1,0 +1,45 @@
+"""What a pass over samples gave, put together from its micro-batches."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from galley.trainer.microbatch import MicrobatchResult
+
+
+@dataclass(frozen=True)
+class BatchResult:
+    outputs: list[Tensor]
+    """For each sample, the log-probabilities of its scored tokens."""
+    sums: dict[str, float]
+    """Of the loss's terms."""
+    observations: dict[str, float]
+    """Metrics of the model itself: entropy, and expert load."""
+
+    @classmethod
+    def gather(cls, results: Iterable[MicrobatchResult]) -> Self:
+        outputs: dict[int, Tensor] = {}
+        sums: dict[str, float] = defaultdict(float)
+        loads: dict[int, Tensor] = {}
+        entropy = imbalance = 0.0
+        for result in results:
+            outputs |= result.outputs
+            entropy += result.entropy
+            imbalance += result.expert_imbalance
+            for name, value in result.sums.items():
+                sums[name] += value
+            for layer, load in result.expert_loads.items():
+                loads[layer] = load + loads.get(layer, 0)
+        observations = {"train/entropy": entropy / max(sum(map(len, outputs.values())), 1)}
+        if loads:
+            table = torch.stack(list(loads.values()))
+            observations |= {
+                "moe/max_load": (table.amax(1) / table.mean(1)).max().item(),
+                "moe/idle_experts": (table == 0).float().mean().item(),
+                "moe/aux_loss": imbalance / (len(outputs) * len(loads)),
+            }
+        return cls([outputs[index] for index in range(len(outputs))], dict(sums), observations)
