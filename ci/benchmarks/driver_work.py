@@ -16,20 +16,21 @@ import galley
 from galley.algorithms.base import Job
 from galley.algorithms.grpo import Grpo
 from galley.algorithms.rollouts import Episode, Rollout
-from galley.cluster.group import Fleet, WorkerGroup
-from galley.cluster.wire import encode
+from galley.cluster.group import WorkerGroup
+from galley.cluster.pickling import dumps
+from galley.cluster.pool import WorkerPool
 from galley.cluster.worker import Task
 from galley.plan.placement import WorkerSpec
 from galley.platform.cpu import CpuPlatform
 from galley.rewards.results import RewardResult
-from galley.run.job import open_source
+from galley.run.inputs import open_source
 from galley.sampler.base import Trajectory
 from galley.trainer.microbatch import MicrobatchResult
 
 RANKS, GROUPS, GROUP_SIZE, PROMPT_TOKENS, RESPONSE_TOKENS = 64, 256, 8, 512, 3584
 
 
-class IdleFleet(Fleet):
+class IdlePool(WorkerPool):
     """Tasks and results are pickled as for real ranks. `seconds` is the ranks' side of that."""
 
     platform, distributed, seconds = CpuPlatform(), False, 0.0
@@ -37,9 +38,9 @@ class IdleFleet(Fleet):
 
     def run(self, phase: str, tasks: Mapping[WorkerSpec, Task]) -> Iterator[tuple[WorkerSpec, Any]]:
         for slot, task in tasks.items():
-            message = encode(task)
+            message = dumps(task)
             started = time.perf_counter()
-            replies = [encode(item) for item in self._answer(phase, slot, message)]
+            replies = [dumps(item) for item in self._answer(phase, slot, message)]
             self.seconds += time.perf_counter() - started
             yield from ((slot, pickle.loads(reply)) for reply in replies)
 
@@ -79,16 +80,16 @@ def _rollout() -> Rollout:
 
 def time_the_driver(steps: int) -> None:
     recipe = galley.load_recipe("qwen3/tiny", ["trainer.tokens_per_microbatch=16384"])
-    fleet, rollout, times = IdleFleet(), _rollout(), []
+    pool, rollout, times = IdlePool(), _rollout(), []
     with tempfile.TemporaryDirectory() as scratch:
         source = open_source(recipe, Path(scratch, "model"))
         tokenizer = SimpleNamespace(stop_ids=frozenset())
-        job = Job(recipe, source, tokenizer, None, [], None, WorkerGroup(fleet), None)
+        job = Job(recipe, source, tokenizer, None, [], None, WorkerGroup(pool), None)
         grpo = Grpo(job, recipe.algorithm)
         for step in range(1, steps + 1):
-            fleet.seconds, started = 0.0, time.perf_counter()
+            pool.seconds, started = 0.0, time.perf_counter()
             rollout.report(grpo.update(rollout, step, 1e-6))
-            times.append(time.perf_counter() - started - fleet.seconds)
+            times.append(time.perf_counter() - started - pool.seconds)
     print(
         f"  {len(rollout.episodes)} samples of {PROMPT_TOKENS + RESPONSE_TOKENS} tokens over "
         f"{RANKS} ranks take the driver {median(times):.2f} s."

@@ -15,7 +15,7 @@ from transformers import (
 )
 
 from galley.cluster.group import WorkerGroup
-from galley.cluster.in_process import InProcessFleet
+from galley.cluster.in_process import InProcessPool
 from galley.model.source import SourceModel
 from galley.platform import detect_platform
 from galley.recipe import schema
@@ -30,7 +30,7 @@ Generate = Callable[[list[list[int]]], int]
 
 
 def galley_sampler(model: str, workload: Workload, stop: int) -> Generate:
-    workers = WorkerGroup(InProcessFleet(detect_platform()))
+    workers = WorkerGroup(InProcessPool(detect_platform()))
     trainer = Trainer(
         workers, "policy", TrainerSpec(SourceModel.open(model), schema.Trainer(), None)
     )

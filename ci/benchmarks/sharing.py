@@ -8,7 +8,7 @@ from statistics import median
 
 from galley.algorithms.losses import LikelihoodLoss
 from galley.cluster.group import WorkerGroup
-from galley.cluster.in_process import InProcessFleet
+from galley.cluster.in_process import InProcessPool
 from galley.model.source import SourceModel
 from galley.model.trim import trim_model
 from galley.ops.verify.reference import make_samples
@@ -26,7 +26,7 @@ def update_seconds(source: SourceModel, settings: schema.Trainer, steps: int) ->
     samples = make_samples([PROMPT_TOKENS] * PROMPTS, [NEW_TOKENS] * SAMPLES)
     loss = LikelihoodLoss([None] * len(samples), sum(sample.scored_tokens for sample in samples))
     times = []
-    with closing(WorkerGroup(InProcessFleet(detect_platform()))) as workers:
+    with closing(WorkerGroup(InProcessPool(detect_platform()))) as workers:
         trainer = Trainer(workers, "policy", TrainerSpec(source, settings, schema.Optimizer()))
         for _ in range(1 + steps):
             started = time.perf_counter()

@@ -9,13 +9,14 @@ from galley import load_recipe
 from galley.model.causal import CausalModel
 from galley.ops.doctor.kernels import examine_kernels
 from galley.ops.verify.comparison import verify
-from galley.platform.cpu import CpuPlatform, products
+from galley.platform.cpu import CpuPlatform
+from galley.platform.kernels import cpu_matmul
 from galley.platform.kernels.attention import blocked_attention
 from galley.platform.kernels.cpu import KERNELS
 from galley.platform.kernels.cpu_matmul import ONEDNN_OUTPUTS, fast_linear
 from galley.platform.kernels.segments import Segments
 from galley.platform.sampling import sampler_pass
-from galley.run.job import open_source
+from galley.run.inputs import open_source
 
 
 def test_values_and_gradients_agree_with_the_portable_kernels():
@@ -25,21 +26,21 @@ def test_values_and_gradients_agree_with_the_portable_kernels():
 
 @pytest.fixture(params=[False, True], ids=["mkl", "onednn"])
 def either_library(request, monkeypatch):
-    if request.param and not products.HAS_ONEDNN:
+    if request.param and not cpu_matmul.HAS_ONEDNN:
         pytest.skip("this build of torch has no oneDNN")
-    monkeypatch.setattr(products, "PREFERS_ONEDNN", request.param)
-    monkeypatch.setattr(products, "ONEDNN_WEIGHTS", 1)
+    monkeypatch.setattr(cpu_matmul, "PREFERS_ONEDNN", request.param)
+    monkeypatch.setattr(cpu_matmul, "ONEDNN_WEIGHTS", 1)
 
 
 @pytest.mark.usefixtures("either_library")
 @pytest.mark.parametrize("transposed", [False, True])
 def test_training_products_and_their_gradients_equal_float64(transposed):
-    outputs = products.BLOCK_OUTPUTS + 5
+    outputs = cpu_matmul.BLOCK_OUTPUTS + 5
     rows, grad = torch.randn(1, 131, 56, requires_grad=True), torch.randn(1, 131, outputs)
     weight = (
         torch.randn(56, outputs).T if transposed else torch.randn(outputs, 56)
     ).requires_grad_()
-    assert products.trains_on_onednn(rows, weight) == products.PREFERS_ONEDNN
+    assert cpu_matmul.trains_on_onednn(rows, weight) == cpu_matmul.PREFERS_ONEDNN
 
     def with_gradients(output):
         return [output.float(), *torch.autograd.grad((output * grad).sum(), [rows, weight])]
@@ -74,15 +75,15 @@ def test_a_scoring_pass_rounds_as_a_training_one_does(count):
     assert torch.equal(scored, fast_linear(rows, weight))
 
 
-@pytest.mark.skipif(not products.HAS_ONEDNN, reason="this build of torch has no oneDNN")
+@pytest.mark.skipif(not cpu_matmul.HAS_ONEDNN, reason="this build of torch has no oneDNN")
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_8"])
 def test_a_whole_models_gradient_on_onednn_is_that_of_transformers(family, monkeypatch):
-    weight_gradient, calls = products._weight_gradient, []
-    monkeypatch.setattr(products, "PREFERS_ONEDNN", True)
-    monkeypatch.setattr(products, "ONEDNN_WEIGHTS", 1)
-    monkeypatch.setattr(products, "FEW_ROWS", 0)
+    weight_gradient, calls = cpu_matmul._weight_gradient, []
+    monkeypatch.setattr(cpu_matmul, "PREFERS_ONEDNN", True)
+    monkeypatch.setattr(cpu_matmul, "ONEDNN_WEIGHTS", 1)
+    monkeypatch.setattr(cpu_matmul, "FEW_ROWS", 0)
     monkeypatch.setattr(
-        products, "_weight_gradient", lambda *a: calls.append(1) or weight_gradient(*a)
+        cpu_matmul, "_weight_gradient", lambda *a: calls.append(1) or weight_gradient(*a)
     )
     verdict = verify(load_recipe(f"{family}/tiny", ["model.trim=null"]))
     assert verdict.passed, verdict
@@ -91,8 +92,9 @@ def test_a_whole_models_gradient_on_onednn_is_that_of_transformers(family, monke
 
 MANY_SHAPES = """
 import psutil, torch
-from galley.platform.cpu import CpuPlatform, products
-products.PREFERS_ONEDNN, platform = True, CpuPlatform()
+from galley.platform.cpu import CpuPlatform
+from galley.platform.kernels import cpu_matmul
+cpu_matmul.PREFERS_ONEDNN, platform = True, CpuPlatform()
 platform.claim_device(0, 2)
 weight = torch.ones(256, 256, requires_grad=True)
 for count in range(130, 400):
@@ -103,7 +105,7 @@ print((psutil.Process().memory_info().rss - before) >> 20)
 """
 
 
-@pytest.mark.skipif(not products.HAS_ONEDNN, reason="this build of torch has no oneDNN")
+@pytest.mark.skipif(not cpu_matmul.HAS_ONEDNN, reason="this build of torch has no oneDNN")
 def test_memory_does_not_grow_with_each_new_count_of_rows():
     grown_mib = int(subprocess.check_output([sys.executable, "-c", MANY_SHAPES]))
     assert grown_mib < 40

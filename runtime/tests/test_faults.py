@@ -188,7 +188,7 @@ def test_a_frozen_rank_times_out_even_on_a_large_task_and_other_forks_can_be_end
     own.join(30)
     assert own.exitcode == -signal.SIGTERM
     os.kill(workers.call("asking", faults.process_id)[1], signal.SIGSTOP)
-    workers.fleet.timeout_seconds = 2
+    workers.pool.timeout_seconds = 2
     with pytest.raises(RunError, match="from rank 1"):
         workers.call("a large task", partial(faults.ignore, bytes(2**23)))
 

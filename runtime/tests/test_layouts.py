@@ -7,8 +7,8 @@ from galley.model.locate import model_config
 from galley.ops.verify import comparison
 from galley.ops.verify.reference import plain_model, worst_relative_error
 from galley.ops.verify.rehearsal import rehearse
+from galley.plan.checks import check_recipe
 from galley.run.export import export_run
-from galley.run.job import check_recipe
 from support import faults
 from support.runs import cli, train
 

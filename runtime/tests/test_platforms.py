@@ -10,9 +10,10 @@ import torch
 from galley.family import Quirk, discovery
 from galley.ops.doctor.kernels import examine_kernels
 from galley.ops.doctor.links import examine_links
-from galley.platform import PLATFORMS, pointwise
+from galley.platform import PLATFORMS
 from galley.platform.cpu import CpuPlatform
 from galley.platform.kernels import cuda as kernels
+from galley.platform.kernels import pointwise
 from galley.platform.kernels.table import Kernel, Missing
 from support.runs import train
 

@@ -228,7 +228,7 @@ def test_ranks_are_stable_and_a_lost_node_is_named(checkpoint, monkeypatch):
         with on_ray(checkpoint, nodes=2, devices_per_node=2) as workers:
             assert homes(workers) == first
             kill_tree(cluster.nodes[first[-1]].pid)
-            workers.fleet.timeout_seconds = 60
+            workers.pool.timeout_seconds = 60
             with pytest.raises(
                 RunError, match="Rank 2, rank 3 died during sampling, when the node"
             ):
@@ -253,7 +253,7 @@ def test_declared_devices_choose_the_platform_and_go_to_the_replicas(
         monkeypatch.setenv("RAY_ADDRESS", cluster.address)
         with on_ray(checkpoint, rollout, devices_per_node=6) as workers:
             assert workers.platform.name == platform
-            seen = WorkerGroup(workers.fleet, "replica").call("asking", faults.variables)
+            seen = WorkerGroup(workers.pool, "replica").call("asking", faults.variables)
     assert [variables[variable] for variables in seen] == ["8,9", "10,11"]
 
 

@@ -140,7 +140,7 @@ def test_seeds_stops_settings_and_a_tensor_that_does_not_arrive(tmp_path):
     recipe = small_recipe(tmp_path, *HOT, *keys, "cluster.devices_per_node=2")
     with open_job(recipe, tmp_path / "base") as job:
         sampler = VllmSampler(job.workers, job.start_trainer(POLICY), recipe)
-        replicas = WorkerGroup(job.workers.fleet, "replica")
+        replicas = WorkerGroup(job.workers.pool, "replica")
         assert replicas.call("asking", faults.vllm_settings) == [(0.3, 7)]
         sampler.load_weights(4)
 
@@ -176,7 +176,7 @@ def test_quirks_reach_the_engine(tmp_path):
     recipe = small_recipe(tmp_path, *HOT)
     with open_job(recipe, tmp_path / "base") as job:
         sampler = VllmSampler(job.workers, job.start_trainer(POLICY), recipe, [quirk])
-        replicas = WorkerGroup(job.workers.fleet, "replica")
+        replicas = WorkerGroup(job.workers.pool, "replica")
         sampler.wake_weights()
         assert replicas.call("asking", faults.vllm_norm) == [[7]]
         assert replicas.call("asking", faults.vllm_settings) == [(0.6, 9)]
@@ -188,9 +188,9 @@ def test_a_killed_vllm_worker_ends_the_run_while_the_trainer_works(tmp_path):
     recipe = small_recipe(tmp_path, *HOT, "rollout.tp=2", "cluster.devices_per_node=2")
     with open_job(recipe, tmp_path / "base") as job:
         VllmSampler(job.workers, job.start_trainer(POLICY), recipe)
-        (workers,) = WorkerGroup(job.workers.fleet, "replica").call("?", faults.vllm_processes)
+        (workers,) = WorkerGroup(job.workers.pool, "replica").call("?", faults.vllm_processes)
         os.kill(workers[0], signal.SIGKILL)
-        job.workers.fleet.timeout_seconds = 60
+        job.workers.pool.timeout_seconds = 60
         with pytest.raises(RunError, match="vLLM replica 0 died during the update"):
             job.workers.call("the update", faults.stall_on_rank_1)
 
@@ -204,7 +204,7 @@ def test_samples_beyond_the_recurrent_states_wait_their_turn(tmp_path):
         share = (4 * size.parameters + 5.5 * size.state_bytes(4)) / (1 - MARGIN)
         job.workers.call("planting", partial(vllm_workers.claim_memory, share / 0.6))
         sampler = VllmSampler(job.workers, job.start_trainer(POLICY), recipe)
-        replicas = WorkerGroup(job.workers.fleet, "replica")
+        replicas = WorkerGroup(job.workers.pool, "replica")
         assert replicas.call("asking", faults.vllm_settings) == [(0.6, 5)]
         assert replicas.call("asking", vllm_workers.state_bytes) == [size.state_bytes(4)]
         sampler.wake_weights()
@@ -226,7 +226,7 @@ def test_flashinfers_warning_reaches_the_user(level, others_show, tmp_path, monk
     with open_job(recipe, tmp_path / "base") as job:
         VllmSampler(job.workers, job.start_trainer(POLICY), recipe)
         checking = partial(vllm_workers.in_workers, "miss_flashinfers_kernels")
-        WorkerGroup(job.workers.fleet, "replica").call("checking", checking)
+        WorkerGroup(job.workers.pool, "replica").call("checking", checking)
     output = "".join(capfd.readouterr())
     assert output.count("Run `vllm download-kernels`") == 1
     assert ("Enforce eager set" in output) == others_show
@@ -283,7 +283,7 @@ def test_vllm_ascends_sampler_reports_what_it_sampled_from(
     keys = ["rollout.top_k=40", "rollout.top_p=0.9", SPLIT, "cluster.devices_per_node=2"]
     recipe = small_recipe(tmp_path, *HOT, *keys)
     with open_job(recipe, tmp_path / "base") as job:
-        replicas = WorkerGroup(job.workers.fleet, "replica")
+        replicas = WorkerGroup(job.workers.pool, "replica")
         replicas.call("planting", partial(vllm_workers.use_platform, platform))
         sampler = VllmSampler(job.workers, job.start_trainer(POLICY), recipe)
         sampler.load_weights(0)
@@ -324,7 +324,7 @@ def test_a_workers_refusal_is_an_input_error(tmp_path):
     recipe = small_recipe(tmp_path, *HOT, reduced, "rollout.tp=2", "cluster.devices_per_node=2")
     with open_job(recipe, tmp_path / "base") as job:
         planting = partial(vllm_workers.use_platform, vllm_workers.RefusingAsAscend())
-        WorkerGroup(job.workers.fleet, "replica").call("planting", planting)
+        WorkerGroup(job.workers.pool, "replica").call("planting", planting)
         with pytest.raises(InputError, match="enable_reduce_sample"):
             VllmSampler(job.workers, job.start_trainer(POLICY), recipe)
 

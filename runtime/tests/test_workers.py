@@ -7,8 +7,8 @@ import psutil
 import pytest
 import torch
 
-from galley.cluster import serve, threads
-from galley.cluster.wire import encode
+from galley.cluster import threads, worker_process
+from galley.cluster.pickling import dumps
 from galley.errors import RunError
 from galley.plan.placement import WorkerSpec
 from galley.platform import PLATFORMS
@@ -39,7 +39,7 @@ def test_a_lost_rank_is_named_with_its_phase_and_nothing_stays(checkpoint, fault
 
 def test_a_late_rank_is_named(checkpoint):
     workers, _ = start_trainer(checkpoint, devices=2)
-    workers.fleet.timeout_seconds = 3
+    workers.pool.timeout_seconds = 3
     with pytest.raises(RunError, match=r"during sampling, .* from rank 1\."):
         workers.call("sampling", faults.stall_on_rank_1)
 
@@ -68,11 +68,11 @@ def test_ranks_do_not_rerun_a_users_script_and_end_with_it(tmp_path):
 def test_tensors_cross_the_wire_whole_and_a_view_goes_without_its_storage():
     large = torch.arange(1e5)
     sent = [large[5:9], large.view(-1, 4)[:3].T, large[7], large[:0], large[:3] > 1]
-    message = encode(sent)
+    message = dumps(sent)
     assert len(message) < 2000
     torch.testing.assert_close(pickle.loads(message), sent, rtol=0, atol=0)
     others = [torch.ones(2, dtype=torch.bfloat16), torch.ones(2, requires_grad=True)]
-    received = pickle.loads(encode(others))
+    received = pickle.loads(dumps(others))
     torch.testing.assert_close(received, others, rtol=0, atol=0)
     assert received[1].requires_grad
 
@@ -128,5 +128,7 @@ def test_an_accelerators_rank_gets_its_share_of_the_cores(
     # Node 0 has four devices: two ranks with a colocated replica, and a replica of its own.
     ranks = [WorkerSpec("rank", n, n // 2, range(n % 2, n % 2 + 1)) for n in range(4)]
     replicas = [WorkerSpec("replica", n, 0, range(2 * n, 2 * n + 2)) for n in range(2)]
-    serve._join(serve.Launch(platform, [*ranks, *replicas], False, ()), ranks[0], None)
+    worker_process.join(
+        worker_process.Launch(platform, [*ranks, *replicas], False, ()), ranks[0], None
+    )
     assert counts == expected

@@ -16,7 +16,7 @@ from galley.ops.verify.scaled_down import scaled_down
 from galley.platform.base import Transport
 from galley.platform.kernels.recurrent import packed_delta_rule
 from galley.platform.kernels.segments import Segments
-from galley.run.job import open_source
+from galley.run.inputs import open_source
 from galley.sampler.vllm.sender import Sender
 from galley.trainer import offloading
 from galley.trainer.fsdp.backend import FsdpBackend

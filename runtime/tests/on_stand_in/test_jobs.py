@@ -10,7 +10,7 @@ from galley.ops.verify.cases import cases
 from galley.ops.verify.comparison import verify
 from galley.ops.verify.reference import plain_gradients, plain_model, plain_scores
 from galley.ops.verify.rehearsal import rehearse
-from galley.run.job import open_source
+from galley.run.inputs import open_source
 from galley.trainer.shard import Shard
 from support.models import start_trainer
 from support.runs import exported, train, without_timing

@@ -17,7 +17,7 @@ from galley.ops.verify.reference import (
     relative_errors,
     root_mean_square,
 )
-from galley.run.job import open_source
+from galley.run.inputs import open_source
 from strict_device.kernels import calls
 from support.models import start_trainer
 

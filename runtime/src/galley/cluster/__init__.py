@@ -1,1 +1,1 @@
-"""Worker groups: the ranks that a driver starts and calls."""
+"""Starts a run's worker processes, on this host or on a Ray cluster, and calls them."""

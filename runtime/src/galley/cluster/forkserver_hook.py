@@ -1,4 +1,7 @@
-"""Only the fork server imports this. It has SIGTERM blocked, and may serve the user's code too."""
+"""Unblocks SIGTERM in each child of the fork server, which is the only process to import this.
+
+The fork server starts with SIGTERM blocked, and the user's own code may start processes from it.
+"""
 
 import os
 import signal

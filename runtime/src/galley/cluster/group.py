@@ -1,100 +1,84 @@
-"""Groups of a job's processes, and a handle on an object that lives in each of a group's."""
+"""Calls all the ranks or all the replicas at once, or an object that lives on each of them."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from torch.profiler import record_function
 
-from galley.cluster.worker import Task, Worker
-from galley.plan.placement import WorkerSpec
-from galley.platform import Platform
+from galley.cluster.pool import Result, WorkerPool
+from galley.cluster.worker import Worker
 
-Resident = TypeVar("Resident")
-Result = TypeVar("Result")
-Share = TypeVar("Share")
+Held = TypeVar("Held")
+Argument = TypeVar("Argument")
 Arguments = ParamSpec("Arguments")
 
 
-class Fleet(ABC):
-    """All the processes of a job. A launcher makes one."""
-
-    platform: Platform
-    slots: Sequence[WorkerSpec]
-    distributed: bool
-    """Whether torch.distributed joins the ranks."""
-
-    @abstractmethod
-    def run(self, phase: str, tasks: Mapping[WorkerSpec, Task]) -> Iterator[tuple[WorkerSpec, Any]]:
-        """Runs the tasks side by side, and yields what they yield, as it comes."""
-
-    @abstractmethod
-    def close(self) -> None: ...
-
-    def describe(self) -> str:
-        return self.platform.name
-
-
 class WorkerGroup:
-    """The trainer's ranks, or the vLLM replicas."""
+    """The workers of a pool that have one role: the trainer's ranks, or the vLLM replicas."""
 
-    def __init__(self, fleet: Fleet, role: str = "rank") -> None:
-        self.fleet, self.platform, self.distributed = fleet, fleet.platform, fleet.distributed
-        self.slots = [slot for slot in fleet.slots if slot.role == role]
-        self.size = len(self.slots)
+    def __init__(self, pool: WorkerPool, role: str = "rank") -> None:
+        self.pool, self.platform, self.distributed = pool, pool.platform, pool.distributed
+        self.specs = [spec for spec in pool.specs if spec.role == role]
+        self.size = len(self.specs)
+
+    def submit(self, phase: str, function: Callable[[Worker], Result]) -> Future[list[Result]]:
+        """Starts `function` on every member. The future holds their results, in order."""
+        return self.pool.submit(phase, dict.fromkeys(self.specs, function))
 
     def call(self, phase: str, function: Callable[[Worker], Result]) -> list[Result]:
-        """Every member's result, in order."""
-        tasks = dict.fromkeys(self.slots, partial(_yield_result, function))
-        results = dict(self.fleet.run(phase, tasks))
-        return [results[slot] for slot in self.slots]
+        """Does what `submit` does, and waits for the results."""
+        return self.pool.wait(self.submit(phase, function))
 
     def close(self) -> None:
-        self.fleet.close()
+        self.pool.close()
 
 
-class RemoteObject(Generic[Resident]):
-    def __init__(self, workers: WorkerGroup, name: str, make: Callable[[Worker], Resident]) -> None:
+class RemoteObject(Generic[Held]):
+    """A handle on an object of which each member of a group holds its own instance."""
+
+    def __init__(self, workers: WorkerGroup, name: str, make: Callable[[Worker], Held]) -> None:
         self.workers, self.name = workers, name
-        workers.call(f"starting the {name}", partial(_settle, name, make))
+        workers.call(f"starting the {name}", partial(_create, name, make))
+
+    def submit(
+        self,
+        method: Callable[Concatenate[Held, Arguments], Result],
+        /,
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Future[list[Result]]:
+        """Starts a method on every member's instance. The future holds their results, in order."""
+        function = partial(_invoke, self.name, method.__name__, args, kwargs)
+        return self.workers.submit(f"{self.name}.{method.__name__}", function)
 
     def call(
         self,
-        method: Callable[Concatenate[Resident, Arguments], Result],
+        method: Callable[Concatenate[Held, Arguments], Result],
         /,
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
     ) -> list[Result]:
-        function = partial(_invoke, self.name, method.__name__, args, kwargs)
-        return self.workers.call(f"{self.name}.{method.__name__}", function)
+        """Does what `submit` does, and waits for the results."""
+        return self.workers.pool.wait(self.submit(method, *args, **kwargs))
 
     def scatter(
-        self, method: Callable[[Resident, Share], Iterable[Result]], shares: Sequence[Share]
-    ) -> Iterator[Result]:
-        """Gives each member its share, and yields the results as they come."""
-        tasks = {
-            slot: partial(_stream, self.name, method.__name__, share)
-            for slot, share in zip(self.workers.slots, shares, strict=True)
+        self, method: Callable[[Held, Argument], Result], arguments: Mapping[int, Argument]
+    ) -> Future[list[Result]]:
+        """Starts a method on the members with these numbers, each with its own argument.
+
+        An object that several members get is pickled, and put in Ray's object store, only once.
+        """
+        by_identity = {
+            id(argument): partial(_invoke, self.name, method.__name__, (argument,), {})
+            for argument in arguments.values()
         }
-        phase = f"{self.name}.{method.__name__}"
-        return (result for _, result in self.workers.fleet.run(phase, tasks))
-
-    def tasks(
-        self, method: Callable[[Resident, Share], object], shares: Sequence[Share]
-    ) -> dict[WorkerSpec, Task]:
-        """For the first members, to be run beside another group's."""
-        return {
-            slot: partial(_yield_result, partial(_invoke, self.name, method.__name__, (share,), {}))
-            for slot, share in zip(self.workers.slots, shares, strict=False)
-        }
+        tasks = {self.workers.specs[n]: by_identity[id(arg)] for n, arg in arguments.items()}
+        return self.workers.pool.submit(f"{self.name}.{method.__name__}", tasks)
 
 
-def _yield_result(function: Callable[[Worker], Result], worker: Worker) -> list[Result]:
-    return [function(worker)]
-
-
-def _settle(name: str, make: Callable[[Worker], Any], worker: Worker) -> None:
+def _create(name: str, make: Callable[[Worker], Any], worker: Worker) -> None:
     worker.objects[name] = make(worker)
 
 
@@ -103,8 +87,3 @@ def _invoke(
 ) -> Any:
     with record_function(f"{name}.{method}"):
         return getattr(worker.objects[name], method)(*args, **kwargs)
-
-
-def _stream(name: str, method: str, share: Any, worker: Worker) -> Iterator[Any]:
-    with record_function(f"{name}.{method}"):
-        yield from getattr(worker.objects[name], method)(share)

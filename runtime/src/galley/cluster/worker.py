@@ -1,7 +1,7 @@
-"""What one process of a job knows, and how it finds the others."""
+"""What one worker knows about itself, and how it finds the others."""
 
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -15,7 +15,7 @@ from galley.platform import Platform
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """A file on one host; across hosts, a server."""
+    """Where the workers meet: a file if they are on one host, and otherwise a TCP server."""
 
     location: str
     port: int | None
@@ -32,7 +32,7 @@ class Rendezvous:
 
 
 def serve_rendezvous(address: str) -> TCPStore:
-    """Given a socket, since by itself the store would listen on every interface."""
+    """Starts the TCP store on a socket of ours, since it would listen on every interface."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
     port = listener.getsockname()[1]
@@ -43,14 +43,17 @@ def serve_rendezvous(address: str) -> TCPStore:
 
 @dataclass
 class Worker:
+    """A trainer's rank or a vLLM replica, as the tasks that run on it see it."""
+
     rank: int
-    """Among the trainer's ranks, or among the replicas."""
+    """Its number among the trainer's ranks, or among the replicas."""
     platform: Platform
     device: torch.device
     distributed: bool
-    """Whether torch.distributed joins this rank to its group."""
+    """True if torch.distributed joins this rank to its group."""
     rendezvous: Rendezvous | None = None
     objects: dict[str, Any] = field(default_factory=dict)
+    """What stays on the worker between tasks, such as a model, by name."""
 
     def describe_device(self) -> Device:
         platform = self.platform
@@ -60,4 +63,4 @@ class Worker:
         return self.platform.peak_memory_bytes()
 
 
-Task = Callable[[Worker], Iterable[Any]]
+Task = Callable[[Worker], Any]

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from galley.model.source import SourceModel
-from galley.platform import Platform, pointwise
+from galley.platform import Platform
+from galley.platform.kernels import pointwise
 from galley.platform.sampling import is_sampling
 
 ROTATE = "apply_rotary_pos_emb"

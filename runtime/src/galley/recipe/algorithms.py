@@ -1,5 +1,6 @@
 """The `algorithm` section, whose keys depend on its `name`."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -13,6 +14,23 @@ from pydantic import (
 )
 
 from galley.recipe.section import Fraction, Section
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Declares what an algorithm needs. Other code reads this, never the algorithm's name."""
+
+    data: Literal["prompts", "demonstrations", "preferences"]
+    """What a row holds: a prompt to sample from, answers to imitate, or a pair of answers."""
+    models: tuple[Literal["reference", "critic"], ...] = ()
+    """The models that it keeps on the devices beside the policy."""
+    precomputed_reference: bool = False
+    """True if the starting model scores all the rows before the first step, and is not kept."""
+
+    @property
+    def rollouts(self) -> bool:
+        """True if it samples from the policy and scores the answers with a reward."""
+        return self.data == "prompts"
 
 
 class PolicyGradient(Section):
@@ -46,6 +64,10 @@ class PolicyGradient(Section):
     """Passes over each rollout."""
     minibatches: PositiveInt = 1
     """Optimizer updates a pass, each on its share of the prompts."""
+
+    @property
+    def needs(self) -> Needs:
+        return Needs("prompts", ("reference",) if self.kl_coef else ())
 
     @property
     def on_policy(self) -> bool:
@@ -123,6 +145,10 @@ class Ppo(PolicyGradient):
     """First steps on which only the critic learns."""
 
     @property
+    def needs(self) -> Needs:
+        return Needs("prompts", (*super().needs.models, "critic"))
+
+    @property
     def kl_loss_coef(self) -> float:
         return self.kl_coef if self.kl_in == "loss" else 0.0
 
@@ -151,6 +177,10 @@ class Dpo(Offline):
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
     """The assumed share of pairs that are labelled the wrong way round."""
 
+    @property
+    def needs(self) -> Needs:
+        return Needs("preferences", precomputed_reference=True)
+
     @model_validator(mode="after")
     def _smoothing_applies(self) -> Self:
         if self.loss == "ipo":
@@ -160,6 +190,10 @@ class Dpo(Offline):
 
 class Sft(Offline):
     name: Literal["sft"] = "sft"
+
+    @property
+    def needs(self) -> Needs:
+        return Needs("demonstrations")
 
 
 def _named(section: Any) -> Any:

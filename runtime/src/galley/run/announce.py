@@ -19,7 +19,7 @@ def announce(job: Job, folder: RunFolder, display: Display) -> None:
     recipe, adaptation = job.recipe, job.adaptation
     display.say(
         f"Training {recipe.model.describe()} with {recipe.algorithm.name.upper()} on "
-        f"{job.workers.fleet.describe()} ({describe_layout(recipe.trainer, job.workers.size)}), "
+        f"{job.workers.pool.describe()} ({describe_layout(recipe.trainer, job.workers.size)}), "
         f"in {folder.path}"
     )
     for part in job.stream.parts:

@@ -17,7 +17,7 @@ from galley.platform.cpu import CpuPlatform
 from galley.recipe import schema
 from galley.run.checkpoints import load_checkpoint, saved_checkpoints
 from galley.run.folder import RunFolder
-from galley.run.job import open_source
+from galley.run.inputs import open_source
 from galley.run.trained import model_damage, with_trained_template
 from galley.trainer.backend import TrainerSpec
 from galley.trainer.trainer import Trainer

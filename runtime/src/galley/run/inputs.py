@@ -1,120 +1,97 @@
-"""Fingerprints of what a run reads, so that it does not resume on other data or another model."""
+"""Opens and checks what a run reads, before any worker starts: its model, data and rewards."""
 
-import hashlib
-import json
-import logging
-import os
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from galley.data.fingerprint import fingerprint_table, table_changes
-from galley.data.prompts import PromptSet
-from galley.errors import InputError
-from galley.files import file_digest, read_json, write_text
+from galley.data.audit import audit
+from galley.data.encoding import Prompt
+from galley.data.epochs import with_steps
+from galley.data.prompts import SAMPLED_ROWS, PromptSet, open_prompts
+from galley.model.locate import model_config, read_config
 from galley.model.source import SourceModel
+from galley.model.tokenizer import ChatTokenizer
+from galley.model.trim import trim_model
+from galley.plan.checks import check_recipe
 from galley.recipe import Recipe
-from galley.run.folder import read_template
+from galley.rewards.scorer import Scorer
+from galley.run.checkpoints import saved_checkpoints
+from galley.run.fingerprints import hold_inputs
+from galley.run.folder import RunFolder
+from galley.run.python_inputs import PythonInputs
 from galley.run.revisions import Pins
 
-logger = logging.getLogger(__name__)
 
-SAMPLED_TENSORS = 16
-MODEL_FILES = ("config.json", "generation_config.json", "tokenizer*", "chat_template*")
+@dataclass(frozen=True)
+class Inputs:
+    recipe: Recipe
+    """The recipe with `run.steps` worked out, if it gave `run.epochs`."""
+    source: SourceModel
+    tokenizer: ChatTokenizer
+    train: list[PromptSet]
+    validation: list[Prompt]
+    scorer: Scorer
 
 
-def hold_inputs(
-    file: Path,
-    resumes: bool,
+def open_source(recipe: Recipe, trimmed_folder: Path, *, revealing: bool = False) -> SourceModel:
+    model = recipe.model
+    if model.trim is None:
+        return SourceModel.open(model.path, model.revision)
+    if not trimmed_folder.exists():
+        seed, division = recipe.run.seed, recipe.division
+        trim_model(
+            model.path,
+            model.trim,
+            trimmed_folder,
+            revision=model.revision,
+            seed=seed,
+            division=division,
+            revealing=revealing,
+        )
+    return SourceModel.open(str(trimmed_folder))
+
+
+@contextmanager
+def open_inputs(
     recipe: Recipe,
-    source: SourceModel,
-    parts: Sequence[PromptSet],
-    pins: Pins,
-    reward_modules: Sequence[Path] = (),
-) -> None:
-    """Refuses inputs that differ from those in `file`, if the run resumes; then records them."""
-    tables, template = _tables(parts), recipe.data.chat_template
-    now: dict[str, Any] = {
-        "model": _of_model(source),
-        "model_files": {p.name: file_digest(p) for g in MODEL_FILES for p in source.folder.glob(g)},
-        **{
-            key: {name: fingerprint_table(part) for name, part in named.items()}
-            for key, named in tables.items()
-        },
-        "chat_template": read_template(template) if template else None,
-        "rewards": _of_rewards(recipe, reward_modules),
-        "hub": pins.as_json(),
-    }
-    if resumes and file.exists():
-        before = read_json(file)
-        # recipe.yaml keeps its old spelling of a revision until this start has succeeded.
-        now["hub"] += [pin for pin in before.get("hub", ()) if pin not in now["hub"]]
-        changes = [
-            f"{name}: {change}"
-            for key, named in tables.items()
-            for old_name, name in _paired(before.get(key, {}), named)
-            for change in table_changes(before[key][old_name], now[key][name], named[name])
-        ]
-        if before.get("chat_template") != now["chat_template"]:
-            changes.append(f"{template}: it is not the same")
-        if before["model"] != now["model"]:
-            changes.append(f"{source.folder}: it holds other weights")
-        old, new = before["model_files"], now["model_files"]
-        changed = sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name))
-        changes += [f"{source.folder / name}: it is not the same" for name in changed]
-        if changes:
-            lines = "".join(f"\n  {change}." for change in changes)
-            if pins.pins and "hub" not in before:
-                lines += (
-                    "\nThe run recorded no Hub commits. If a branch has moved since it started, "
-                    "set model.revision or data.revision to the commit of that time, and run.dir "
-                    "to this folder."
-                )
-            raise InputError(
-                f"The inputs of the run in {file.parent} have changed:{lines}\n"
-                "Restore them, choose another run.dir, or pass --fresh to set that run aside."
+    trimmed_folder: Path,
+    folder: RunFolder | None = None,
+    objects: PythonInputs | None = None,
+) -> Iterator[Inputs]:
+    """Opens the inputs, the cheapest checks first. With a `folder`, it checks them against it."""
+    with ExitStack() as stack:
+        scorer = stack.enter_context(closing(Scorer(recipe.reward)))
+        if recipe.algorithm.needs.rollouts:
+            scorer.start()
+        recorded = folder.pins if folder else Pins()
+        if recipe.model.trim and trimmed_folder.exists():  # perhaps trimmed for another layout
+            untrimmed = recipe.model.model_copy(update={"trim": None})
+            check_recipe(
+                recipe.model_copy(update={"model": untrimmed}), read_config(trimmed_folder)
             )
-        for name in (
-            name for name, old in before["rewards"].items() if now["rewards"].get(name) != old
-        ):
-            logger.warning("The reward's file %s has changed since the run last went on.", name)
-    write_text(file, json.dumps(now) + "\n")
+        else:
+            model = recorded.apply(recipe).model
+            check_recipe(recipe, model_config(model.path, model.revision))
+        pins = recorded.resolve(recipe, has_trimmed_model=trimmed_folder.exists())
+        pinned = pins.apply(recipe)
+        source = open_source(pinned, trimmed_folder)
+        tokenizer = ChatTokenizer.open(source, recipe.data)
+        bad_rows_file = folder.bad_rows_file if folder else None
+        train, held_out = open_prompts(pinned, tokenizer, scorer.check, bad_rows_file)
+        parts, validation = [*train, *held_out], audit(train, held_out)
+        scorer.warn_of_failing_references(_spread_prompts(parts))
+        if folder:
+            resumes = bool(saved_checkpoints(folder.checkpoints))
+            if not resumes:  # it starts again, perhaps from another model
+                folder.reference_file.unlink(missing_ok=True)
+            hold_inputs(folder.inputs_file, resumes, recipe, source, parts, pins, scorer.files)
+        yield Inputs(with_steps(recipe, train), source, tokenizer, train, validation, scorer)
 
 
-def _tables(parts: Sequence[PromptSet]) -> dict[str, dict[str, PromptSet]]:
-    """Returns the tables by name, under their keys in inputs.json.
-
-    Training and validation may read two splits of one source, so a name can stand for two tables.
-    """
-    read = [part for part in parts if not part.source.is_task]
-    last = {part.source.name: part for part in read}
-    others = {p.source.name: p for p in read if p.rows is not last[p.source.name].rows}
-    return {"data": last, "other_splits": others}
-
-
-def _paired(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Pairs each table's recorded name with its present one. Those that moved keep their order."""
-    yield from ((name, name) for name in now if name in before)
-    gone, new = (name for name in before if name not in now), (n for n in now if n not in before)
-    yield from zip(gone, new, strict=False)
-
-
-def _of_rewards(recipe: Recipe, modules: Sequence[Path]) -> dict[str, str]:
-    """Returns the digests of the rewards' files and modules, by their path from a reward's file."""
-    named = (Path(term.function.rpartition(":")[0]) for term in recipe.reward.terms)
-    files = [path.resolve() for path in named if path.is_file()]
-    digests = {path.name: file_digest(path) for path in files}
-    for path in modules if files else ():
-        name = min((os.path.relpath(path, file.parent) for file in files), key=len)
-        # Two rewards in different folders may each have a utils.py.
-        while digests.setdefault(name, digest := file_digest(path)) != digest:
-            name += "'"
-    return digests
-
-
-def _of_model(source: SourceModel) -> str:
-    """Any training changes nearly every tensor, so the first row of a few tells."""
-    names, digest = sorted(source.tensors), hashlib.sha256()
-    for name in names[:: -(-len(names) // SAMPLED_TENSORS)]:
-        digest.update(source.read(name, slice(1)).float().numpy().tobytes())
-    return digest.hexdigest()
+def _spread_prompts(parts: Sequence[PromptSet]) -> Iterator[Prompt]:
+    """Yields an even sample of the user's own rows."""
+    for part in (part for part in parts if not part.source.is_task):
+        stride = math.ceil(len(part) / SAMPLED_ROWS) or 1
+        yield from filter(None, map(part.read, range(0, len(part), stride)))

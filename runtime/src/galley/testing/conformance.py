@@ -12,7 +12,7 @@ from torch import Tensor
 from galley.algorithms.losses import PolicyLoss, PolicyTarget, UpdateSize
 from galley.api import train
 from galley.cluster.group import WorkerGroup
-from galley.cluster.in_process import InProcessFleet
+from galley.cluster.in_process import InProcessPool
 from galley.model.source import SourceModel
 from galley.model.trim import trim_model
 from galley.ops.verify.reference import (
@@ -120,7 +120,7 @@ class Conformance:
 
 
 def _start(folder: Path, settings: schema.Trainer) -> tuple[WorkerGroup, Trainer]:
-    workers = WorkerGroup(InProcessFleet(detect_platform()))
+    workers = WorkerGroup(InProcessPool(detect_platform()))
     spec = TrainerSpec(SourceModel.open(str(folder)), settings, schema.Optimizer(), TEMPERATURE)
     return workers, Trainer(workers, "policy", spec)
 

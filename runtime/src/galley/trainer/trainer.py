@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -175,6 +176,6 @@ class Trainer:
                     for part, batch in zip(parts, batches, strict=True)
                 ]
             )
-        return BatchResult.gather(
-            self._ranks.scatter(Backend.compute, [shares[r] for r in self._data_ranks])
-        )
+        by_rank = {rank: shares[data_rank] for rank, data_rank in enumerate(self._data_ranks)}
+        results = self._ranks.workers.pool.wait(self._ranks.scatter(Backend.compute, by_rank))
+        return BatchResult.gather(chain.from_iterable(results))

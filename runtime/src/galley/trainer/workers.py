@@ -4,11 +4,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
-from galley.cluster.group import Fleet, WorkerGroup
-from galley.cluster.in_process import InProcessFleet
-from galley.cluster.local import LocalFleet
+from galley.cluster.group import WorkerGroup
+from galley.cluster.in_process import InProcessPool
+from galley.cluster.local import LocalPool
+from galley.cluster.pool import WorkerPool
 from galley.cluster.ray.address import running_cluster
-from galley.cluster.serve import Launch
+from galley.cluster.worker_process import Launch
 from galley.errors import InputError, require_extra
 from galley.model.source import SourceModel
 from galley.plan.placement import Placement
@@ -34,9 +35,9 @@ def start_workers(
         require_extra("ray", "ray", "cluster.launcher=ray")
         return WorkerGroup(_on_ray(placement, settings, source, here, run_folder))
     launch = _launch(_this_host(cluster, here), placement, settings, source)
-    if len(launch.slots) == 1 and not launch.distributed:
-        return WorkerGroup(InProcessFleet(launch.platform))
-    return WorkerGroup(LocalFleet(launch, 60 * cluster.timeout_minutes))
+    if len(launch.specs) == 1 and not launch.distributed:
+        return WorkerGroup(InProcessPool(launch.platform))
+    return WorkerGroup(LocalPool(launch, 60 * cluster.timeout_minutes))
 
 
 def _this_host(cluster: schema.Cluster, here: Platform | None) -> Platform:
@@ -77,9 +78,9 @@ def _on_ray(
     source: SourceModel,
     here: Platform | None,
     run_folder: Path | None,
-) -> Fleet:
+) -> WorkerPool:
     from galley.cluster.ray import connection as session
-    from galley.cluster.ray.fleet import RayFleet
+    from galley.cluster.ray.pool import RayPool
 
     cluster, shared = placement.cluster, [source.folder / "config.json"]
     with ExitStack() as connection, ExitStack() as probes:
@@ -101,4 +102,4 @@ def _on_ray(
             shared.append(Path(probes.enter_context(probe).name))
             shared[-1].chmod(0o644)
         launch = _launch(platform, placement, settings, source)
-        return RayFleet(launch, cluster, shared, connection.pop_all())
+        return RayPool(launch, cluster, shared, connection.pop_all())

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 from galley.cluster.group import WorkerGroup
-from galley.cluster.local import LocalFleet
-from galley.cluster.serve import Launch
+from galley.cluster.local import LocalPool
 from galley.cluster.worker import Worker
+from galley.cluster.worker_process import Launch
 from galley.errors import InputError, RunError
 from galley.ops.doctor.finding import Finding
 from galley.plan.placement import WorkerSpec
@@ -30,7 +30,7 @@ def examine_links(platform: Platform) -> Iterator[Finding]:
         checks = {f"{backend} all-reduce": _all_reduce, f"{backend} weight sync": _sync, **checks}
     else:
         yield Finding("note", "collectives", "not tried: they need two devices")
-    with closing(WorkerGroup(LocalFleet(launch, TIMEOUT_SECONDS))) as workers:
+    with closing(WorkerGroup(LocalPool(launch, TIMEOUT_SECONDS))) as workers:
         for subject, check in checks.items():
             try:
                 arrived = check(workers)
@@ -55,7 +55,7 @@ def _sync(workers: WorkerGroup) -> bool:
 
 def _shared_memory(workers: WorkerGroup) -> bool:
     handle = workers.call("sharing memory", _share)[0]
-    return all(WorkerGroup(workers.fleet, "replica").call("reading it", partial(_read, handle)))
+    return all(WorkerGroup(workers.pool, "replica").call("reading it", partial(_read, handle)))
 
 
 def _pattern(device: torch.device) -> torch.Tensor:

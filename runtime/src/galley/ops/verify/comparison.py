@@ -25,7 +25,7 @@ from galley.plan.placement import Placement
 from galley.platform import detect_platform
 from galley.platform.cpu import CpuPlatform
 from galley.recipe import Recipe
-from galley.run.job import open_source
+from galley.run.inputs import open_source
 from galley.trainer.adaptation import adapt
 from galley.trainer.backend import TrainerSpec
 from galley.trainer.trainer import Trainer

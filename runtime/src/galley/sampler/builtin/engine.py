@@ -35,6 +35,9 @@ class Engine:
         self._prefill({0: (0,)}, probe)
         return probe
 
+    def generate_all(self, order: Order) -> list[Trajectory]:
+        return list(self.generate(order))
+
     @sampler_pass()
     def generate(self, order: Order) -> Iterator[Trajectory]:
         requests, sampling = order.requests, order.sampling

@@ -29,7 +29,8 @@ class BuiltinSampler(Sampler):
         self, requests: Sequence[Request], sampling: SamplingParams
     ) -> Iterator[Trajectory]:
         orders = orders_for(self._ranks, requests, sampling, self._version)
-        return self._engines.scatter(Engine.generate, orders)
+        shares = self._engines.scatter(Engine.generate_all, dict(enumerate(orders)))
+        return (t for share in self._engines.workers.pool.wait(shares) for t in share)
 
     def load_weights(self, version: int) -> None:
         if self._replicas:

@@ -27,10 +27,10 @@ class VllmSampler(Sampler):
         self, workers: WorkerGroup, policy: Trainer, recipe: Recipe, quirks: Sequence[Quirk] = ()
     ) -> None:
         self.takes_turns = recipe.rollout.placement == "colocated"
-        self._fleet, self._tp, source = workers.fleet, recipe.rollout.tp, policy.spec.source
+        self._pool, self._tp, source = workers.pool, recipe.rollout.tp, policy.spec.source
         self._names = [p.stored_name for name in source.tensors for p in source.pieces(name)]
         self._version: int | None = None
-        group = WorkerGroup(workers.fleet, "replica")
+        group = WorkerGroup(workers.pool, "replica")
         device = workers.call("measuring memory", Worker.describe_device)[0].shared_by(recipe)
         fit = Fit(recipe, source.family, source.text_config, device)
         arguments: dict[str, Any] = {"max_num_seqs": fit.sampler.max_num_seqs}
@@ -86,7 +86,7 @@ class VllmSampler(Sampler):
             self._replicas.call(Replica.wake, "kv_cache")
 
     def _together(self, tasks: Mapping[WorkerSpec, Task]) -> None:
-        deque(self._fleet.run("the weight sync", tasks), maxlen=0)
+        deque(self._pool.run("the weight sync", tasks), maxlen=0)
 
 
 def _engine_arguments(recipe: Recipe, policy: Trainer) -> dict[str, Any]:

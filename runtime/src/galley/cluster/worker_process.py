@@ -1,0 +1,92 @@
+"""What runs inside a worker's own process, under either launcher."""
+
+import os
+import pickle
+import time
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+
+from galley.cluster.pickling import dumps
+from galley.cluster.threads import set_rank_threads
+from galley.cluster.worker import Rendezvous, Worker
+from galley.errors import InputError
+from galley.plan.placement import WorkerSpec
+from galley.platform import Network, Platform
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What every worker of a run is told when it starts."""
+
+    platform: Platform
+    specs: Sequence[WorkerSpec]
+    distributed: bool
+    preload: Sequence[str]
+    """Where ranks are forked, these modules are imported once for all of them."""
+
+
+@dataclass(frozen=True)
+class TaskError:
+    """An exception that a task raised, as text, since an exception may not survive pickling."""
+
+    text: str
+    is_bad_input: bool
+    time: float = field(default_factory=time.time)
+
+
+class WorkerProcess:
+    """Runs pickled tasks on one worker. The first task makes it join the other ranks."""
+
+    def __init__(self, launch: Launch, spec: WorkerSpec, rendezvous: Rendezvous) -> None:
+        self._launch, self._spec, self._rendezvous = launch, spec, rendezvous
+        self._worker: Worker | None = None
+
+    def run(self, task: bytes) -> bytes | TaskError:
+        """Returns the task's pickled result, or its error."""
+        try:
+            self._worker = self._worker or join(self._launch, self._spec, self._rendezvous)
+            return dumps(pickle.loads(task)(self._worker))
+        except InputError as error:
+            return TaskError(str(error), is_bad_input=True)
+        except Exception:
+            return TaskError(traceback.format_exc(), is_bad_input=False)
+
+    def close(self) -> None:
+        """Closes the worker's objects, so that vLLM gives its shared memory back."""
+        for held in self._worker.objects.values() if self._worker else ():
+            if hasattr(held, "close"):
+                held.close()
+
+
+def join(launch: Launch, spec: WorkerSpec, rendezvous: Rendezvous) -> Worker:
+    """Claims a rank's device, and joins the process group."""
+    platform = launch.platform
+    if spec.role == "replica":  # vLLM claims the devices
+        return Worker(spec.number, platform, torch.device("cpu"), False, rendezvous)
+    ranks = [other for other in launch.specs if other.role == "rank"]
+    neighbours = sum(other.node == spec.node for other in ranks)
+    device = platform.claim_device(spec.devices.start, neighbours)
+    devices = {n for other in launch.specs if other.node == spec.node for n in other.devices}
+    set_rank_threads(platform, len(devices))
+    if launch.distributed:
+        dist.init_process_group(
+            platform.collective_backend,
+            timeout=rendezvous.timeout,
+            store=rendezvous.store("ranks"),
+            rank=spec.number,
+            world_size=len(ranks),
+        )
+    return Worker(spec.number, platform, device, launch.distributed, rendezvous)
+
+
+def worker_variables(platform: Platform, spec: WorkerSpec, network: Network) -> dict[str, str]:
+    """Returns a worker's environment variables. The user's values win over the platform's."""
+    defaults = platform.worker_environment(network)
+    variables = {name: os.environ.get(name, value) for name, value in defaults.items()}
+    if spec.role == "replica":
+        variables |= platform.replica_environment(spec.devices)
+    return variables
