@@ -55,8 +55,8 @@ def test_microbatches_are_even_and_fill_a_pipeline(packing):
 
     assert sizes(220) == [6, 6]
     assert sizes(1000) == [12]
-    assert sizes(1000, least_count=4) == [3, 3, 3, 3]
-    assert sizes(1000, least_count=20) == [1] * 12
+    assert sizes(1000, min_count=4) == [3, 3, 3, 3]
+    assert sizes(1000, min_count=20) == [1] * 12
 
 
 def test_ranks_get_nearly_equal_tokens_in_equally_many_microbatches():

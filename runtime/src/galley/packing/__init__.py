@@ -1,1 +1,1 @@
-"""The one batch format, and the attention and log-probabilities that read it."""
+"""Defines the packed batch format, and the attention and log-probabilities that read it."""

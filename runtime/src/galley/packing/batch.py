@@ -1,4 +1,4 @@
-"""Samples, and the packed row that a trainer computes. The token shift is defined here alone."""
+"""Packs samples into the row that a trainer computes. The token shift is defined here alone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,9 +18,9 @@ class Sample:
     prompt: tuple[int, ...]
     response: NDArray[np.int64]
     loss_mask: NDArray[np.bool_]
-    """Which response tokens are scored. Per-token results cover these tokens only."""
+    """Marks the response tokens that are scored. Per-token results cover these tokens only."""
     support: NDArray[np.int64] | None = None
-    """For each response token, how many tokens top-k and top-p left to choose from."""
+    """Counts, for each response token, the candidates that top-k and top-p left."""
 
     @property
     def scored_tokens(self) -> int:
@@ -28,7 +28,7 @@ class Sample:
 
     @property
     def own_tokens(self) -> int:
-        """A response's last token predicts nothing, so it is never an input."""
+        """Returns how many response tokens are inputs: all but the last, which predicts nothing."""
         return len(self.response) - 1
 
 
@@ -37,22 +37,22 @@ class PackedBatch:
     tokens: Tensor
     segments: Segments
     targets: Tensor
-    """The scored tokens, sample after sample."""
+    """Holds the scored tokens, one sample after another."""
     sources: Tensor
-    """For each target, the place in `tokens` whose output predicts it."""
+    """Holds, for each target, the index in `tokens` whose output predicts it."""
     support: Tensor | None
     target_counts: tuple[int, ...]
     real: Tensor
-    """False at padding."""
+    """This is False at padding."""
     sample_segments: Tensor
-    """[samples, 2]: each sample's prompt and response; -1 where it has no segment for one."""
+    """Holds each sample's prompt and response segment as [samples, 2], or -1 for none."""
 
     def to(self, device: torch.device) -> Self:
         tensors = {k: v.to(device) for k, v in vars(self).items() if isinstance(v, Tensor)}
         return replace(self, segments=replace(self.segments, device=device), **tensors)  # type: ignore[arg-type]
 
     def extended(self, length: int) -> Self:
-        """With a segment of padding up to `length` tokens."""
+        """Returns the batch padded to `length` tokens by one more segment."""
         if not (missing := length - len(self.tokens)):
             return self
         return replace(
@@ -63,9 +63,7 @@ class PackedBatch:
         )
 
 
-class _Row:
-    """A row under construction."""
-
+class _BatchBuilder:
     def __init__(self) -> None:
         self.tokens: list[NDArray[np.int64]] = []
         self.real: list[NDArray[np.bool_]] = []
@@ -75,7 +73,7 @@ class _Row:
         self.sample_segments: list[tuple[int, int]] = []
 
     def add(self, tokens: ArrayLike, parent: int | None = None, padding: int = 0) -> int:
-        """Returns the new segment's number, or -1 if there is nothing to add."""
+        """Appends a segment and returns its index, or -1 if it would be empty."""
         real = np.asarray(tokens, dtype=np.int64)
         length = len(real) + padding
         if not length:
@@ -87,7 +85,7 @@ class _Row:
         return len(self.parents) - 1
 
     def finish(self, samples: Sequence[Sample], multiple: int) -> PackedBatch:
-        """Pads the row to a multiple, and to no less than one."""
+        """Returns the batch, padded to a positive multiple of `multiple` tokens."""
         self.add((), padding=-self.length % multiple if self.length else multiple)
 
         def scored(columns: Sequence[NDArray[np.int64]]) -> Tensor:
@@ -108,8 +106,8 @@ class _Row:
 
 
 def pack(samples: Sequence[Sample], multiple: int = 1) -> PackedBatch:
-    """Neighbours with the same prompt continue one copy of it."""
-    row = _Row()
+    """Packs samples into one row. Consecutive samples with the same prompt share one copy of it."""
+    row = _BatchBuilder()
     for prompt, group in groupby(samples, key=lambda sample: sample.prompt):
         parent = row.add(prompt)
         prompt_end = row.length - 1
@@ -120,8 +118,8 @@ def pack(samples: Sequence[Sample], multiple: int = 1) -> PackedBatch:
 
 
 def pad(samples: Sequence[Sample], multiple: int = 1) -> PackedBatch:
-    """Each sample with its own copy of the prompt, right-padded to the longest."""
-    row = _Row()
+    """Gives each sample its own copy of the prompt, and right-pads all to the longest."""
+    row = _BatchBuilder()
     longest = max((len(sample.prompt) + sample.own_tokens for sample in samples), default=0)
     longest += -longest % multiple
     for sample in samples:

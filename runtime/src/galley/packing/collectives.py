@@ -1,4 +1,4 @@
-"""Collectives that pass gradients back. A group of None stands for this rank alone."""
+"""Wraps the collectives that trainers use. A group of None stands for this rank alone."""
 
 from typing import Any
 
@@ -10,14 +10,14 @@ Group = dist.ProcessGroup | None
 
 
 def summed(tensor: Tensor, group: Group) -> Tensor:
-    """In place, and outside autograd."""
+    """All-reduces the tensor in place, outside autograd, and returns it."""
     if group is not None:
         dist.all_reduce(tensor, group=group)
     return tensor
 
 
 def stacked(tensor: Tensor, group: Group) -> Tensor:
-    """Every rank's tensor along a new first axis, outside autograd."""
+    """All-gathers the tensor along a new first axis, outside autograd."""
     if group is None or group.size() == 1:
         return tensor[None]
     output = tensor.new_empty(group.size(), *tensor.shape)
@@ -26,7 +26,7 @@ def stacked(tensor: Tensor, group: Group) -> Tensor:
 
 
 def exchange(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """Sends the i-th part of the first axis to rank i, and puts rank i's in its place."""
+    """Runs a differentiable all-to-all: the i-th part of the first axis goes to rank i."""
     output: Tensor = _Exchange.apply(tensor, group)
     return output
 

@@ -1,4 +1,4 @@
-"""Log-probabilities of chosen tokens, holding the logits of only one chunk of them at a time."""
+"""Computes log-probabilities in chunks, so that a whole batch's logits never exist at once."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,25 +10,25 @@ from galley.packing.collectives import Group, stacked, summed
 from galley.plan.memory import DEVICE_LOGIT_CHUNK, HOST_LOGIT_CHUNK
 from galley.platform import Platform
 
-# Stands for minus infinity, whose product with a probability of zero would be NaN.
+# This stands for minus infinity, whose product with a probability of zero would be NaN.
 EXCLUDED = -1e30
 
 
 def scaled_logits(head_output: Tensor, temperature: float) -> Tensor:
-    """The logits of the policy's distribution, for sampler and trainer alike."""
+    """Returns float32 logits over the temperature, for the sampler and the trainer alike."""
     logits = head_output.float()
     return logits if temperature == 1 else logits.div_(temperature)
 
 
 @dataclass(frozen=True)
 class Cutoff:
-    """Top-k, and then top-p."""
+    """Truncates a distribution by top-k, and then by top-p."""
 
     top_k: int | None
     top_p: float
 
     def support(self, likeliest: Tensor) -> Tensor:
-        """How many tokens stay, of each row's `top_k` largest logits in falling order."""
+        """Returns how many tokens each row keeps, given its `top_k` largest logits, descending."""
         if self.top_p == 1:
             return torch.full((len(likeliest),), likeliest.shape[1], device=likeliest.device)
         return 1 + (likeliest.softmax(1).cumsum(1)[:, :-1] < self.top_p).sum(1)
@@ -43,11 +43,11 @@ def token_log_probs(
     temperature: float,
     vocabulary_group: Group = None,
 ) -> tuple[Tensor, Tensor]:
-    """Each target's log-probability and its distribution's entropy, both differentiable.
+    """Returns each target's log-probability and its distribution's entropy, both differentiable.
 
-    With `support`, a distribution holds only that many likeliest tokens (or those that a Cutoff
-    leaves), and the target. With a group, `weight` is this rank's part of the head, and `hidden`
-    gets that part's gradient.
+    With `support`, a distribution holds only the target and that many likeliest tokens (or those
+    that a Cutoff leaves). With a group, `weight` is this rank's part of the head, and `hidden` gets
+    that part's gradient.
     """
     columns = targets[:, None] - (vocabulary_group.rank() * len(weight) if vocabulary_group else 0)
     own_columns = columns.clamp(0, len(weight) - 1)
@@ -67,7 +67,7 @@ class _Head:
     group: Group
 
     def log_probs(self, hidden: Tensor, weight: Tensor, rows: slice) -> Tensor:
-        """Over this rank's part of the vocabulary."""
+        """Returns the log-probabilities of this rank's part of the vocabulary."""
         logits = scaled_logits(self.platform.linear(hidden[rows], weight), self.temperature)
         if self.support is not None:
             self._truncate(logits, rows, self.support)
@@ -78,12 +78,14 @@ class _Head:
     def _truncate(self, logits: Tensor, rows: slice, support: Tensor | Cutoff) -> None:
         vocabulary = logits.shape[1] * (self.group.size() if self.group else 1)
         if isinstance(support, Cutoff):
-            most = min(support.top_k or vocabulary, vocabulary)
+            max_support = min(support.top_k or vocabulary, vocabulary)
         else:
-            most = int(support[rows].max())
-        likeliest = logits.topk(min(most, logits.shape[1])).values
+            max_support = int(support[rows].max())
+        likeliest = logits.topk(min(max_support, logits.shape[1])).values
         if self.group is not None:
-            likeliest = stacked(likeliest, self.group).transpose(0, 1).flatten(1).topk(most).values
+            likeliest = (
+                stacked(likeliest, self.group).transpose(0, 1).flatten(1).topk(max_support).values
+            )
         counts = support.support(likeliest) if isinstance(support, Cutoff) else support[rows]
         excluded = logits < likeliest.gather(1, counts[:, None] - 1)
         columns = self.columns[rows]
@@ -97,7 +99,7 @@ def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
 
 
 class _ChunkedLogProbs(torch.autograd.Function):
-    """The forward pass keeps the chunk that it ends on. The backward one redoes the rest."""
+    """Keeps the last chunk of the forward pass for the backward pass, which recomputes the rest."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, head: _Head) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ from galley.packing.batch import Sample
 
 @dataclass(frozen=True)
 class Part:
-    """Samples that stay together."""
+    """Holds samples that must share a micro-batch."""
 
     samples: list[int]
     tokens: int
@@ -25,15 +25,15 @@ def plan_microbatches(
     *,
     packing: bool,
     ranks: int = 1,
-    least_count: int = 1,
+    min_count: int = 1,
     count_multiple: int = 1,
     unit: int = 1,
 ) -> list[list[list[int]]]:
-    """For each rank, the indices of each micro-batch's samples.
+    """Returns, for each rank, the indices of each micro-batch's samples.
 
     Ranks get nearly equal tokens. Their collectives run in step, so all get equally many
-    micro-batches, some perhaps empty; and `least_count` if there is enough to fill them. Each
-    `unit` neighbours, which have one prompt, stay together.
+    micro-batches, some perhaps empty, and at least `min_count` if there are samples to fill them.
+    Each `unit` consecutive samples, which have one prompt, stay together.
     """
     units = [list(range(start, start + unit)) for start in range(0, len(samples), unit)]
     if packing:
@@ -43,26 +43,26 @@ def plan_microbatches(
         parts = [Part(members, max(rows[index] for index in members)) for members in units]
     shares = _spread(parts, ranks)
     plan = [(_first_fit if packing else _padded_rows)(share, budget) for share in shares]
-    count = max(*map(len, plan), min(least_count, max(map(len, shares))))
+    count = max(*map(len, plan), min(min_count, max(map(len, shares))))
     count += -count % count_multiple
 
-    def evened(share: Bin, fullest: list[Bin]) -> list[Bin]:
-        """A pipeline, like a collective, moves at the pace of its largest micro-batch."""
+    def balanced(share: Bin, fullest: list[Bin]) -> list[Bin]:
+        """Balances a rank's micro-batches, since a pipeline runs at the pace of the largest."""
         bins = _spread(share, count)
         size = _tokens if packing else _padded_tokens
         plans = [fullest + [[]] * (count - len(fullest))]
         if all(len(bin) < 2 or size(bin) <= budget for bin in bins):
             plans.insert(0, bins)
-        # Even ones may need more padding than they save in waiting.
-        return min(plans, key=lambda p: sum(map(size, p)) + (least_count - 1) * max(map(size, p)))
+        # Balanced bins may cost more in padding than they save in waiting.
+        return min(plans, key=lambda p: sum(map(size, p)) + (min_count - 1) * max(map(size, p)))
 
-    return [list(map(_samples, evened(*pair))) for pair in zip(shares, plan, strict=True)]
+    return [list(map(_samples, balanced(*pair))) for pair in zip(shares, plan, strict=True)]
 
 
 def _group_parts(
     samples: Sequence[Sample], units: list[list[int]], budget: int, ranks: int
 ) -> list[Part]:
-    """A group is split to fit, or if it is several ranks' work. Each part repeats the prompt."""
+    """Splits each group that exceeds the budget or a rank's share. Each part repeats the prompt."""
     groups = [
         (len(prompt), [Part(unit, sum(samples[i].own_tokens for i in unit)) for unit in members])
         for prompt, members in groupby(units, key=lambda unit: samples[unit[0]].prompt)
@@ -80,7 +80,7 @@ def _group_parts(
 
 
 def _spread(parts: Iterable[Part], count: int) -> list[Bin]:
-    """Each part, longest first, goes to the emptiest of `count` bins."""
+    """Puts each part, longest first, into the emptiest of `count` bins."""
     bins: list[Bin] = [[] for _ in range(count)]
     loads = [(0, number) for number in range(count)]
     for part in _longest_first(parts):
@@ -118,7 +118,7 @@ def _longest_first(parts: Iterable[Part]) -> list[Part]:
 
 
 def _fits(bin: Bin, budget: int) -> bool:
-    """Or else it is as small as its first part allows."""
+    """True if the bin is within the budget, or no larger than its first part."""
     return not bin or _tokens(bin) <= max(budget, bin[0].tokens)
 
 

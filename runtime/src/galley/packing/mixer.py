@@ -1,4 +1,4 @@
-"""The only operations of a model in which tokens see each other."""
+"""Defines the operations in which tokens see each other: attention, convolution, delta rule."""
 
 from abc import ABC, abstractmethod
 
@@ -10,24 +10,24 @@ from galley.platform.kernels.segments import Segments
 
 
 class Mixer(ABC):
-    """Layers hand these to a Mixer, so one model serves training, prefill and decoding."""
+    """Mixes tokens on a layer's behalf, so that one model serves training, prefill and decoding."""
 
     def __init__(self, platform: Platform, routing: RoutingMonitor | None = None) -> None:
         self._platform, self._routing = platform, routing
 
     @abstractmethod
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """Causal attention. All tensors are [tokens, heads, dim]."""
+        """Computes causal attention. All tensors are [tokens, heads, dim]."""
 
     @abstractmethod
     def convolve(self, layer: int, inputs: Tensor, weight: Tensor) -> Tensor:
-        """Causal depthwise convolution of [tokens, channels] by [channels, taps]."""
+        """Computes a causal depthwise convolution of [tokens, channels] by [channels, taps]."""
 
     @abstractmethod
     def delta_rule(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor
     ) -> Tensor:
-        """The gated delta rule. `log_decay` and `beta` are [tokens, heads]; the rest add a dim."""
+        """Runs the gated delta rule on [tokens, heads, dim]. `log_decay` and `beta` lack dim."""
 
     def watch_router(self, layer: int, logits: Tensor, top_k: int) -> Tensor:
         """Counts expert load. Route with the logits returned, which carry any auxiliary loss."""
@@ -36,7 +36,7 @@ class Mixer(ABC):
     def experts(
         self, hidden: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor
     ) -> Tensor:
-        """Each token's `chosen` SwiGLU experts, summed by `weights`; both are [tokens, top_k]."""
+        """Sums each token's `chosen` SwiGLU experts by `weights`. Both are [tokens, top_k]."""
         return self._platform.experts(hidden, chosen, weights, gate_up, down)
 
 

@@ -1,7 +1,7 @@
-"""Expert load, and the load-balancing loss, of one packed batch.
+"""Computes the expert load and the load-balancing loss of one packed batch.
 
-Both are defined sample by sample, with a shared prompt counted for each of its samples. A loss over
-the micro-batch, as is usual, would change with the way in which a step is divided.
+Both are defined per sample, with a shared prompt counted for each of its samples. The usual loss
+over a micro-batch would change with the way in which a step is divided.
 """
 
 from typing import Any
@@ -20,10 +20,10 @@ class RoutingMonitor:
         """`loss_scale` multiplies the sum of all samples' losses in each layer."""
         self._batch, self._loss_scale = batch, loss_scale
         self._own_tokens, self._group = own_tokens, group
-        # By layer, so that a recomputed layer is not counted twice.
+        # These are keyed by layer, so that a recomputed layer is not counted twice.
         self.loads: dict[int, Tensor] = {}
         self.imbalance: dict[int, Tensor] = {}
-        """The samples' unscaled losses, summed. Even routing gives 1 a sample."""
+        """Holds the sum of the samples' unscaled losses. Even routing gives 1 per sample."""
 
     def watch(self, layer: int, logits: Tensor, top_k: int) -> Tensor:
         batch, experts = self._batch, logits.shape[1]
@@ -33,7 +33,7 @@ class RoutingMonitor:
         )
         probabilities = logits.float().softmax(1) * real
         chosen = torch.zeros_like(probabilities).scatter_(1, logits.topk(top_k).indices, 1.0) * real
-        # One row more than there are segments: it stands for a segment that a sample lacks.
+        # The extra last row stands for a segment that a sample lacks.
         empty = chosen.new_zeros(len(batch.segments.lengths) + 1, 2, experts)
         totals = empty.index_add(0, segment, torch.stack([chosen, probabilities.detach()], 1))
         counts, mass = summed(totals, self._group)[batch.sample_segments].sum(1).unbind(1)

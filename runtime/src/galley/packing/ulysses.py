@@ -1,4 +1,4 @@
-"""Context parallelism: a rank holds some of the tokens, but mixes all tokens for some heads."""
+"""Implements Ulysses context parallelism: an all-to-all trades a rank's tokens for heads."""
 
 import torch
 import torch.distributed as dist
@@ -13,7 +13,7 @@ from galley.platform.kernels.segments import Segments
 
 
 class UlyssesMixer(PackedMixer):
-    """Heads that do not divide among the ranks are padded with heads of zeros."""
+    """Mixes all tokens for this rank's heads. It adds zero heads if they do not divide evenly."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class UlyssesMixer(PackedMixer):
         return self._padded(by_head, 0).chunk(self._group.size())[self._group.rank()]
 
     def _by_heads(self, tensor: Tensor) -> Tensor:
-        """[own tokens, all heads, ...] to [all tokens, own heads, ...]."""
+        """Turns [own tokens, all heads, ...] into [all tokens, own heads, ...]."""
         parts = self._padded(tensor, 1).unflatten(1, (self._group.size(), -1)).transpose(0, 1)
         return exchange(parts, self._group).flatten(0, 1)
 

@@ -1,1 +1,1 @@
-"""Trainers: they score samples and follow a given loss, and know no algorithm."""
+"""Scores samples and trains on a given loss. Nothing here knows an algorithm."""

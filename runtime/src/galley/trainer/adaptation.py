@@ -1,4 +1,4 @@
-"""Fits a job's workers to its family on their platform, and says how."""
+"""Chooses the quirks and kernels for a model family on the workers' platform."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -25,11 +25,11 @@ class Adaptation:
     quirks: list[Quirk]
     kernels: dict[str, str]
     slow: dict[str, str]
-    """Why an operation does without its fused kernel."""
+    """Maps each operation that runs without its fused kernel to the reason."""
 
 
 def adapt(workers: WorkerGroup, source: SourceModel, dtype: str, vllm: bool = False) -> Adaptation:
-    """The workers decide, since the driver's node may lack both devices and libraries."""
+    """Chooses on the workers, since the driver's node may lack the devices and libraries."""
     return workers.call("applying quirks", partial(_adapt, source, dtype, vllm))[0]
 
 

@@ -1,4 +1,4 @@
-"""The part of a trainer that runs on each rank."""
+"""Defines the part of a trainer that runs on each rank."""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -25,7 +25,7 @@ from galley.weights.state_files import SavedState, save_state
 Part = Literal["weights", "gradients", "optimizer"]
 PARTS: tuple[Part, ...] = get_args(Part)
 Stream = Iterator[tuple[str, Tensor]]
-"""Whole tensors under the model's names. Every rank gets each, and must read to the end."""
+"""Yields whole tensors under the model's names. Every rank gets each, and must read to the end."""
 
 
 @dataclass(frozen=True)
@@ -33,15 +33,15 @@ class TrainerSpec:
     source: SourceModel
     settings: schema.Trainer
     optimizer: schema.Optimizer | None
-    """None for a frozen model."""
+    """This is None for a frozen model."""
     temperature: float = 1.0
     router_aux_loss_coef: float = 0.0
     cutoff: Cutoff | None = None
-    """For samples whose sampler did not say how many tokens it chose from."""
+    """Top-k and top-p apply to the samples that carry no `support` from their sampler."""
 
 
 class Backend(ABC):
-    """The driver's Trainer brings back what is offloaded before it calls for it."""
+    """Holds one rank's part of a model. `Trainer` onloads what a method needs before calling it."""
 
     _writing: Future[None]
 
@@ -52,7 +52,7 @@ class Backend(ABC):
 
     @abstractmethod
     def data_rank(self) -> int:
-        """Ranks with the same number get the same micro-batches."""
+        """Returns the data-parallel rank. Ranks that share it get the same micro-batches."""
 
     @abstractmethod
     def compute(self, microbatches: list[Microbatch]) -> list[MicrobatchResult]:
@@ -60,28 +60,28 @@ class Backend(ABC):
 
     @abstractmethod
     def step(self, lr: float | None) -> float:
-        """Clips, updates and clears the gradient. Returns its norm before clipping.
+        """Clips the gradient, updates the weights, clears it, and returns its norm before clipping.
 
-        Without a rate, or with a norm that is not finite, it only clears.
+        If `lr` is None or the norm is not finite, it only clears the gradient.
         """
 
     @abstractmethod
     def weights(self, *, masters: bool) -> Stream:
-        """The float32 masters, or else the weights that the model computes with."""
+        """Yields the float32 master weights, or else those that the model computes with."""
 
     @abstractmethod
     def gradients(self) -> Stream:
-        """The gradient of the whole update. Nothing may be added to it before the next step."""
+        """Yields the reduced gradients. Nothing may be accumulated again before `step`."""
 
     @abstractmethod
     def tensors(self, part: Part) -> list[Tensor]:
-        """What holds this rank's memory for `part`."""
+        """Returns the tensors that offloading `part` moves on this rank."""
 
     @abstractmethod
     def state(self, *, copy: bool) -> tuple[dict[str, Tensor], int]:
-        """What this rank saves, on the host, and the count of updates.
+        """Returns this rank's checkpoint shards on the host, and the count of updates.
 
-        Without `copy`, the tensors may be those that training changes.
+        Without `copy`, they may share memory with tensors that training changes.
         """
 
     @abstractmethod
@@ -93,7 +93,7 @@ class Backend(ABC):
             self._offloaders["weights"].drop_host_copy()
 
     def save(self, folder: Path, background: bool) -> None:
-        """In the background, it returns once training can no longer change what is written."""
+        """Writes this rank's checkpoint file. With `background`, a thread writes a copy."""
         shards, updates = self.state(copy=background)
         ranks = dist.get_world_size() if self.worker.distributed else 1
         writing: Future[None] = Future()
@@ -106,7 +106,7 @@ class Backend(ABC):
             except BaseException as error:
                 writing.set_exception(error)
 
-        if background:  # no executor, whose threads would keep Ctrl-C waiting
+        if background:  # an executor's threads would keep Ctrl-C waiting
             Thread(target=write, daemon=True).start()
         else:
             write()

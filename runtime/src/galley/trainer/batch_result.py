@@ -1,4 +1,4 @@
-"""What a pass over samples gave, put together from its micro-batches."""
+"""Combines the results of a batch's micro-batches."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -14,11 +14,11 @@ from galley.trainer.microbatch import MicrobatchResult
 @dataclass(frozen=True)
 class BatchResult:
     outputs: list[Tensor]
-    """For each sample, the log-probabilities of its scored tokens."""
+    """Holds each sample's log-probabilities (or a critic's values) at its scored tokens."""
     sums: dict[str, float]
-    """Of the loss's terms."""
+    """Holds each term of the loss, summed over the batch."""
     observations: dict[str, float]
-    """Metrics of the model itself: entropy, and expert load."""
+    """Holds the metrics of the model itself: entropy and expert load."""
 
     @classmethod
     def gather(cls, results: Iterable[MicrobatchResult]) -> Self:

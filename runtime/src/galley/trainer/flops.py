@@ -1,4 +1,4 @@
-"""The arithmetic that updates needed, and the time that they took."""
+"""Counts the FLOPs and the seconds of training, for MFU."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -25,7 +25,7 @@ class FlopCounter:
 
 
 def training_flops(model: Dimensions, samples: Sequence[Sample], head_rows: int) -> float:
-    """Useful work only: no padding, no recomputation, and each group's prompt once."""
+    """Returns useful FLOPs: no padding or recomputation, and each group's prompt counts once."""
     tokens = pairs = 0
     for prompt, group in groupby(samples, key=lambda sample: sample.prompt):
         for before, length in [(0, len(prompt)), *((len(prompt), s.own_tokens) for s in group)]:

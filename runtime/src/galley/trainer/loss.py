@@ -1,4 +1,4 @@
-"""What a trainer needs to know about a loss."""
+"""Defines the interface between a trainer and a loss."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -14,19 +14,19 @@ Target = TypeVar("Target", default=Any)
 
 @dataclass(frozen=True)
 class TokenOutputs:
-    """The model's outputs at the scored tokens of a micro-batch, sample after sample."""
+    """Holds the model's outputs at a micro-batch's scored tokens, one sample after another."""
 
     outputs: Tensor
-    """Log-probabilities; or from a critic, the value of the state before each token."""
+    """These are log-probabilities or, from a critic, the value of the state before each token."""
     entropy: Tensor
     counts: tuple[int, ...]
 
     def sums(self, per_token: Tensor) -> Tensor:
-        """For each sample."""
+        """Returns each sample's sum of a per-token tensor."""
         return torch.stack([part.sum() for part in per_token.split(list(self.counts))])
 
     def spread(self, per_sample: Tensor) -> Tensor:
-        """For each token."""
+        """Repeats each sample's value for each of its tokens."""
         return per_sample.repeat_interleave(self.lengths.long())
 
     @property
@@ -36,19 +36,19 @@ class TokenOutputs:
 
 @dataclass(frozen=True)
 class Loss(ABC, Generic[Target]):
-    """A sum over samples, normalised beforehand for the whole update.
+    """A loss is a sum over samples that is already normalised for the whole update.
 
-    Trainers only add its parts up, so no division into micro-batches or ranks can change it.
+    Trainers only add up its parts, so no division into micro-batches or ranks can change it.
     """
 
     targets: list[Target]
-    """One for each sample."""
+    """Holds one target for each sample."""
     unit: ClassVar[int] = 1
-    """So many neighbouring samples must share a micro-batch."""
+    """This many consecutive samples must share a micro-batch, as the two of a DPO pair do."""
 
     def select(self, samples: Sequence[int]) -> Self:
         return replace(self, targets=[self.targets[index] for index in samples])
 
     @abstractmethod
-    def __call__(self, scores: TokenOutputs) -> dict[str, Tensor]:
-        """Named sums. `loss` is differentiated, and all are reported."""
+    def __call__(self, outputs: TokenOutputs, /) -> dict[str, Tensor]:
+        """Returns named sums. All are reported, and the one named `loss` is differentiated."""

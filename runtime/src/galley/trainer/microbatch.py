@@ -1,4 +1,4 @@
-"""What the driver sends a rank, and what it hears back."""
+"""Defines the micro-batch that the driver sends to a rank, and the result that comes back."""
 
 from dataclasses import dataclass, field
 from typing import Self
@@ -27,17 +27,17 @@ class MicrobatchResult:
 @dataclass(frozen=True)
 class Microbatch:
     samples: list[int]
-    """Empty when this only keeps a rank in step with busier ones."""
+    """Lists the samples' indices. It is empty in a filler that keeps the ranks in step."""
     batch: PackedBatch
     loss: Loss | None
-    """None asks for scores alone."""
+    """With None, the micro-batch is only scored."""
     router_loss_scale: float = 0.0
 
-    def evaluate(self, scores: TokenOutputs) -> tuple[Tensor, MicrobatchResult]:
-        """The loss to differentiate, and what the driver hears of this micro-batch."""
-        sums = self.loss(scores) if self.loss and self.samples else {}
+    def evaluate(self, token_outputs: TokenOutputs) -> tuple[Tensor, MicrobatchResult]:
+        """Returns the loss to differentiate, and the result to send to the driver."""
+        sums = self.loss(token_outputs) if self.loss and self.samples else {}
         reported = {name: value.item() for name, value in sums.items()}
-        outputs = scores.outputs.detach().cpu().split(list(scores.counts))
+        outputs = token_outputs.outputs.detach().cpu().split(list(token_outputs.counts))
         by_sample = dict(zip(self.samples, outputs, strict=False))
-        result = MicrobatchResult(by_sample, scores.entropy.sum().item(), reported)
-        return sums["loss"] if sums else scores.outputs.sum(), result
+        result = MicrobatchResult(by_sample, token_outputs.entropy.sum().item(), reported)
+        return sums["loss"] if sums else token_outputs.outputs.sum(), result

@@ -22,7 +22,7 @@ class Offloader:
 
     def offload(self, tensors: Iterable[Tensor], *, keep: bool = True) -> None:
         """Frees the tensors' device memory. Without `keep`, they come back as zeros."""
-        if self._offloaded:  # they have left already, and only this list can bring them back
+        if self._offloaded:  # a second offload would lose the saved sizes
             return
         storages = dict.fromkeys(tensor.untyped_storage() for tensor in tensors)
         self._offloaded = [(storage, storage.nbytes()) for storage in storages if storage.nbytes()]
@@ -43,7 +43,7 @@ class Offloader:
                 _as_bytes(storage).zero_()
         for on_device, on_host in self._pieces() if self._keeps_values else ():
             on_device.copy_(on_host, non_blocking=True)
-        if self._is_on_cpu():  # where the buffer would only be a second copy in the same memory
+        if self._is_on_cpu():  # there the buffer is only a second copy in the same memory
             self.drop_host_copy()
         self._offloaded = []
 

@@ -1,12 +1,10 @@
-"""Learning-rate schedules."""
-
 import math
 
 from galley.recipe.schema import Optimizer
 
 
 def learning_rate(optimizer: Optimizer, step: int, steps: int) -> float:
-    """The rate of step 1 to `steps`. A falling one reaches `min_lr` just after the last."""
+    """Returns the rate at `step`, counted from 1. Decay reaches `min_lr` just after the last."""
     if step <= optimizer.warmup_steps:
         return optimizer.lr * step / optimizer.warmup_steps
     if optimizer.schedule == "constant":

@@ -1,4 +1,4 @@
-"""One rank's part of a micro-batch. Every backend gets from tokens to a loss through this."""
+"""Takes one rank's part of a micro-batch from tokens to a loss, for every backend."""
 
 from dataclasses import dataclass
 
@@ -18,12 +18,12 @@ from galley.trainer.microbatch import Microbatch, MicrobatchResult
 
 @dataclass(frozen=True)
 class Groups:
-    """The ranks that share one micro-batch, by what they divide among them."""
+    """Holds the process groups that share one micro-batch, named by what they split."""
 
     context: Group = None
     vocabulary: Group = None
     routed_tokens: Group = None
-    """The context group, times the tensor group under sequence parallelism."""
+    """This is the CP group, or the TP and CP group under sequence parallelism."""
 
 
 def own_part(length: int, group: Group) -> slice:
@@ -51,7 +51,7 @@ class Shard:
         self._result = MicrobatchResult()
 
     def loss(self, hidden: Tensor, head: Tensor, spec: TrainerSpec) -> Tensor:
-        """Each rank computes the whole loss, with a gradient for its own tokens only."""
+        """Returns the whole micro-batch's loss, with a gradient for this rank's tokens only."""
         batch, span = self._batch, self._span
         own = ((batch.sources >= span.start) & (batch.sources < span.stop)).nonzero()[:, 0]
         hidden = hidden.index_select(0, batch.sources[own] - span.start)
@@ -64,14 +64,14 @@ class Shard:
             outputs, entropy = token_log_probs(
                 self._platform, hidden, head, targets, support, spec.temperature, group
             )
-        scores = TokenOutputs(
+        token_outputs = TokenOutputs(
             self._whole(outputs, own), self._whole(entropy, own), batch.target_counts
         )
-        loss, self._result = self._microbatch.evaluate(scores)
+        loss, self._result = self._microbatch.evaluate(token_outputs)
         return loss
 
     def results(self) -> list[MicrobatchResult]:
-        """From one of the ranks that share the micro-batch, since they all hold the same."""
+        """Returns the results on the first CP and TP rank only, since the others hold the same."""
         if any(group and group.rank() for group in (self._groups.context, self._groups.vocabulary)):
             return []
         return [self._result, MicrobatchResult.of_routing(self._routing)]

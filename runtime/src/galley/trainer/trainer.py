@@ -1,4 +1,4 @@
-"""The Trainer that algorithms call: samples in, one result a sample out, whatever the backend."""
+"""Defines Trainer, the driver's handle on a model that is spread over the ranks."""
 
 import logging
 import math
@@ -24,7 +24,7 @@ from galley.trainer.microbatch import Microbatch
 
 logger = logging.getLogger(__name__)
 
-MOST_SKIPPED_IN_A_ROW = 4
+MAX_CONSECUTIVE_SKIPS = 4
 
 
 def _make_backend(spec: TrainerSpec, worker: Worker) -> Backend:
@@ -45,43 +45,43 @@ class Trainer:
         self._ranks = RemoteObject(workers, role, partial(_make_backend, spec))
         self._data_ranks = self._ranks.call(Backend.data_rank)
         self._dimensions = Dimensions.of(spec.source.family, spec.source.text_config)
-        self._effort, self._has_gradient = FlopCounter(), False
-        self._loss_is_finite, self._skipped_in_a_row = True, 0
+        self._flop_counter, self._has_gradient = FlopCounter(), False
+        self._loss_is_finite, self._consecutive_skips = True, 0
         self._offloaded: set[Part] = set()
-        self._rest()
+        self._offload_optimizer()
 
     def score(self, samples: Sequence[Sample]) -> BatchResult:
         self.onload("weights")
         return self._compute(samples, None)
 
     def accumulate(self, samples: Sequence[Sample], loss: Loss) -> BatchResult:
-        """Adds the gradient of `loss`, and returns the scores that the pass gave anyway."""
-        with self._effort.timing():
+        """Adds the gradient of `loss`, and returns the outputs of its forward pass."""
+        with self._flop_counter.timing():
             self.onload("weights", "gradients")
-            outcome = self._compute(samples, loss)
+            result = self._compute(samples, loss)
         head_rows = 1 if self.spec.source.predicts_values else self._dimensions.vocabulary
-        self._effort.flops += training_flops(self._dimensions, samples, head_rows)
+        self._flop_counter.flops += training_flops(self._dimensions, samples, head_rows)
         self._has_gradient = True
-        self._loss_is_finite &= math.isfinite(outcome.sums.get("loss", 0.0))
-        return outcome
+        self._loss_is_finite &= math.isfinite(result.sums.get("loss", 0.0))
+        return result
 
     def step(self, lr: float) -> float:
         """Updates the weights and returns the gradient's norm. No gradient counts as zero.
 
         If the loss or the gradient is not finite, every rank skips the update, and this is NaN.
         """
-        with self._effort.timing():
+        with self._flop_counter.timing():
             self.onload(*PARTS)
             norm = self._ranks.call(Backend.step, lr if self._loss_is_finite else None)[0]
             self._has_gradient = False
-            self._rest()
+            self._offload_optimizer()
         was_applied, self._loss_is_finite = self._loss_is_finite and math.isfinite(norm), True
-        self._skipped_in_a_row = 0 if was_applied else self._skipped_in_a_row + 1
+        self._consecutive_skips = 0 if was_applied else self._consecutive_skips + 1
         if was_applied:
             return norm
-        if self._skipped_in_a_row > MOST_SKIPPED_IN_A_ROW:
+        if self._consecutive_skips > MAX_CONSECUTIVE_SKIPS:
             raise RunError(
-                f"The {self.role}'s loss or gradient was not finite in {self._skipped_in_a_row} "
+                f"The {self.role}'s loss or gradient was not finite in {self._consecutive_skips} "
                 "updates in a row. None was applied. A lower learning rate may help."
             )
         logger.warning(
@@ -90,23 +90,23 @@ class Trainer:
         return math.nan
 
     def take_flops(self) -> FlopCounter:
-        """Of the updates since it was last taken."""
-        effort, self._effort = self._effort, FlopCounter()
-        return effort
+        """Returns the FLOPs and seconds since the last call, and resets them."""
+        counter, self._flop_counter = self._flop_counter, FlopCounter()
+        return counter
 
     def offload(self, *parts: Part) -> None:
-        """Frees the devices of these parts until something needs them."""
-        if leaving := [part for part in parts if part not in self._offloaded]:
-            self._ranks.call(Backend.offload, leaving, self._has_gradient)
-            self._offloaded.update(leaving)
+        """Frees the device memory of these parts until a call needs them again."""
+        if to_offload := [part for part in parts if part not in self._offloaded]:
+            self._ranks.call(Backend.offload, to_offload, self._has_gradient)
+            self._offloaded.update(to_offload)
 
     def onload(self, *parts: Part) -> None:
-        if returning := [part for part in parts if part in self._offloaded]:
-            self._ranks.call(Backend.onload, returning)
-            self._offloaded.difference_update(returning)
+        if to_onload := [part for part in parts if part in self._offloaded]:
+            self._ranks.call(Backend.onload, to_onload)
+            self._offloaded.difference_update(to_onload)
 
     def weights(self) -> dict[str, Tensor]:
-        """A copy of the whole model, for checking small ones."""
+        """Returns a copy of all weights on the driver, which suits only small models."""
         self.onload(*PARTS)
         return self._ranks.call(Backend.collect, False)[0]
 
@@ -115,24 +115,24 @@ class Trainer:
         return self._ranks.call(Backend.collect, True)[0]
 
     def save(self, folder: Path, *, background: bool) -> None:
-        """`finish_writing` tells whether it worked."""
+        """Starts writing a checkpoint. `finish_writing` waits for it, and raises if it failed."""
         folder.mkdir()
         self._make_room_to_gather()
         self._ranks.call(Backend.save, folder.resolve(), background)
-        self._rest()
+        self._offload_optimizer()
 
     @property
     def is_writing(self) -> bool:
         return any(self._ranks.call(Backend.is_writing))
 
     def finish_writing(self) -> None:
-        """Waits for each rank's file of the last save."""
+        """Waits until every rank has written its file of the last checkpoint."""
         self._ranks.call(Backend.finish_writing)
 
     def load(self, folder: Path) -> None:
         self.onload(*PARTS)
         self._ranks.call(Backend.load, folder.resolve())
-        self._rest()
+        self._offload_optimizer()
 
     def export(self, folder: Path, dtype: torch.dtype | None) -> None:
         self._make_room_to_gather()
@@ -143,7 +143,7 @@ class Trainer:
         self.offload("gradients")
         self.onload("weights", "optimizer")
 
-    def _rest(self) -> None:
+    def _offload_optimizer(self) -> None:
         if self.spec.settings.offload_optimizer:
             self.offload("optimizer")
 
@@ -160,14 +160,14 @@ class Trainer:
             packing=settings.packing,
             unit=loss.unit if loss else 1,
             ranks=max(self._data_ranks) + 1,
-            least_count=settings.pp,  # or stages would wait for each other in turn
+            min_count=settings.pp,  # fewer would leave pipeline stages idle
             # The interleaved schedule takes micro-batches a pipeline's length at a time.
             count_multiple=settings.pp if settings.vpp > 1 else 1,
         )
         shares = []
         for parts in plan:
             batches = [build([samples[index] for index in part]) for part in parts]
-            if settings.vpp > 1:  # that schedule cannot exchange lengths: at PP2 it swaps them
+            if settings.vpp > 1:  # the interleaved schedule needs equal lengths; PP2 swaps them
                 longest = max(len(batch.tokens) for batch in batches)
                 batches = [batch.extended(longest) for batch in batches]
             shares.append(

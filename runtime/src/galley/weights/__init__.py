@@ -1,1 +1,1 @@
-"""How weights leave a trainer: as checkpoint files, as an export, or in buckets to a sampler."""
+"""Moves weights out of a trainer: to checkpoint files, to an export, or to a sampler."""

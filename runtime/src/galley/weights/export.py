@@ -23,7 +23,7 @@ SHARD_BYTES = 2 * 2**30
 def export_model(
     source: SourceModel, weights: NamedTensors, folder: Path, dtype: torch.dtype | None
 ) -> None:
-    """The source, with `weights` in place of its trained tensors; as stored if `dtype` is None."""
+    """Writes the source model with these weights. A `dtype` of None keeps the stored one."""
     write_shards(_stored_form(source, weights, dtype), folder)
     copy_companions(source.folder, folder)
     if dtype is not None:
@@ -37,7 +37,7 @@ def _stored_form(
     for name, tensor in weights:
         pieces = source.pieces(name)
         if name == EMBEDDING and HEAD not in source.tensors and HEAD in source.stored:
-            pieces.append(Piece(HEAD, pieces[0].shape))  # a tied head, stored all the same
+            pieces.append(Piece(HEAD, pieces[0].shape))  # the source stores its tied head too
         for stored_name, part in split_into(pieces, tensor):
             del untouched[stored_name]
             stored_dtype = FLOAT_DTYPES[source.stored[stored_name].dtype]
@@ -52,7 +52,7 @@ def split_into(pieces: list[Piece], tensor: torch.Tensor) -> Iterator[tuple[str,
 
 
 def write_shards(tensors: NamedTensors, folder: Path) -> None:
-    """Holds one shard in memory at a time."""
+    """Writes safetensors shards and their index, holding one shard in memory at a time."""
     shards: list[list[str]] = []
     pending: dict[str, torch.Tensor] = {}
     pending_bytes = total_bytes = 0
@@ -88,7 +88,7 @@ def copy_companions(source: Path, target: Path) -> None:
 
 
 def with_dtype(config: Config, dtype: torch.dtype) -> dict[str, Any]:
-    """transformers loads a model in the dtype that its config states."""
+    """Returns the config with `dtype`, which transformers will load the model in."""
     name = str(dtype).removeprefix("torch.")
     updated = {key: value for key, value in config.items() if key != "torch_dtype"} | {
         "dtype": name

@@ -1,7 +1,7 @@
-"""A trainer's saved state, in one format for both backends and every layout.
+"""Saves and loads a trainer's state, in one format for both backends and every layout.
 
-Each rank writes a safetensors file with its run of every tensor's rows. The keys are
-`kind/name`, with the model's names, and the values are float32.
+Each rank writes a safetensors file with its range of every tensor's rows. The keys are `kind/name`,
+with the model's names, and the values are float32.
 """
 
 import hashlib
@@ -30,7 +30,7 @@ def own_rows(rows: int, rank: int, ranks: int) -> slice:
 
 @dataclass(frozen=True)
 class Receipt:
-    """Left beside a whole file, so that a checkpoint can be finished after its rank has died."""
+    """Marks a rank's file as complete, so that a checkpoint can be finished after the rank dies."""
 
     digest: str
     seconds: float
@@ -41,7 +41,7 @@ def save_state(
 ) -> None:
     started, path = time.monotonic(), folder / file_of(rank)
     save_file(shards, path, {"updates": str(updates), "ranks": str(ranks)})
-    flush(path)  # only the node that wrote it can
+    flush(path)  # only the node that wrote a file can flush it
     receipt = Receipt(digest_of(path), time.monotonic() - started)
     write_json(path.with_suffix(RECEIPT_SUFFIX), asdict(receipt))
 
@@ -73,7 +73,7 @@ class SavedState:
             held = own_rows(total, writer, self._writers)
             start, stop = max(wanted.start, held.start), min(wanted.stop, held.stop)
             if start < stop:
-                # Opened for each read, so that the pages of a mapped file do not pile up.
+                # The file is opened for each read, so that its mapped pages do not pile up.
                 with safe_open(self._folder / file_of(writer), "pt") as file:
                     part = file.get_slice(f"{kind}/{name}")[start - held.start : stop - held.start]
                     tensor[start - wanted.start : stop - wanted.start] = part

@@ -1,1 +1,0 @@
-"""The backend that trains a transformers model."""

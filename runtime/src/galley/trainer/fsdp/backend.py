@@ -1,4 +1,4 @@
-"""Trains a transformers model: plain in the driver's process, with FSDP2 in a process group."""
+"""Trains a transformers model: unsharded on one rank, and with FSDP2 in a process group."""
 
 import torch
 import torch.distributed as dist
@@ -73,7 +73,7 @@ class FsdpBackend(Backend):
                     torch.autograd.backward(loss)
             results += shard.results()
         if isinstance(self.model, FSDPModule):
-            self.model.reshard()  # without a backward pass the root stays gathered, and goes stale
+            self.model.reshard()  # or a forward-only pass leaves the root gathered and stale
         return results
 
     def step(self, lr: float | None) -> float:
@@ -85,18 +85,18 @@ class FsdpBackend(Backend):
             self._optimizer.step(gradients, norm.item(), lr)
         for tensor in (*self._parameters.values(), *self._masters.values()):
             tensor.grad = None
-        self._refresh()
+        self._refresh_from_masters()
         return norm.item()
 
     def weights(self, *, masters: bool) -> Stream:
         for name, master in self._masters.items():
-            yield name, self._whole(name, master if masters else master.to(self.dtype))
+            yield name, self._gather(name, master if masters else master.to(self.dtype))
 
     def gradients(self) -> Stream:
-        return ((name, self._whole(name, grad)) for name, grad in self._local_gradients().items())
+        return ((name, self._gather(name, grad)) for name, grad in self._local_gradients().items())
 
     def tensors(self, part: Part) -> list[Tensor]:
-        if self.spec.settings.offload_params:  # all on the host already, in pinned memory
+        if self.spec.settings.offload_params:  # everything is on the host already
             return []
         if part == "weights":
             return [local(parameter) for parameter in self._parameters.values()]
@@ -120,13 +120,13 @@ class FsdpBackend(Backend):
             )
         if self._optimizer:
             self._optimizer.updates = saved.updates
-        self._refresh()
+        self._refresh_from_masters()
 
     def _gradient_holders(self) -> dict[str, Tensor]:
         return self._masters if self._has_own_masters else dict(self._parameters)
 
     def _local_gradients(self) -> dict[str, Tensor]:
-        """Zeros where there is none: AdamW would skip the tensor, although momentum moves it."""
+        """Returns zeros for a missing gradient, or AdamW would not apply its momentum."""
         return {
             name: torch.zeros_like(self._masters[name])
             if holder.grad is None
@@ -134,10 +134,10 @@ class FsdpBackend(Backend):
             for name, holder in self._gradient_holders().items()
         }
 
-    def _whole(self, name: str, shard: Tensor) -> Tensor:
+    def _gather(self, name: str, shard: Tensor) -> Tensor:
         return gather_whole(shard.to(self.worker.device), self._rows[name], self._world)
 
-    def _refresh(self) -> None:
+    def _refresh_from_masters(self) -> None:
         if self._has_own_masters:
             refresh_from_masters(self.model, self._masters)
 

@@ -1,4 +1,4 @@
-"""AdamW over float32 master weights."""
+"""Runs AdamW on float32 master weights."""
 
 from dataclasses import asdict
 from typing import Any
@@ -13,15 +13,15 @@ from galley.weights.state_files import MOMENTS
 
 class MasterOptimizer:
     def __init__(
-        self, masters: dict[str, Tensor], settings: Optimizer, treatments: dict[str, ParamGroup]
+        self, masters: dict[str, Tensor], settings: Optimizer, param_groups: dict[str, ParamGroup]
     ) -> None:
         self._masters, self._settings = masters, settings
         groups: list[dict[str, Any]] = [
             {
-                "params": [m for name, m in masters.items() if treatments[name] == kind],
-                **asdict(kind),
+                "params": [m for name, m in masters.items() if param_groups[name] == group],
+                **asdict(group),
             }
-            for kind in sorted(set(treatments.values()))
+            for group in sorted(set(param_groups.values()))
         ]
         self._adamw = torch.optim.AdamW(
             groups,
@@ -29,13 +29,13 @@ class MasterOptimizer:
             eps=settings.eps,
             fused=True,
         )
-        # Made now, so that there is state to save and to load into before the first step.
+        # The state is made now, so that a checkpoint can be saved or loaded before the first step.
         for master in masters.values():
             self._adamw.state[master] = {name: torch.zeros_like(master) for name in MOMENTS}
             self._adamw.state[master]["step"] = torch.zeros((), device=master.device)
 
     def step(self, gradients: dict[str, Tensor], norm: float, lr: float) -> None:
-        """`norm` is that of all ranks' gradients together."""
+        """Clips the gradients by `norm`, their norm over all ranks, and updates the masters."""
         limit = self._settings.max_grad_norm
         for name, master in self._masters.items():
             master.grad = gradients[name]

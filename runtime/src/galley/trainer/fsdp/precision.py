@@ -1,4 +1,4 @@
-"""Computing in bfloat16 over float32 master weights, on one rank."""
+"""Implements mixed precision on one rank: bfloat16 compute over float32 master weights."""
 
 from functools import partial
 

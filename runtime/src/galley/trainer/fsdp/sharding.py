@@ -1,4 +1,4 @@
-"""FSDP2 over all ranks. Each holds a run of every tensor's rows."""
+"""Shards a model over all ranks with FSDP2. Each rank holds a range of every tensor's rows."""
 
 import math
 
@@ -46,7 +46,7 @@ def context_group(cp: int) -> Group:
 
 
 def local(tensor: Tensor) -> Tensor:
-    """A view of this rank's rows."""
+    """Returns a detached view of this rank's rows."""
     tensor = tensor.detach()
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 

@@ -1,1 +1,0 @@
-"""The backend that trains Megatron-Core's GPTModel."""

@@ -16,7 +16,7 @@ from galley.packing.collectives import Group
 from galley.plan.parameter_groups import treatments
 from galley.recipe.schema import Trainer
 from galley.trainer.backend import Backend, Part, Stream, TrainerSpec
-from galley.trainer.megatron.layers import Row, use_platform
+from galley.trainer.megatron.layers import MixerParams, use_platform
 from galley.trainer.megatron.model import build_stages, transformer_config
 from galley.trainer.megatron.optimizer import ShardedOptimizer
 from galley.trainer.megatron.weights import StageWeights
@@ -25,7 +25,7 @@ from galley.trainer.shard import Groups, Shard
 from galley.weights.state_files import MOMENTS, WEIGHT, SavedState, own_rows
 
 
-def _join_groups(layout: Trainer) -> Groups:
+def _init_process_groups(layout: Trainer) -> Groups:
     if not parallel_state.model_parallel_is_initialized():  # a worker's trainers share one layout
         parallel_state.initialize_model_parallel(
             layout.tp,
@@ -35,7 +35,7 @@ def _join_groups(layout: Trainer) -> Groups:
             expert_model_parallel_size=layout.ep,
             expert_tensor_parallel_size=layout.etp,
         )
-        tensor_parallel.model_parallel_cuda_manual_seed(0)  # nothing is random, but layers ask
+        tensor_parallel.model_parallel_cuda_manual_seed(0)  # layers need a seed, though unused
 
     def if_divided(group: Any) -> Group:
         return group if group.size() > 1 else None
@@ -50,7 +50,7 @@ class MegatronBackend(Backend):
     def __init__(self, spec: TrainerSpec, worker: Worker) -> None:
         super().__init__(spec, worker)
         source = spec.source
-        self._groups = _join_groups(spec.settings)
+        self._groups = _init_process_groups(spec.settings)
         self._rotary = CausalModel(source, worker.platform, self.dtype).rotary_embedding(
             worker.device
         )
@@ -83,7 +83,7 @@ class MegatronBackend(Backend):
                 data_iterator=[iter(shards) for _ in self._stages],
                 model=self._optimizer.chunks if self._optimizer else self._stages,
                 num_microbatches=len(shards),
-                seq_length=len(microbatches[0].batch.tokens),  # counts only when interleaved
+                seq_length=len(microbatches[0].batch.tokens),  # only interleaving reads it
                 micro_batch_size=1,
                 forward_only=not trains,
             )
@@ -95,8 +95,8 @@ class MegatronBackend(Backend):
         shard = next(shards)
         like = shard.positions.new_empty(0, dtype=self.dtype)
         cos, sin = self._rotary(like, shard.positions[None])
-        row = Row(mixer=shard.mixer, cos=cos[0], sin=sin[0])
-        return stage(shard.tokens[None], None, None, packed_seq_params=row), partial(
+        params = MixerParams(mixer=shard.mixer, cos=cos[0], sin=sin[0])
+        return stage(shard.tokens[None], None, None, packed_seq_params=params), partial(
             self._loss, shard
         )
 
@@ -156,5 +156,5 @@ class MegatronBackend(Backend):
     def _read_weights(self, read: Callable[[str, slice], Tensor]) -> None:
         for parameter, shard in self._weights.read_shards(read):
             parameter.detach().copy_(shard)
-            if self._optimizer:  # not from the parameter, which bfloat16 has rounded
+            if self._optimizer:  # from the shard, since bfloat16 has rounded the parameter
                 self._optimizer.set_state(WEIGHT, parameter, shard)

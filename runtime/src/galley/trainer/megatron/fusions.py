@@ -1,4 +1,4 @@
-"""The WeightMap's rules for Megatron: which tensors one parameter joins, and how it is divided."""
+"""Maps Hugging Face tensors to Megatron's fused and sharded parameters, and back."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,16 +9,16 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Fusion:
-    """A rule is only an order of rows, so it runs in both directions."""
+    """Says how tensors form one Megatron parameter. It only reorders rows, so it is reversible."""
 
     sources: tuple[str, ...]
-    """The model's tensors, which are joined along `axis`."""
+    """Names the model's tensors that are concatenated along `axis`."""
     axis: int | None = None
-    """What tensor parallelism cuts into equal parts. None gives every rank the whole."""
+    """Tensor parallelism splits this axis evenly. With None, every rank holds the whole tensor."""
     groups: int | None = None
-    """Each section is cut into this many groups, which then alternate; by default one a rank."""
+    """Each section is cut into this many groups, which are interleaved. None means one per rank."""
     sections: Callable[[list[Tensor]], Sequence[Tensor]] = list
-    """From each source's row numbers to those of the sections."""
+    """Maps the row numbers of each source to those of each section. By default they are equal."""
 
     def shard(self, sources: Sequence[Tensor], rank: int, ranks: int) -> Tensor:
         if self.axis is None:

@@ -1,4 +1,4 @@
-"""The one layer spec that every platform runs, with the platform's kernels beneath it."""
+"""Defines the Megatron layer spec that every platform runs, on that platform's kernels."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -22,19 +22,19 @@ from galley.trainer.megatron.fusions import Fusion
 
 @dataclass(frozen=True, kw_only=True)
 class MegatronLayers:
-    """How a family differs from a plain decoder, with or without experts."""
+    """Declares how a family differs from a plain decoder, with or without experts."""
 
     settings: Mapping[str, Any] = field(default_factory=dict)
-    """Of Megatron's TransformerConfig."""
+    """Overrides fields of Megatron's TransformerConfig."""
     mixers: Mapping[int, type] = field(default_factory=dict)
-    """By layer, a module in place of attention. Its `packed_seq_params` has a `mixer`."""
+    """Maps a layer to the module that replaces its attention. It gets `packed_seq_params.mixer`."""
     fusions: Mapping[str, Fusion] = field(default_factory=dict)
-    """By a parameter's name within its layer; the sources are named within the layer too."""
+    """Maps a parameter's name to its Fusion. All names are relative to the layer."""
 
 
 @dataclass(kw_only=True)
-class Row(PackedSeqParams):  # type: ignore[misc]
-    """Travels with a micro-batch to each layer, also when the layer is recomputed."""
+class MixerParams(PackedSeqParams):  # type: ignore[misc]
+    """Carries a micro-batch's mixer and rotary tables to each layer, even a recomputed one."""
 
     mixer: Mixer
     cos: Tensor
@@ -42,7 +42,7 @@ class Row(PackedSeqParams):  # type: ignore[misc]
 
 
 class RMSNorm(nn.Module):
-    """Megatron's own refuses sequence parallelism and zero-centred weights."""
+    """Replaces Megatron's norm, which refuses sequence parallelism and zero-centred weights."""
 
     platform: Platform
 
@@ -57,7 +57,7 @@ class RMSNorm(nn.Module):
 
 
 class CoreAttention(nn.Module):
-    """Also applies the rotary embedding, since Megatron's cannot follow segments."""
+    """Applies the rotary embedding, since Megatron's cannot follow segments, and then attends."""
 
     platform: Platform
 
@@ -71,18 +71,20 @@ class CoreAttention(nn.Module):
         key: Tensor,
         value: Tensor,
         *args: Any,
-        packed_seq_params: Row,
+        packed_seq_params: MixerParams,
         **unused: Any,
     ) -> Tensor:
-        row = packed_seq_params
-        query, key = (self.platform.rotary(heads[:, 0], row.cos, row.sin) for heads in (query, key))
-        output = row.mixer.attend(self._layer, query, key, value[:, 0], query.shape[-1] ** -0.5)
+        params = packed_seq_params
+        query, key = (
+            self.platform.rotary(heads[:, 0], params.cos, params.sin) for heads in (query, key)
+        )
+        output = params.mixer.attend(self._layer, query, key, value[:, 0], query.shape[-1] ** -0.5)
         return output.flatten(1)[:, None]
 
 
 class Attention(SelfAttention):  # type: ignore[misc]
     def get_query_key_value_tensors(self, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        """With more ranks than key heads, 0.16 takes this rank's queries but every rank's gates."""
+        """Keeps only this rank's gates: Megatron 0.16 returns more when TP exceeds KV heads."""
         query, key, value, *gates = super().get_query_key_value_tensors(*args, **kwargs)
         for index, gate in enumerate(gates):
             sharers = gate.shape[2] // query.shape[2]
@@ -103,7 +105,7 @@ def layer_spec(config: Any, mixer: type | None) -> Any:
 
 
 def use_platform(stage: nn.Module, platform: Platform) -> None:
-    """Megatron's own fused SwiGLU and grouped experts need Transformer Engine or a compiler."""
+    """Installs the platform's kernels. Megatron's own need Transformer Engine or a compiler."""
     for module in stage.modules():
         if isinstance(module, RMSNorm | CoreAttention):
             module.platform = platform
@@ -123,7 +125,7 @@ def _feed_forward(platform: Platform, mlp: Any, hidden: Tensor, **unused: Any) -
 def _experts(
     platform: Platform, experts: Any, rows: Tensor, counts: Tensor, shares: Tensor
 ) -> tuple[Tensor, None]:
-    """The dispatcher does the communication, also under expert tensor parallelism."""
+    """Runs this rank's experts. The dispatcher does all communication, even under ETP."""
     gate_up = torch.stack([expert.linear_fc1.weight for expert in experts])
     down = torch.stack([expert.linear_fc2.weight for expert in experts])
     output = platform.sorted_experts(rows, counts, gate_up, down)

@@ -25,7 +25,7 @@ from galley.trainer.megatron.layers import MegatronLayers, RMSNorm, layer_spec
 
 
 class Stage(GPTModel):  # type: ignore[misc]
-    """Ends at the hidden states, so that the head can run in chunks on scored tokens alone."""
+    """Ends GPTModel at the hidden states, so that the head can run in chunks on scored tokens."""
 
     def _postprocess(self, hidden_states: Tensor, **unused: Any) -> Tensor:
         return hidden_states
@@ -129,7 +129,7 @@ def build_stages(source: SourceModel, config: Any, device: torch.device) -> list
                 config.hidden_size, 1, False, device, config.params_dtype
             )
         if stage.pre_process and model.get("pad_token_id") is not None:
-            hook = partial(_hold_padding_token, model["pad_token_id"])
+            hook = partial(_detach_padding_token, model["pad_token_id"])
             stage.embedding.register_forward_hook(hook, with_kwargs=True)
         for layer in stage.decoder.layers if config.num_moe_experts else ():
             tap = MixerTap(layer, lambda kwargs: kwargs["packed_seq_params"].mixer)
@@ -143,8 +143,10 @@ def _route(router: Any, tap: MixerTap, layer: int, hidden: Tensor) -> Tensor:
     return tap.mixer.watch_router(layer, logits, router.topk)[:, None]
 
 
-def _hold_padding_token(pad: int, embedding: Any, args: Any, kwargs: Any, output: Tensor) -> Tensor:
-    """transformers gives the padding token's embedding no gradient, wherever the token stands."""
+def _detach_padding_token(
+    pad: int, embedding: Any, args: Any, kwargs: Any, output: Tensor
+) -> Tensor:
+    """Stops the gradient of the padding token's embedding, as transformers does."""
     is_pad = pad == kwargs["input_ids"].T
     if embedding.config.sequence_parallel:
         is_pad = is_pad.split(len(output))[parallel_state.get_tensor_model_parallel_rank()]

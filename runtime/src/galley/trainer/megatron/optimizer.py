@@ -1,4 +1,4 @@
-"""Megatron's DDP and distributed optimizer around the stages of one rank."""
+"""Wraps the stages of one rank in Megatron's DDP and distributed optimizer."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,7 +31,7 @@ class ShardedOptimizer:
         stages: Sequence[Stage],
         bindings: Sequence[Binding],
         settings: Optimizer,
-        treatments: Mapping[str, ParamGroup],
+        param_groups: Mapping[str, ParamGroup],
     ) -> None:
         config = stages[0].config
         reduction = DistributedDataParallelConfig(
@@ -50,10 +50,10 @@ class ShardedOptimizer:
                 params_dtype=config.params_dtype,
             ),
             self.chunks,
-            config_overrides=_overrides(bindings, treatments),
+            config_overrides=_overrides(bindings, param_groups),
         )
         self.parts: list[Any] = list(self._chain.chained_optimizers)
-        """For dense layers, and for experts."""
+        """Holds one optimizer for the dense layers, and another for any experts."""
         self._reduced = False
         self._updates = 0
         # torch's AdamW makes its state at the first step, but a checkpoint may come sooner.
@@ -61,7 +61,7 @@ class ShardedOptimizer:
             optimizer.state[master] = {name: torch.zeros_like(master) for name in MOMENTS}
         self.set_updates(0)
         for part in self.parts:
-            if isinstance(part.optimizer, torch.optim.AdamW):  # without a vendor's own
+            if isinstance(part.optimizer, torch.optim.AdamW):  # no vendor's fused Adam is installed
                 for group in part.optimizer.param_groups:
                     group["fused"] = True  # the default needs a temporary as large as the masters
 
@@ -74,7 +74,7 @@ class ShardedOptimizer:
         for optimizer, master in self._masters():
             if isinstance(optimizer, torch.optim.AdamW):
                 optimizer.state[master]["step"] = torch.tensor(float(count), device=master.device)
-        for part in self.parts:  # where the fused optimizers of vendors count
+        for part in self.parts:  # vendors' fused optimizers count steps in the group
             for group in part.param_groups:
                 group["step"] = count
 
@@ -84,7 +84,7 @@ class ShardedOptimizer:
             self._reduced = True
 
     def gather_gradients(self) -> None:
-        """Reduction leaves each rank its own part of each bucket; this fills in the others."""
+        """Reduces the gradients, and all-gathers them so that each rank has whole buckets."""
         self.reduce_gradients()
         for buffer in self._buffers():
             group = buffer.data_parallel_group
@@ -109,7 +109,7 @@ class ShardedOptimizer:
         return norm
 
     def set_state(self, kind: str, parameter: Any, whole: Tensor) -> None:
-        """Keeps this rank's share of a parameter's master or moment."""
+        """Stores this rank's share of a parameter's master weight or moment."""
         _, span, state = self._state_of(kind, parameter)
         if state is not None:
             state.detach().copy_(whole.flatten()[span])
@@ -148,25 +148,29 @@ class ShardedOptimizer:
         return part, slice(span.start, span.end), state["param" if kind == WEIGHT else kind]
 
 
-def _overrides(bindings: Sequence[Binding], treatments: Mapping[str, ParamGroup]) -> dict[Any, Any]:
-    """With a base rate of 1, `max_lr` carries a group's factor; `wd_mult` carries its decay."""
-    members: dict[ParamGroup, set[Any]] = {treatment: set() for treatment in treatments.values()}
+def _overrides(
+    bindings: Sequence[Binding], param_groups: Mapping[str, ParamGroup]
+) -> dict[Any, Any]:
+    """Returns Megatron's overrides: `max_lr` holds a group's LR factor, and `wd_mult` its decay."""
+    members: dict[ParamGroup, set[Any]] = {
+        param_group: set() for param_group in param_groups.values()
+    }
     for binding in bindings:
         names = binding.fusion.sources
-        if len({treatments[name] for name in names}) > 1:
+        if len({param_groups[name] for name in names}) > 1:
             raise InputError(
                 f"Megatron holds {', '.join(names)} as one parameter, so optimizer.no_weight_decay "
                 "and optimizer.lr_scale must treat them alike."
             )
-        members[treatments[names[0]]].update(binding.parameters)
+        members[param_groups[names[0]]].update(binding.parameters)
     return {
         ParamKey(
-            with_name_predicate=ParamWithNamePredicate(str(treatment), partial(_is_in, group))
+            with_name_predicate=ParamWithNamePredicate(str(param_group), partial(_is_in, group))
         ): {
-            "max_lr": treatment.lr_factor,
-            "wd_mult": treatment.weight_decay,
+            "max_lr": param_group.lr_factor,
+            "wd_mult": param_group.weight_decay,
         }
-        for treatment, group in members.items()
+        for param_group, group in members.items()
     }
 
 

@@ -45,7 +45,7 @@ def _layer_fusions(source: SourceModel) -> dict[str, Fusion]:
 
 @dataclass
 class Binding:
-    """A rule with its parameter; or, for experts, with this rank's experts in order."""
+    """Pairs a Fusion with its parameter or, for experts, with this rank's experts in order."""
 
     fusion: Fusion
     holds_experts: bool
@@ -65,7 +65,7 @@ class StageWeights:
         self._pipeline = parallel_state.get_pipeline_model_parallel_group()
         held: list[Any] = [None] * self._pipeline.size()
         dist.all_gather_object(held, [b.fusion.sources for b in self.bindings], self._pipeline)
-        # A tied embedding is on two stages; either serves.
+        # A tied embedding is on two stages, and either can send it.
         self._holders = {
             names: stage for stage, all_names in enumerate(held) for names in all_names
         }
@@ -73,7 +73,7 @@ class StageWeights:
             raise KeyError(f"No Megatron parameter holds {sorted(unbound)}")
 
     def read_shards(self, read: Callable[[str, slice], Tensor]) -> Iterator[tuple[Any, Tensor]]:
-        """Each parameter with its part of what `read` gives for a tensor's name and rows."""
+        """Yields each parameter with its shard, from the tensors that `read(name, rows)` loads."""
         for binding in self.bindings:
             rows, count = slice(None), len(binding.parameters)
             if binding.holds_experts:
@@ -86,7 +86,7 @@ class StageWeights:
             )
 
     def stream(self, value_of: Callable[[Any], Tensor], dtype: torch.dtype) -> Stream:
-        """`value_of` gives a parameter's weight, master or gradient."""
+        """Yields whole tensors. `value_of` picks a parameter's weight, master or gradient."""
         own = {binding.fusion.sources: binding for binding in self.bindings}
         for names, stage in self._holders.items():
             shapes = [self._source.tensors[name].shape for name in names]
@@ -134,7 +134,7 @@ def _bind(source: SourceModel, stages: Sequence[Stage]) -> list[Binding]:
             bindings.setdefault(fusion.sources, Binding(fusion, is_expert)).parameters.append(
                 parameter
             )
-            # Megatron sets the first only when it initialises, and counts the gradient norm by it.
+            # Megatron needs this for the gradient norm, but sets it only when it initialises.
             parameter.tensor_model_parallel = fusion.axis is not None
             # At EP1 it would reduce experts with dense layers, and miss their copies across TP.
             parameter.allreduce = not is_expert
