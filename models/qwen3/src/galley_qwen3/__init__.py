@@ -1,4 +1,4 @@
-"""The dense Qwen3 models."""
+"""Declares the dense Qwen3 models."""
 
 from functools import partial
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The dimensions of the published Qwen3 models."""
+"""Holds the configs of the published models."""
 
 from galley.family import Config
 

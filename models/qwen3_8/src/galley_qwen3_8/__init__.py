@@ -1,4 +1,4 @@
-"""Qwen3.8 and Qwen3.5: three Gated DeltaNet layers to each layer of full attention."""
+"""Declares Qwen3.8 and Qwen3.5, which have three Gated DeltaNet layers per attention layer."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""The forward pass of Gated DeltaNet."""
+"""Implements the forward pass of Gated DeltaNet."""
 
 from typing import Any
 
@@ -31,7 +31,7 @@ def mix_heads(
     mixer: Mixer,
     layer: int,
 ) -> Tensor:
-    """All between the input and output projections, for however many heads the inputs hold."""
+    """Computes all between the input and output projections, for any number of heads."""
     heads, value_width = beta.shape[1], gate.shape[1]
     key_width = (qkv.shape[1] - value_width) // 2
     qkv = silu(mixer.convolve(layer, qkv, conv_weight))

@@ -1,4 +1,4 @@
-"""The hybrid on Megatron. Its own GatedDeltaNet has neither packing nor context parallelism."""
+"""Builds the hybrid on Megatron, whose own GatedDeltaNet lacks packing and context parallelism."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ DIMENSIONS = (
 
 
 class GatedDeltaNet(MegatronModule):  # type: ignore[misc]
-    """Rows are grouped by key head, so that any tensor parallelism cuts between whole heads."""
+    """Groups its rows by key head, so that tensor parallelism always cuts between whole heads."""
 
     def __init__(self, config: Any, layer_number: int, pg_collection: Any, **unused: Any) -> None:
         super().__init__(config)

@@ -1,4 +1,4 @@
-"""The dimensions of the published models."""
+"""Holds the configs of the published models."""
 
 from galley.family import Config
 

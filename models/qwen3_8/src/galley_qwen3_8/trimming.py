@@ -1,11 +1,11 @@
-"""How the hybrid shrinks."""
+"""Declares how the hybrid model is trimmed."""
 
 from typing import Any
 
 from galley.family import Config, Trimming
 
 # Nothing here uses the tower, but vLLM and transformers expect one of this architecture.
-TOKEN_VISION_TOWER = {
+MINIMAL_VISION_TOWER = {
     "depth": 1,
     "hidden_size": 8,
     "intermediate_size": 16,
@@ -23,7 +23,7 @@ def _finish(config: Config) -> dict[str, Any]:
         return text
     vision = {
         **config["vision_config"],
-        **TOKEN_VISION_TOWER,
+        **MINIMAL_VISION_TOWER,
         "out_hidden_size": text["hidden_size"],
     }
     return {**config, "text_config": text, "vision_config": vision}

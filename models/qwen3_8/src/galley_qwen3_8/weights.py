@@ -1,4 +1,4 @@
-"""The model's tensors, and how checkpoints store them."""
+"""Declares the model's tensors, and how checkpoints store them."""
 
 import math
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Qwen3's mixture-of-experts models."""
+"""Declares Qwen3's mixture-of-experts models."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""The forward pass of the experts."""
+"""Implements the forward pass of the experts."""
 
 from typing import Any
 

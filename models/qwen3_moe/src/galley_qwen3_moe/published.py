@@ -1,4 +1,4 @@
-"""The dimensions of the published models."""
+"""Holds the configs of the published models."""
 
 PUBLISHED = {
     "Qwen/Qwen3-30B-A3B": {

@@ -1,4 +1,4 @@
-"""The model's tensors, and how checkpoints store them."""
+"""Declares the model's tensors, and how checkpoints store them."""
 
 from galley import InputError
 from galley.family import Config, TensorSpec, WeightMap, decoder_tensors, expert_count

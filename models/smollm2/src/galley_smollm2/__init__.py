@@ -1,4 +1,4 @@
-"""SmolLM2: a Llama-like model whose real weights a laptop can train."""
+"""Declares SmolLM2, a Llama-like model whose real weights a laptop can train."""
 
 from pathlib import Path
 

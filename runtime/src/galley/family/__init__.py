@@ -1,4 +1,4 @@
-"""What a model family declares. Importing this package does not import torch."""
+"""Defines what a model family declares. Importing this package does not import torch."""
 
 from galley.family.quirk import Quirk
 from galley.family.record import ModelFamily, Trimming

@@ -37,7 +37,7 @@ def installed_families() -> dict[str, ModelFamily]:
 
 @cache
 def _warn_of_failures() -> None:
-    """Warns once. A lookup that a rank makes with success does not call it, so none repeats it."""
+    """Warns once of broken families. A rank's successful lookup skips it, so ranks stay quiet."""
     for failure in _load_families()[1]:
         logger.warning("%s", failure)
 
@@ -70,7 +70,7 @@ def published_config(model: str) -> Config | None:
 
 
 def shipped_recipes() -> dict[str, Path]:
-    """The recipes of every installed family, by `family/name`."""
+    """Returns the recipe files of every installed family, by `family/name`."""
     _warn_of_failures()
     return {
         f"{family.name}/{path.stem}": path
@@ -80,6 +80,6 @@ def shipped_recipes() -> dict[str, Path]:
 
 
 def summary_of(path: Path) -> str:
-    """The comment on a recipe's first line."""
+    """Returns the comment on a recipe's first line."""
     first_line = path.read_text(encoding="utf-8").partition("\n")[0]
     return first_line.removeprefix("#").strip() if first_line.startswith("#") else ""

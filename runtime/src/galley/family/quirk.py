@@ -1,4 +1,4 @@
-"""What one family needs on one platform, as data."""
+"""Declares a workaround that one family needs on one platform."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,16 +14,16 @@ class Quirk:
     platform: str
     reason: str
     versions: Mapping[str, str] = field(default_factory=dict)
-    """It applies where each of these distributions is installed, in this range."""
+    """The quirk applies only if each of these distributions is installed in this version range."""
     hardware: tuple[str, ...] = ()
-    """If not empty, it applies on these kinds of device only."""
+    """If this is not empty, the quirk applies only on these kinds of device."""
     portable_kernels: tuple[str, ...] = ()
-    """Operations that must not use the platform's fused kernel."""
+    """These operations must not use the platform's fused kernel."""
     vllm_arguments: Mapping[str, Any] = field(default_factory=dict)
-    """Engine arguments. A recipe's own come first."""
+    """These are passed to vLLM's engine, unless the recipe sets them itself."""
     vllm_environment: Mapping[str, str] = field(default_factory=dict)
     after_vllm_wakes: str | None = None
-    """`module:function`, called in each of vLLM's workers with its model."""
+    """Names a `module:function` that each vLLM worker calls with its model after waking."""
 
     @property
     def concerns_vllm(self) -> bool:

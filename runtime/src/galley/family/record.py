@@ -1,4 +1,4 @@
-"""The record that a model family's package exports."""
+"""Defines ModelFamily, which each family's package exports."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,44 +13,44 @@ from galley.family.weight_map import WeightMap
 
 @dataclass(frozen=True, kw_only=True)
 class Trimming:
-    """Which keys of the text config shrink."""
+    """Declares which keys of the text config shrink in a trimmed model."""
 
     widths: Mapping[str, int]
-    """Each width's key, with the number that it stays a multiple of."""
+    """Maps each width's key to the number that it must stay a multiple of."""
     ffn_width: str = "intermediate_size"
-    """The width that is adjusted last, to meet a parameter budget."""
+    """Names the width that is adjusted last, to meet a parameter budget."""
     finish: Callable[[Config], dict[str, Any]] = dict
     """Brings the rest of a whole, trimmed config into line with its new widths."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelFamily:
-    """Everything that the runtime knows about one architecture."""
+    """Declares everything that the runtime knows about one architecture."""
 
     name: str
     architectures: tuple[str, ...]
-    """The values of `architectures` in config.json that this family serves."""
+    """Lists the values of `architectures` in config.json that this family serves."""
     published: Mapping[str, Config] = field(default_factory=dict)
-    """The config.json of each published model, by Hub id, for work without a network."""
+    """Maps a Hub id to that model's config.json, for work without a network."""
     tensors: Callable[[Config], dict[str, TensorSpec]]
-    """The trained tensors of a text config, under the names of transformers' causal model."""
+    """Returns a text config's trained tensors, under the names of transformers' causal model."""
     untrained_tensors: Callable[[Config], dict[str, TensorSpec]] = lambda config: {}
-    """What else transformers expects of a whole config, such as a vision tower, by stored name."""
+    """Returns a whole config's other tensors, such as a vision tower, by their stored names."""
     layers: Mapping[str, str] = field(default_factory=dict)
-    """transformers' module classes that mix tokens or route them, other than plain attention.
+    """Replaces the transformers modules that mix or route tokens, other than plain attention.
 
-    Each name has a `module:function` that takes the place of its forward pass, and is called with
+    It maps a class name to a `module:function` that runs as its forward pass. That is called with
     the module, hidden states of [tokens, hidden], a `galley.layers.Mixer` and the layer's number.
     """
     megatron: str | None = None
-    """`module:function`, from a text config to `galley.layers.megatron.MegatronLayers`."""
+    """Names a `module:function` from a text config to `galley.layers.megatron.MegatronLayers`."""
     weights: WeightMap = field(default_factory=WeightMap)
     renderer: Renderer = field(default_factory=Renderer)
-    """How the family writes its turns. The default suits templates in the style of ChatML."""
+    """Says how the family writes its turns. The default suits templates in the style of ChatML."""
     stop_tokens: tuple[str, ...] = ()
-    """Tokens that end an answer, besides those that the checkpoint's own files name."""
+    """These tokens end an answer, besides those that the checkpoint's own files name."""
     quirks: tuple[Quirk, ...] = ()
     trimming: Trimming
     recipes: Path
     default_recipes: tuple[str, ...]
-    """What `train` runs when no recipe is named, most wanted first."""
+    """`galley train` runs the first of these that fits the hardware, when no recipe is named."""

@@ -12,14 +12,14 @@ from galley.family.tensors import EXPERT_KEYS, Config, count_parameters, expert_
 TOLERANCE = 0.1
 SMALLEST_VOCABULARY = 272  # the bytes and special tokens of the ChatML tokenizer
 VOCABULARY_MULTIPLE = 16
-FEWEST_LAYERS = 2
+MIN_LAYERS = 2
 SCALES = [0.97**power for power in range(1, 220)]
 MINIATURE_WIDTH = 64
 
 
 @dataclass(frozen=True)
 class Division:
-    """How many ways a trimmed model's widths, layers and experts must divide."""
+    """Says how many ways a trimmed model's widths, layers and experts must divide."""
 
     tp: int = 1
     stages: int = 1
@@ -37,7 +37,7 @@ def shrink(
     params: int | None,
     division: Division = UNDIVIDED,
 ) -> dict[str, Any]:
-    """A text config of `params` parameters: fewer layers first, then experts, then widths."""
+    """Returns a text config of about `params` parameters. It cuts layers, experts, then widths."""
 
     def size(candidate: Config) -> int:
         return count_parameters(family.tensors(candidate))
@@ -72,7 +72,7 @@ def shrink(
 
 
 def miniature_size(family: ModelFamily, config: Config, layers: int, division: Division) -> int:
-    """The parameters of a model that has the layers and heads, and little else."""
+    """Returns the parameter count of a very narrow model with these layers and the real heads."""
     small = _with_layers({**config, "head_dim": head_dim(config)}, layers)
     small = next(iter(_with_fewer_experts(small, division.ep)), small)
     scale = next(scale for scale in SCALES if scale * config["hidden_size"] <= MINIATURE_WIDTH)
@@ -80,11 +80,11 @@ def miniature_size(family: ModelFamily, config: Config, layers: int, division: D
 
 
 def _depths(config: Config, layers: int | None, stages: int) -> list[int]:
-    """The layer counts to choose from, smallest first."""
+    """Returns the layer counts to choose from, smallest first."""
     full, period = config["num_hidden_layers"], layer_period(config)
     if layers is None:
         step = math.lcm(period, stages)
-        return [n for n in range(step, full, step) if n >= FEWEST_LAYERS] + [full]
+        return [n for n in range(step, full, step) if n >= MIN_LAYERS] + [full]
     if layers > full:
         raise InputError(f"Cannot keep {layers} layers of a model that has {full}.")
     if layers % period:
@@ -113,7 +113,7 @@ def _with_layers(config: Config, layers: int) -> dict[str, Any]:
 
 
 def _with_fewer_experts(config: Config, ep: int) -> list[dict[str, Any]]:
-    """Twice as many as a token chooses always stay, so that routing is still a choice."""
+    """Returns configs with fewer experts, but at least twice top-k, so that routing matters."""
     if not expert_count(config):
         return []
     step = math.lcm(ep, 2 * config["num_experts_per_tok"])

@@ -1,4 +1,4 @@
-"""A model's tensors as a table, from which follow its size, its checks and its trimming."""
+"""Describes a model's tensors as a table, from which its size, checks and trimming follow."""
 
 import math
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 Config = Mapping[str, Any]
-"""The content of a config.json."""
+"""Holds the content of a config.json."""
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -16,9 +16,9 @@ EXPERT_KEYS = ("num_experts", "num_local_experts")  # as published, and as trans
 @dataclass(frozen=True)
 class TensorSpec:
     axes: tuple[int | tuple[int, ...], ...]
-    """A size for each axis, or the sizes of its blocks (heads, say), which are trimmed apart."""
+    """Gives each axis a size, or the sizes of blocks (such as heads) that are trimmed apart."""
     fill: float | None = None
-    """The value in a model with random weights; None draws from a normal distribution."""
+    """Fills the tensor in a model with random weights. None draws from a normal distribution."""
 
     @property
     def blocks(self) -> tuple[tuple[int, ...], ...]:
@@ -34,7 +34,7 @@ def count_parameters(tensors: Mapping[str, TensorSpec]) -> int:
 
 
 def text_config(config: Config) -> Config:
-    """The language model's part of a config. Tying is declared at the top level."""
+    """Returns the language model's part of a config, with the top level's tying flag."""
     if "text_config" not in config:
         return config
     tied = config.get("tie_word_embeddings", False)
@@ -50,7 +50,7 @@ def expert_count(config: Config) -> int:
 
 
 def decoder_tensors(config: Config, *, qk_norm: bool = False) -> dict[str, TensorSpec]:
-    """The tensors of a Llama-like decoder without biases. A tied head is not listed."""
+    """Returns the tensors of a Llama-like decoder without biases. A tied head is not listed."""
     hidden, ffn, head = config["hidden_size"], config["intermediate_size"], head_dim(config)
     queries = (head,) * config["num_attention_heads"]
     keys = (head,) * config["num_key_value_heads"]

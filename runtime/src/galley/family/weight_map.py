@@ -1,4 +1,4 @@
-"""Reversible rules between the names in a checkpoint's files and the names in the model.
+"""Maps the tensor names in a checkpoint's files to the names in the model, and back.
 
 Weights travel as a stream of tensors under the model's names: those of transformers' causal
 language model. Loading, export and sync all read or write that stream.
@@ -10,35 +10,35 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Piece:
-    """A stored tensor, and the part of a model tensor that it holds."""
+    """Names a stored tensor, and the part of a model tensor that it holds."""
 
     stored_name: str
     shape: tuple[int, ...]
     index: tuple[int, slice] | None = None
-    """The expert and its rows; None for the whole tensor."""
+    """Gives the expert and its rows, or None for the whole tensor."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class WeightMap:
-    """Forms that a checkpoint may store a tensor in. The model's own form is always accepted."""
+    """Declares how a checkpoint may store tensors. The model's own form is always accepted."""
 
     prefixes: Mapping[str, str] = field(default_factory=dict)
-    """A prefix of the model's names, and what a checkpoint may have in its place."""
+    """Maps a prefix of the model's names to what a checkpoint may have in its place."""
     stacks: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """The ending of a tensor that stacks all experts, and the endings of one expert's parts.
+    """Maps the suffix of a tensor that stacks all experts to the suffixes of one expert's parts.
 
     The parts are joined along their rows, and `{}` stands for the expert's number.
     """
 
     def locate(self, name: str, shape: tuple[int, ...], stored: Container[str]) -> list[Piece]:
-        """Where a tensor lies among the `stored` names; its first form if it lies nowhere."""
+        """Returns a tensor's pieces among the `stored` names, or its first form if it is absent."""
         forms = self.forms(name, shape)
         return next(
             (form for form in forms if any(p.stored_name in stored for p in form)), forms[0]
         )
 
     def forms(self, name: str, shape: tuple[int, ...]) -> list[list[Piece]]:
-        """Each way to store a tensor, the published one first."""
+        """Returns each way to store a tensor, the published one first."""
         renamed = [
             stored + name.removeprefix(prefix)
             for prefix, stored in self.prefixes.items()

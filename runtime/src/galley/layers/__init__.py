@@ -1,4 +1,4 @@
-"""What a family's own layers are written against. Importing this imports torch."""
+"""Exports what a family's own layers are written against. Importing this imports torch."""
 
 from galley.packing.mixer import Mixer
 

@@ -1,4 +1,4 @@
-"""What a family declares for the Megatron backend. Importing this imports megatron-core."""
+"""Exports what a family declares for Megatron. Importing this imports megatron-core."""
 
 from galley.trainer.megatron.fusions import Fusion
 from galley.trainer.megatron.layers import MegatronLayers

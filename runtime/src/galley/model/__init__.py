@@ -1,1 +1,1 @@
-"""Hugging Face model folders: finding, reading, trimming and writing them, and running one."""
+"""Finds, reads, trims and runs Hugging Face models."""

@@ -1,4 +1,4 @@
-"""A transformers model that reads one flat row of tokens, and leaves their mixing to a Mixer."""
+"""Runs a transformers model on one packed row of tokens, with a Mixer in place of attention."""
 
 from collections.abc import Callable
 from functools import partial
@@ -36,20 +36,20 @@ def _linear(platform: Platform, module: nn.Linear, rows: Tensor) -> Tensor:
 
 
 def _contiguous_linear(platform: Platform, module: nn.Linear, rows: Tensor) -> Tensor:
-    """A family's own layers may take any view of a projection."""
+    """Returns a contiguous projection, since a family's layers may take any view of it."""
     return _linear(platform, module, rows).contiguous()
 
 
 class MixerTap:
-    """Holds the mixer of a layer's present call, for those of its parts that are not given it."""
+    """Captures the mixer of a layer's current call, for submodules that are not passed it."""
 
     mixer: Mixer
 
     def __init__(self, layer: nn.Module, find: Callable[[dict[str, Any]], Mixer]) -> None:
         self._find = find
-        layer.register_forward_pre_hook(self._note, with_kwargs=True)
+        layer.register_forward_pre_hook(self._capture, with_kwargs=True)
 
-    def _note(self, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    def _capture(self, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         self.mixer = self._find(kwargs)
 
 
@@ -65,10 +65,10 @@ def _family_forward(
 
 
 class CausalModel(nn.Module):
-    """Built without storage: `materialize` allocates it, after any sharding."""
+    """Wraps a transformers model on the meta device. `materialize` allocates it after sharding."""
 
     def __init__(self, source: SourceModel, platform: Platform, dtype: torch.dtype) -> None:
-        """It will compute in `dtype`; its parameters start as float32."""
+        """Builds float32 parameters, and picks the kernels for computing in `dtype`."""
         super().__init__()
         self.has_experts = bool(expert_count(source.text_config))
         AttentionInterface.register(ATTENTION, _attention)
@@ -109,7 +109,7 @@ class CausalModel(nn.Module):
         use_fused_kernels(self, source, platform, dtype)
 
     def cast_parameters(self, dtype: torch.dtype) -> None:
-        """Unlike `to`, leaves the rotary frequencies in float32."""
+        """Casts the parameters only. `to` would also round the rotary frequencies."""
         for parameter in self.parameters():
             parameter.data = parameter.data.to(dtype)
 
@@ -118,7 +118,7 @@ class CausalModel(nn.Module):
         self.rotary_embedding(device)
 
     def rotary_embedding(self, device: torch.device) -> nn.Module:
-        """Computes its frequencies, which no checkpoint holds."""
+        """Returns the rotary module with its frequencies computed, since checkpoints lack them."""
         rotary: nn.Module = self.model.rotary_emb.to_empty(device=device)
         self.model._init_weights(rotary)
         return rotary
@@ -133,7 +133,7 @@ class CausalModel(nn.Module):
         return weight
 
     def forward(self, tokens: Tensor, positions: Tensor, mixer: Mixer) -> Tensor:
-        """The final hidden state of each token."""
+        """Returns the final hidden state of each token."""
         output = self.model(
             tokens[None], position_ids=positions[None], use_cache=False, mixer=mixer
         )

@@ -21,7 +21,7 @@ QUESTION = {"role": "user", "content": "?"}
 
 
 class ChatTemplate:
-    """A tokenizer's chat template, with the arguments that the recipe gives it."""
+    """Holds a tokenizer's chat template, with the arguments that the recipe gives it."""
 
     def __init__(self, tokenizer: Any, name: str, arguments: Arguments, renderer: Renderer) -> None:
         self._tokenizer, self._arguments, self._renderer = tokenizer, arguments, renderer
@@ -39,7 +39,7 @@ class ChatTemplate:
         try:
             self.render([QUESTION])
         except InputError as error:
-            # Any other refusal may be of this one conversation, and a row will bring its own.
+            # Any other error may be specific to this test conversation, so it is ignored.
             if isinstance(cause := error.__cause__, TemplateSyntaxError):
                 raise InputError(
                     f"The chat template in {name} is not valid Jinja: line {cause.lineno}: "
@@ -83,7 +83,7 @@ class ChatTemplate:
 
     @cached_property
     def end_of_turn(self) -> str:
-        """The text that follows the content of an assistant's last turn."""
+        """Returns the text that follows the content of an assistant's last turn."""
         return self._render_answer({"role": "assistant", "content": MARK}).partition(MARK)[2]
 
     def _render_answer(self, *turns: Mapping[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""A small byte-level ChatML tokenizer, for models that cannot have their own."""
+"""Builds a small byte-level ChatML tokenizer, for models with a trimmed vocabulary."""
 
 from pathlib import Path
 
@@ -25,7 +25,7 @@ TEMPLATE = (
 
 
 def write_chatml_tokenizer(folder: Path, vocabulary: int = 0) -> int:
-    """Returns the id of the token that ends a turn. Spare ids decode to their numbers."""
+    """Writes the tokenizer, and returns the end-of-turn id. Spare ids decode to their numbers."""
     symbols = [
         *sorted(pre_tokenizers.ByteLevel.alphabet()),
         END_OF_TEXT,

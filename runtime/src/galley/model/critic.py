@@ -1,4 +1,4 @@
-"""A model whose head gives one value for each token, in place of logits."""
+"""Describes a critic: a model whose head gives one value for each token, in place of logits."""
 
 from functools import cached_property
 
@@ -20,6 +20,6 @@ class CriticModel(SourceModel):
     def read(self, name: str, rows: slice = slice(None)) -> torch.Tensor:
         if name != HEAD:
             return super().read(name, rows)
-        # Small, so that the first values are near zero; the same on every rank.
+        # The head starts small, so that values start near zero, and equal on every rank.
         shape, generator = self.tensors[HEAD].shape, torch.Generator().manual_seed(0)
         return (torch.randn(shape, generator=generator) * 0.1 / shape[1])[rows]

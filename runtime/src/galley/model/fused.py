@@ -23,7 +23,7 @@ Random = Callable[..., Tensor]
 def use_fused_kernels(
     model: nn.Module, source: SourceModel, platform: Platform, dtype: torch.dtype
 ) -> None:
-    """A module stays as it is unless a probe shows that it computes the same."""
+    """Swaps in fused kernels, but only where a probe shows that a module computes the same."""
     for name, module in model.named_modules():
         if type(module).__name__ in source.family.layers:
             continue
@@ -41,7 +41,7 @@ def use_fused_kernels(
 
 
 def _agree(probe: Callable[[Random], tuple[Tensor, Tensor]]) -> bool:
-    """`probe` gives the module's result and ours. An error shows that the module is another."""
+    """True if the two results of `probe` match. A module that makes it raise is no match."""
     random = partial(torch.randn, generator=torch.Generator().manual_seed(0), device="cpu")
     try:
         return torch.allclose(*probe(random), rtol=1e-4, atol=1e-4)

@@ -1,6 +1,6 @@
-"""Projections of one input, as one product while sampling.
+"""Fuses the projections that share an input into one matrix product while sampling.
 
-Their weights lie side by side in one buffer, so that nothing is copied and nothing goes stale.
+Their weights are views of one buffer, so that nothing is copied and nothing goes stale.
 """
 
 from functools import partial
@@ -12,12 +12,12 @@ from galley.model.causal import CausalModel
 from galley.platform import Platform
 from galley.platform.sampling import is_sampling
 
-# In the order of their calls.
+# Each tuple is in the order in which the model calls the projections.
 SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 def join_projections(model: CausalModel, platform: Platform) -> None:
-    """For a whole model, once its parameters have their final dtype and place."""
+    """Fuses an unsharded model's projections. Call it once dtype and device are final."""
     for module in model.modules():
         if module in model.family_modules:  # the parts of a joined product are not contiguous
             continue
@@ -33,7 +33,7 @@ class _Joined:
         self._layers, self._platform = layers, platform
         self._sizes = [layer.out_features for layer in layers]
         self._weight = torch.cat([layer.weight.detach() for layer in layers])
-        self._waiting: dict[int, tuple[Tensor, Tensor]] = {}
+        self._cached: dict[int, tuple[Tensor, Tensor]] = {}
         for number, part in enumerate(self._weight.split(self._sizes)):
             layers[number].weight.data = part
             layers[number].forward = partial(self._project, number)  # type: ignore[method-assign]
@@ -41,8 +41,10 @@ class _Joined:
     def _project(self, number: int, rows: Tensor) -> Tensor:
         if number == 0 and is_sampling():
             outputs = self._platform.linear(rows, self._weight).split_with_sizes(self._sizes, -1)
-            self._waiting = {n: (rows, output) for n, output in enumerate(outputs)}
-        source, output = self._waiting.pop(number, (None, rows))
+            self._cached = {n: (rows, output) for n, output in enumerate(outputs)}
+        cached_rows, output = self._cached.pop(number, (None, rows))
         return (
-            output if source is rows else self._platform.linear(rows, self._layers[number].weight)
+            output
+            if cached_rows is rows
+            else self._platform.linear(rows, self._layers[number].weight)
         )

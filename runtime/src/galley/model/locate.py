@@ -1,4 +1,4 @@
-"""From a Hub id or a folder to files on disk."""
+"""Resolves a Hub id or a folder to files on disk."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +11,7 @@ from galley.hub import resolve_commit, snapshot
 from galley.recipe.hub_names import is_hub_model
 
 COMPANION_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "LICENSE*")
-"""What a model folder holds besides weights: configs, tokenizer, chat template, licence."""
+"""Matches a model folder's files other than weights: configs, tokenizer, template, licence."""
 
 
 def model_folder(

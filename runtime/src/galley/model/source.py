@@ -1,4 +1,4 @@
-"""The checkpoint that a run starts from, read one tensor at a time."""
+"""Reads the checkpoint that a run starts from, one tensor at a time."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -55,7 +55,7 @@ class SourceModel:
 
     @cached_property
     def tensors(self) -> dict[str, TensorSpec]:
-        """The trained tensors, under the model's names."""
+        """Returns the specs of the trained tensors, under the model's names."""
         try:
             return self.family.tensors(self.text_config)
         except KeyError as key:
@@ -63,7 +63,7 @@ class SourceModel:
 
     @cached_property
     def stored(self) -> dict[str, StoredTensor]:
-        """Every tensor in the files, under its stored name."""
+        """Returns every tensor in the files, under its stored name."""
         stored = {}
         for file in self._weight_files():
             try:
@@ -87,7 +87,7 @@ class SourceModel:
         return self.family.weights.locate(name, self.tensors[name].shape, self.stored)
 
     def read(self, name: str, rows: slice = slice(None)) -> torch.Tensor:
-        """A model tensor, or only the given part of its first axis."""
+        """Returns a model tensor, or only the given `rows` of its first axis."""
         pieces = self.pieces(name)
         if pieces[0].index is None:
             return self.read_stored(pieces[0].stored_name, rows)
@@ -102,7 +102,7 @@ class SourceModel:
         return stack
 
     def read_stored(self, stored_name: str, rows: slice = slice(None)) -> torch.Tensor:
-        # Opened for each read, so that the pages of a mapped file do not pile up in memory.
+        # The file is opened for each read, so that its mapped pages do not pile up in memory.
         with safe_open(self.stored[stored_name].file, "pt") as file:
             whole = rows == slice(None)
             tensor = file.get_tensor(stored_name) if whole else file.get_slice(stored_name)[rows]

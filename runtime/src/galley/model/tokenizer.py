@@ -1,4 +1,4 @@
-"""A model's tokenizer, with its chat template and its stop tokens."""
+"""Loads a model's tokenizer, with its chat template and its stop tokens."""
 
 import re
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from galley.model.chat_template import Arguments, ChatTemplate
 from galley.model.source import SourceModel
 from galley.recipe.data import Data
 
-LONGEST_TEXT = 2**22  # a million tokens or so
+MAX_TEXT_CHARACTERS = 2**22  # a million tokens or so
 GENERATION_CONFIG = "generation_config.json"
 
 
@@ -87,7 +87,7 @@ class ChatTokenizer:
             write_json(folder / GENERATION_CONFIG, {**generation, "eos_token_id": stops})
 
     def _generation_config(self) -> Config:
-        """Returns what transformers would generate with: the model's config stands in for it."""
+        """Returns generation_config.json, or else the token ids in the model's config."""
         source = self._source
         if (source.folder / GENERATION_CONFIG).exists():
             return dict(read_json(source.folder / GENERATION_CONFIG))
@@ -101,7 +101,7 @@ class ChatTokenizer:
         return next((token for token in tokens if token in added and added[token].special), None)
 
     def _find_stop_ids(self) -> frozenset[int]:
-        """Checkpoints disagree on where the end of a turn is declared, so every place counts."""
+        """Returns every stop token declared anywhere, since checkpoints differ in where."""
         source, vocabulary = self._source, self._tokenizer.get_vocab()
         ids = [self._tokenizer.eos_token_id, self._turn_end_id]
         ids += map(vocabulary.get, source.family.stop_tokens)
@@ -121,8 +121,10 @@ def read_template(file: Path) -> str:
 
 
 def _check_text(text: str) -> None:
-    if len(text) > LONGEST_TEXT:
-        raise InputError(f"it has {len(text):,} characters, and the limit is {LONGEST_TEXT:,}.")
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise InputError(
+            f"it has {len(text):,} characters, and the limit is {MAX_TEXT_CHARACTERS:,}."
+        )
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -21,8 +21,8 @@ from galley.seeds import derive_seed
 from galley.weights.export import copy_companions, split_into, with_dtype, write_shards
 
 INITIAL_STD = 0.02
-# Large enough that a wrong epsilon shows. At 1e-6, the norm of a nearly silent linear-attention
-# head blows float32 rounding up to 1e-4 of the gradient, in any implementation.
+# This is large enough that a wrong epsilon shows. At 1e-6, the norm of a nearly silent
+# linear-attention head blows float32 rounding up to 1e-4 of the gradient, in any implementation.
 REVEALING_NORM_EPSILON = 1e-3
 
 
@@ -36,7 +36,7 @@ def trim_model(
     division: Division = UNDIVIDED,
     revealing: bool = False,
 ) -> None:
-    """`revealing` draws weights that hide no fault: large enough, and norms away from 1."""
+    """Writes a trimmed model. `revealing` draws large weights and norms that expose faults."""
     source = SourceModel.open(model, revision) if trim.weights == "cut" else None
     full = source.config if source else model_config(model, revision)
     family = family_serving(full, model)
@@ -72,7 +72,7 @@ def trim_model(
 
 
 def _with_token_ids(config: Config, end_of_turn: int, vocabulary: int) -> dict[str, Any]:
-    """The ids of the model's own tokenizer mean nothing to the small one."""
+    """Returns the config with token ids that are valid for the small tokenizer."""
     updated = dict(config)
     foreign = [key for key in config if key.endswith("_token_id")]
     for offset, key in enumerate(foreign, 1):
@@ -93,7 +93,7 @@ def _random(spec: TensorSpec, seed: int, revealing: bool) -> torch.Tensor:
 
 
 def _cut(tensor: torch.Tensor, full: TensorSpec, small: TensorSpec) -> torch.Tensor:
-    """The leading part of each block of each axis."""
+    """Returns the leading part of each block along each axis."""
     for axis, (blocks, kept) in enumerate(zip(full.blocks, small.blocks, strict=True)):
         starts = accumulate(blocks[:-1], initial=0)
         parts = [tensor.narrow(axis, *part) for part in zip(starts, kept, strict=True)]

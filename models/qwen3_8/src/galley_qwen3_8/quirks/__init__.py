@@ -1,1 +1,0 @@
-"""What this family needs on each platform."""

@@ -21,7 +21,7 @@ QUIRKS = (
 
 
 def restore_expert_layout(model: Any) -> None:
-    """What waking leaves are transposed views, so strides tell, even for square experts."""
+    """Transposes the experts back. Waking leaves views, so strides reveal even square ones."""
     for module in model.modules():
         for name, weight in module.named_parameters(recurse=False):
             if name in ("w13_weight", "w2_weight") and not weight.is_contiguous():
