@@ -1,4 +1,4 @@
-"""The hardware, behind one interface. No other code asks which vendor it runs on."""
+"""Puts the hardware behind one interface. No other code asks which vendor it runs on."""
 
 import os
 
@@ -10,7 +10,7 @@ from galley.platform.cuda import CudaPlatform
 
 __all__ = ["LOOPBACK", "PLATFORMS", "Network", "Platform", "detect_platform", "named_platform"]
 
-# In the order of detection: MindSpeed makes torch.cuda look available on Ascend.
+# Ascend is tried first, since MindSpeed makes torch.cuda look available there.
 PLATFORMS: dict[str, Platform] = {
     p.name: p for p in (AscendPlatform(), CudaPlatform(), CpuPlatform())
 }
@@ -24,7 +24,7 @@ def named_platform() -> Platform | None:
 
 
 def detect_platform() -> Platform:
-    """The platform that GALLEY_PLATFORM names, or else the first that has a device."""
+    """Returns the platform that GALLEY_PLATFORM names, or else the first that has a device."""
     if not (named := named_platform()):
         return next(platform for platform in PLATFORMS.values() if platform.device_count())
     if isinstance(named, AscendPlatform):

@@ -1,4 +1,4 @@
-"""What the vendors' torch modules have in common."""
+"""Implements what torch.cuda and torch.npu have in common."""
 
 import os
 import pickle
@@ -11,7 +11,7 @@ from torch.multiprocessing import reductions
 
 from galley.platform.base import Platform
 
-DEVICE_INDEX_ARGUMENT = 6  # of the function that rebuilds a shared tensor
+DEVICE_INDEX_ARGUMENT = 6  # in the arguments of torch's function that rebuilds a shared tensor
 
 
 class Accelerator(Platform):
@@ -21,7 +21,7 @@ class Accelerator(Platform):
     @property
     @abstractmethod
     def _api(self) -> Any:
-        """torch.cuda, or its like."""
+        """Returns the vendor's module, such as torch.cuda."""
 
     def device_name(self) -> str:
         return str(self._api.get_device_name(0))
@@ -48,6 +48,6 @@ class Accelerator(Platform):
     def open_shared(self, handle: bytes, device: torch.device) -> Tensor:
         rebuild, arguments = pickle.loads(handle)
         arguments = list(arguments)
-        arguments[DEVICE_INDEX_ARGUMENT] = device.index  # each process counts the devices it sees
+        arguments[DEVICE_INDEX_ARGUMENT] = device.index  # each process numbers its own devices
         tensor: Tensor = rebuild(*arguments)
         return tensor

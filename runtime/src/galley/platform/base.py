@@ -1,4 +1,4 @@
-"""What the runtime asks of the hardware."""
+"""Defines Platform, the interface between the runtime and the hardware."""
 
 import sys
 from abc import ABC, abstractmethod
@@ -23,7 +23,7 @@ from galley.recipe.schema import Trainer
 
 @dataclass(frozen=True)
 class Network:
-    """How other nodes reach this one."""
+    """Says how other nodes reach this one."""
 
     address: str
     interface: str | None
@@ -31,7 +31,7 @@ class Network:
 
 @dataclass(frozen=True)
 class Transport:
-    """The network that carries collectives between nodes."""
+    """Names the network that carries collectives between nodes."""
 
     name: str
     is_tcp: bool
@@ -46,12 +46,12 @@ class Platform(ABC):
     collective_backend: str
     ray_resource: str
     vllm_sleep_level = 2
-    """2 discards the weights, which the next sync replaces anyway; 1 keeps them on the host."""
+    """Level 2 discards the weights, which the next sync replaces. Level 1 offloads them."""
     start_method = "spawn"
-    """Of worker processes. A device's runtime does not survive a fork."""
+    """Workers are spawned, since a device's runtime does not survive a fork."""
     traced_activities: Sequence[ProfilerActivity] = (ProfilerActivity.CPU,)
     stack: Mapping[str, str]
-    """The versions that are known to go together, by distribution."""
+    """Maps each distribution to a version that is known to work with the others."""
     install_hint: str
 
     def __init__(self) -> None:
@@ -83,7 +83,7 @@ class Platform(ABC):
 
     @abstractmethod
     def side_group(self, store: Store, rank: int, size: int, timeout: timedelta) -> Any:
-        """A process group apart from torch.distributed's default one."""
+        """Returns a process group that is independent of torch.distributed's default one."""
 
     @abstractmethod
     def share(self, tensor: Tensor) -> bytes:
@@ -100,11 +100,11 @@ class Platform(ABC):
         return nullcontext()
 
     def connect_ranks(self, device: torch.device) -> Transport | None:
-        """Returns the ranks' network, if the platform tells. It precedes any other collective."""
+        """Returns the ranks' network, if known. Call it before any other collective."""
         return None
 
     def hardware(self) -> str | None:
-        """The devices' name in `galley.hardware`, if they have one."""
+        """Returns the devices' name in `galley.hardware`, if they have one."""
         return None
 
     def peak_flops(self, dtype: torch.dtype, device: torch.device) -> float:
@@ -113,7 +113,7 @@ class Platform(ABC):
         return measured_flops(self.linear, dtype, device)
 
     def tracing(self, folder: Path, name: str) -> AbstractContextManager[object]:
-        """On leaving, it writes a trace whose name begins with `name`."""
+        """Returns a profiler context, which writes a trace whose name begins with `name`."""
         write = torch.profiler.tensorboard_trace_handler(str(folder), name, use_gzip=True)
         return torch.profiler.profile(activities=self.traced_activities, on_trace_ready=write)
 
@@ -121,44 +121,44 @@ class Platform(ABC):
         return ranks <= self.device_count()
 
     def worker_environment(self, network: Network) -> dict[str, str]:
-        """Defaults for every process of a job."""
+        """Returns default environment variables for every process of a job."""
         return {"GLOO_SOCKET_IFNAME": network.interface} if network.interface else {}
 
     def replica_environment(self, devices: range) -> dict[str, str]:
-        """What a vLLM replica on these of the node's devices must have."""
+        """Returns the environment variables for a vLLM replica on these devices of the node."""
         return {}
 
     def vllm_arguments(self) -> dict[str, Any]:
-        """Engine arguments that this platform insists on."""
+        """Returns the vLLM engine arguments that this platform requires."""
         return {}
 
     def vllm_problem(self) -> str | None:
-        """Why the vLLM at hand cannot run on this platform."""
+        """Returns why the installed vLLM cannot run on this platform, or None if it can."""
         return None
 
     def prepare_vllm_worker(self, worker: Any) -> None:  # noqa: B027 - most platforms need nothing
         """Adapts one of vLLM's workers to this platform, once its model is loaded."""
 
     def prepare_megatron(self, layout: Trainer) -> None:  # noqa: B027 - most platforms need nothing
-        """Runs in a worker before it imports anything of Megatron's."""
+        """Adapts Megatron to this platform. A worker calls it before importing Megatron."""
 
     def compute_dtype(self, name: str) -> torch.dtype:
         dtypes = {"auto": self.default_dtype, "float32": torch.float32, "bfloat16": torch.bfloat16}
         return dtypes[name]
 
     def can_capture_graph(self, dtype: torch.dtype, has_experts: bool) -> bool:
-        """Whether `record` gains anything for a model's forward pass."""
+        """True if a model's forward pass can be captured as a device graph."""
         return False
 
     def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """Does not run the step. Each call of the result does, on the same tensors' memory."""
+        """Captures `step` as a graph without running it, and returns a function to replay it."""
         return step
 
     def fused_kernels(self, dtype: torch.dtype) -> Mapping[str, Kernel | Missing]:
         return {}
 
     def avoid(self, reasons: Mapping[str, str]) -> None:
-        """From now on these operations, and only these, do without their fused kernels."""
+        """Disables the fused kernels of exactly these operations, each for the given reason."""
         self._avoided, self._kernels = reasons, {}
 
     def kernel(self, operation: str, dtype: torch.dtype) -> Kernel:
@@ -179,7 +179,7 @@ class Platform(ABC):
         return torch.nn.functional.linear(rows, weight)
 
     def add_weight_gradient(self, total: Tensor, output_grad: Tensor, rows: Tensor) -> None:
-        """That of `linear`, to a float32 `total`."""
+        """Adds the weight gradient of `linear` to the float32 `total`."""
         if total.dtype == rows.dtype:
             total.addmm_(output_grad.T, rows)
         else:
@@ -188,7 +188,7 @@ class Platform(ABC):
     def attention(
         self, query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float
     ) -> Tensor:
-        """Causal attention of [tokens, heads, dim] in which a segment also sees its parent."""
+        """Computes causal attention on [tokens, heads, dim]. A segment also sees its parent."""
         return self._run("attention", query, key, value, segments, scale)
 
     def convolution(self, row: Tensor, weight: Tensor, segments: Segments) -> Tensor:
@@ -203,9 +203,9 @@ class Platform(ABC):
         beta: Tensor,
         segments: Segments,
     ) -> tuple[Tensor, Tensor]:
-        """A segment starts from its parent's final state.
+        """Runs the gated delta rule. A segment starts from its parent's final state.
 
-        Also returns the final states, which hold only without parents and without gradients.
+        It also returns the final states, which are valid only without parents and gradients.
         """
         kernel = self.kernel("delta rule", value.dtype).function
         output, states = kernel(query, key, value, log_decay, beta, segments)
@@ -223,7 +223,7 @@ class Platform(ABC):
         return self._run("swiglu", gate, up)
 
     def sorted_experts(self, rows: Tensor, counts: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-        """Each SwiGLU expert on its own run of `rows`."""
+        """Applies each SwiGLU expert to its own `rows`, which are sorted by expert."""
         inner = self._run("experts", rows, gate_up, counts)
         return self._run(
             "experts", self.swiglu(inner) if len(rows) else inner.chunk(2, -1)[0], down, counts

@@ -1,4 +1,4 @@
-"""The rate of a device that has no data sheet here."""
+"""Measures the peak FLOP/s of a device that `galley.hardware` does not list."""
 
 import time
 from collections.abc import Callable
@@ -6,20 +6,20 @@ from functools import cache
 
 import torch
 
-LONG_ENOUGH_SECONDS, LARGEST_SIZE, REPEATS, SOARING = 0.004, 12288, 16, 3
+LONG_ENOUGH_SECONDS, LARGEST_SIZE, REPEATS, MAX_GROWTH = 0.004, 12288, 16, 3
 Product = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 @cache
 def measured_flops(product: Product, dtype: torch.dtype, device: torch.device) -> float:
-    """Of its fastest square matrix product."""
+    """Returns the best FLOP/s of square matrix products of growing size."""
     size, best = 192, 0.0
     while True:
         matrix = torch.ones(size, size, dtype=dtype, device=device)
         seconds = min(_product_seconds(product, matrix) for _ in range(REPEATS))
         rate = 2 * size**3 / seconds
-        # While a fixed cost sets the time, such as threads that share a core, the rate soars.
-        is_settled = seconds > LONG_ENOUGH_SECONDS and rate < SOARING * best
+        # While a fixed cost sets the time, the rate still grows steeply with the size.
+        is_settled = seconds > LONG_ENOUGH_SECONDS and rate < MAX_GROWTH * best
         best = max(best, rate)
         if is_settled or size == LARGEST_SIZE:
             return best

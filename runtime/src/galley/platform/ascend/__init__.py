@@ -1,4 +1,4 @@
-"""Huawei Ascend NPUs, through torch_npu."""
+"""Runs on Huawei Ascend NPUs, through torch_npu."""
 
 import importlib
 import os
@@ -22,7 +22,7 @@ from galley.platform.kernels.table import Kernel, Missing
 from galley.recipe.schema import Trainer
 
 SOC_VERSIONS = {"ascend-a2": range(220, 226), "ascend-a3": range(250, 256)}
-OR_THE_CPU = "GALLEY_PLATFORM=cpu runs without it."
+CPU_HINT = "GALLEY_PLATFORM=cpu runs without it."
 
 
 class AscendPlatform(Accelerator):
@@ -55,7 +55,7 @@ class AscendPlatform(Accelerator):
         if not (self._api.is_available() and (count := int(self._api.device_count()))):
             raise InputError(
                 "torch_npu is installed and finds no NPU. Check npu-smi, and "
-                f"{self.visible_devices_variable}. {OR_THE_CPU}"
+                f"{self.visible_devices_variable}. {CPU_HINT}"
             )
         return count
 
@@ -72,8 +72,8 @@ class AscendPlatform(Accelerator):
     def tracing(self, folder: Path, name: str) -> AbstractContextManager[object]:
         profiler = _torch_npu().profiler
         write = profiler.tensorboard_trace_handler(str(folder), name)
-        recording: AbstractContextManager[object] = profiler.profile(on_trace_ready=write)
-        return recording
+        profile: AbstractContextManager[object] = profiler.profile(on_trace_ready=write)
+        return profile
 
     def worker_environment(self, network: Network) -> dict[str, str]:
         variables = super().worker_environment(network) | {
@@ -90,7 +90,7 @@ class AscendPlatform(Accelerator):
 
     def replica_environment(self, devices: range) -> dict[str, str]:
         given = os.environ.get("PYTORCH_NPU_ALLOC_CONF", "").split(",")
-        # Spelt out, or vllm-ascend appends the opposite, behind a comma that may not parse.
+        # If this is unset, vllm-ascend appends the opposite, after a comma that may not parse.
         allocator = [
             *(o for o in given if o and "expandable" not in o),
             "expandable_segments:False",
@@ -99,7 +99,7 @@ class AscendPlatform(Accelerator):
             # vllm-ascend's sleep refuses expandable segments, and its updates the NZ format.
             "PYTORCH_NPU_ALLOC_CONF": ",".join(allocator),
             "VLLM_ASCEND_ENABLE_NZ": "0",
-            "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",  # as vllm-ascend is used to
+            "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",  # vllm-ascend expects it
             "TASK_QUEUE_ENABLE": "1",  # 2 cannot be captured in a graph
         }
 
@@ -126,7 +126,7 @@ def require_torch_npu() -> None:
     if find_spec("torch_npu") is None:
         raise InputError(
             "The ascend platform needs torch_npu, which is missing from this Python. In Galley's "
-            f"checkout, on a host with CANN, run: {AscendPlatform.install_hint}\n{OR_THE_CPU}"
+            f"checkout, on a host with CANN, run: {AscendPlatform.install_hint}\n{CPU_HINT}"
         ) from None
 
 
@@ -137,5 +137,5 @@ def _torch_npu() -> Any:
         require_torch_npu()  # a Ray worker gets here without having looked for devices
         raise InputError(
             f"torch_npu does not load: {error}\nSource CANN's set_env.sh, and check that torch "
-            f"and torch_npu have one version. {OR_THE_CPU}"
+            f"and torch_npu have one version. {CPU_HINT}"
         ) from None

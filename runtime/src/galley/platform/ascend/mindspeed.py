@@ -1,4 +1,4 @@
-"""MindSpeed adapts Megatron to the NPU by patching it as it is imported."""
+"""Imports MindSpeed, which patches Megatron for the NPU."""
 
 import importlib
 import logging
@@ -21,9 +21,9 @@ def prepare_mindspeed(layout: Trainer) -> None:
         )
     if "megatron.core" in sys.modules and ADAPTOR not in sys.modules:
         raise RuntimeError("Megatron was imported before MindSpeed, which can no longer adapt it.")
-    # It parses the command line, and what it finds there ends up in Megatron's config.
+    # MindSpeed parses the command line, and what it finds there ends up in Megatron's config.
     arguments, sys.argv = sys.argv, sys.argv[:1]
-    # It would have every rank log all that Megatron does, from within this import on.
+    # MindSpeed's import would make every rank log all that Megatron does.
     level, disabled = logging.root.level, logging.root.manager.disable
     logging.disable(max(disabled, logging.INFO))
     try:
@@ -33,7 +33,7 @@ def prepare_mindspeed(layout: Trainer) -> None:
                 "pipeline_model_parallel_size": layout.pp,
                 "context_parallel_size": layout.cp,
                 "expert_model_parallel_size": layout.ep,
-                "use_flash_attn": True,  # without it, it wants fixed lengths to build a mask
+                "use_flash_attn": True,  # or it needs fixed lengths to build a mask
             }
         )
     finally:

@@ -22,5 +22,5 @@ def apply_logprobs_mode(worker: Any) -> None:
     if runner.sampler.logprobs_mode == mode:
         return
     runner.sampler = type(runner.sampler)(logprobs_mode=mode)
-    if config.speculative_config:  # its sampler wraps the other, and has copied the mode from it
+    if config.speculative_config:  # the rejection sampler has copied the old sampler's mode
         runner.rejection_sampler = type(runner.rejection_sampler)(runner.sampler)

@@ -1,4 +1,4 @@
-"""The host's own processors."""
+"""Runs on the host's CPU."""
 
 import ctypes
 import os
@@ -69,12 +69,12 @@ class CpuPlatform(Platform):
             # Compiling Megatron's small fused functions takes far longer than running them.
             "TORCH_COMPILE_DISABLE": "1",
             "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
-            # It warns on import of each GPU library that it does without.
+            # Megatron warns on import of each GPU library that is missing.
             "PYTHONWARNINGS": "ignore",
         }
 
     def replica_environment(self, devices: range) -> dict[str, str]:
-        return {"TORCHDYNAMO_DISABLE": "1"}  # its whole-graph functions refuse the milder switch
+        return {"TORCHDYNAMO_DISABLE": "1"}  # TORCH_COMPILE_DISABLE breaks vLLM's fullgraph code
 
     def vllm_arguments(self) -> dict[str, Any]:
         return {"enforce_eager": True}  # nothing to capture, and compiling takes minutes

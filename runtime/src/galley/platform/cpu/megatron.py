@@ -13,7 +13,7 @@ CPU = torch.device("cpu")
 
 
 class _NoStream:
-    """A CPU runs in order, so there is nothing to wait for."""
+    """Stands in for a CUDA stream. A CPU runs in order, so there is nothing to wait for."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None: ...
 
@@ -58,7 +58,7 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
 
 
 def _named_as_cuda(type_of: Callable[..., Any]) -> Callable[..., Any]:
-    """Megatron's optimizers tell dtypes by names such as torch.cuda.FloatTensor."""
+    """Makes `Tensor.type` report CUDA names to Megatron, whose optimizers tell dtypes by them."""
 
     def named(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         result = type_of(tensor, *args, **kwargs)
@@ -77,7 +77,7 @@ def _already_on_cpu(tensor: Any, as_numpy: bool = False, record_stream: bool = F
 
 
 def _of_any_sizes(all_gather: Callable[..., Any]) -> Callable[..., Any]:
-    """Gloo gathers only equal sizes, and experts under tensor parallelism send unequal ones."""
+    """Extends Gloo's all-gather to the unequal sizes that tensor-parallel experts send."""
 
     def gather(
         outputs: list[torch.Tensor], own: torch.Tensor, group: Any = None, **kwargs: Any

@@ -1,4 +1,4 @@
-"""NVIDIA GPUs."""
+"""Runs on NVIDIA GPUs."""
 
 import os
 import re
@@ -22,7 +22,7 @@ from galley.platform.kernels.cuda import cuda_kernels
 from galley.platform.kernels.table import Kernel, Missing
 
 HOPPER = 9
-ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # torch reads the first set
+ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # in order of precedence
 EXPANDABLE_SEGMENTS = re.compile(r"expandable_segments\s*:\s*True")
 
 
@@ -64,7 +64,7 @@ class CudaPlatform(Accelerator):
     def worker_environment(self, network: Network) -> dict[str, str]:
         variables = super().worker_environment(network)
         if network.interface:
-            variables["NCCL_SOCKET_IFNAME"] = f"={network.interface}"  # else it is a prefix
+            variables["NCCL_SOCKET_IFNAME"] = f"={network.interface}"  # without "=" it is a prefix
         return variables
 
     @contextmanager

@@ -1,1 +1,1 @@
-"""The kernels: a portable one for each operation, and each platform's fused ones."""
+"""Holds a portable kernel for each operation, and each platform's fused ones."""

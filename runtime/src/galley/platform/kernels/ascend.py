@@ -1,4 +1,4 @@
-"""torch_npu's fused operators, in the forms that their documentation allows."""
+"""Calls torch_npu's fused operators, in the forms that their documentation allows."""
 
 from collections.abc import Callable, Iterator
 from functools import cache, partial
@@ -16,10 +16,10 @@ from galley.platform.kernels.recurrent import packed_delta_rule
 from galley.platform.kernels.segments import Segments
 from galley.platform.kernels.table import Kernel, Missing
 
-# npu_fusion_attention's sparse modes, and the limits of one variable-length call.
+# These are npu_fusion_attention's sparse modes, and the limits of one variable-length call.
 WHOLE_MASK, BOTTOM_RIGHT_CAUSAL = 1, 3
-MOST_SEQUENCES, MOST_TOKENS = 1000, 10**6
-TRIANGLE_SIDE = 2048
+MAX_SEQUENCES, MAX_TOKENS = 1000, 10**6
+CAUSAL_MASK_SIZE = 2048
 DELTA_WIDTH = 128  # fla_npu takes keys of this width, and values of it or of twice it
 BY_ROWS, BY_INNER_AXIS = 0, 2
 
@@ -56,7 +56,7 @@ def fusion_attention(
         attend(
             *heads,
             input_layout="TND",
-            atten_mask=_triangle(query.device),  # with no mask it ignores the mode
+            atten_mask=_causal_mask(query.device),  # with no mask it ignores the mode
             actual_seq_qlen=list(accumulate(segments.lengths[part])),
             actual_seq_kvlen=list(accumulate(seen.lengths[part])),
             sparse_mode=BOTTOM_RIGHT_CAUSAL,
@@ -67,7 +67,7 @@ def fusion_attention(
 
 
 def padded_mask(segments: Segments) -> Tensor:
-    """[B, 1, S, S], True where the key is later than the query or is padding.
+    """Returns a [B, 1, S, S] mask that is True where the key follows the query or is padding.
 
     A padding query still sees the real keys: the operator is wrong on rows that see nothing.
     """
@@ -77,16 +77,16 @@ def padded_mask(segments: Segments) -> Tensor:
 
 
 @cache
-def _triangle(device: torch.device) -> Tensor:
-    """The causal modes take this one mask at any length."""
+def _causal_mask(device: torch.device) -> Tensor:
+    """Returns the one fixed mask that the causal modes take at any length."""
     with torch.inference_mode(False):  # the sampler may be first to ask, and training saves it
-        return torch.ones(TRIANGLE_SIDE, TRIANGLE_SIDE, dtype=torch.bool).triu(1).to(device)
+        return torch.ones(CAUSAL_MASK_SIZE, CAUSAL_MASK_SIZE, dtype=torch.bool).triu(1).to(device)
 
 
 def _within_limits(lengths: tuple[int, ...]) -> Iterator[slice]:
     first = tokens = 0
     for index, length in enumerate(lengths):
-        if index - first == MOST_SEQUENCES or (tokens and tokens + length > MOST_TOKENS):
+        if index - first == MAX_SEQUENCES or (tokens and tokens + length > MAX_TOKENS):
             yield slice(first, index)
             first, tokens = index, 0
         tokens += length
@@ -104,12 +104,12 @@ def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
 
 
 def rotary(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """As a batch of one, since the operator limits the batch and not the length."""
-    turning, unrotated = heads.tensor_split([cos.shape[-1]], -1)
-    turned: Tensor = torch_npu.npu_rotary_mul(
-        turning[None], cos[None, :, None], sin[None, :, None]
+    """Rotates the tokens as a batch of one, since the operator limits the batch, not the length."""
+    to_rotate, unrotated = heads.tensor_split([cos.shape[-1]], -1)
+    rotated: Tensor = torch_npu.npu_rotary_mul(
+        to_rotate[None], cos[None, :, None], sin[None, :, None]
     )[0]
-    return torch.cat([turned, unrotated], -1) if unrotated.shape[-1] else turned
+    return torch.cat([rotated, unrotated], -1) if unrotated.shape[-1] else rotated
 
 
 def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
@@ -120,7 +120,7 @@ def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
 
 
 class _GroupedLinear(torch.autograd.Function):
-    """The operator has no gradient of its own."""
+    """Adds a backward pass to npu_grouped_matmul, which has none."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
@@ -162,7 +162,7 @@ def delta_rule(
     beta: Tensor,
     segments: Segments,
 ) -> tuple[Tensor, Tensor | None]:
-    """Each segment runs behind its parent again: an initial state would get no gradient."""
+    """Recomputes the parent before each segment, since an initial state would get no gradient."""
     key_width, value_width = key.shape[-1], value.shape[-1]
     if key_width > DELTA_WIDTH or value_width > 2 * DELTA_WIDTH:
         return packed_delta_rule(query, key, value, log_decay, beta, segments)

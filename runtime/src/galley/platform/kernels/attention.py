@@ -1,4 +1,4 @@
-"""Packed attention from torch's own operator, for any device."""
+"""Computes packed attention with torch's own operator, on any device."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""float32 kernels that make fewer passes over memory than autograd would, and keep less."""
+"""Implements float32 kernels that read memory less often than autograd would, and keep less."""
 
 from functools import partial
 from typing import Any

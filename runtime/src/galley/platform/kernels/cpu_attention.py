@@ -1,4 +1,4 @@
-"""Packed attention without a mask, and without a copy of a prompt's keys for each answer.
+"""Computes packed attention without a mask or a copy of a prompt's keys for each answer.
 
 Every segment attends causally to itself. All the children of a parent then attend to it in one
 call, and the two results are weighed by their log-sum-exps.
@@ -19,7 +19,7 @@ _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 def split_attention(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float
 ) -> Tensor:
-    if value.shape[-1] != query.shape[-1]:  # which torch's flash kernel refuses
+    if value.shape[-1] != query.shape[-1]:  # torch's flash kernel refuses this
         return blocked_attention(query, key, value, segments, scale)
     inputs = (heads.contiguous() for heads in (query, key, value))
     output: Tensor = _SplitAttention.apply(*inputs, segments, scale)
@@ -41,7 +41,7 @@ class _SplitAttention(torch.autograd.Function):
             inputs = _by_head(*map(block.own.gather, (query, key, value)))
             by_block.append(_by_head(*_forward(*inputs, 0.0, True, scale=scale)))
         output, log_sum = (segments.join(list(parts)) for parts in zip(*by_block, strict=True))
-        for parent, children in segments.families:
+        for parent, children in segments.parent_child_spans:
             inputs = _by_head(query[None, children], key[None, parent], value[None, parent])
             on_parent, parent_log_sum = (t[0] for t in _by_head(*_forward(*inputs, scale=scale)))
             share = (parent_log_sum - log_sum[children]).sigmoid_()
@@ -53,7 +53,7 @@ class _SplitAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        """Given the whole output and log-sum-exp, the kernel is right for any part of the keys."""
+        """Runs the kernel on each part of the keys, with the merged output and log-sum-exp."""
         query, key, value, output, log_sum = saved = ctx.saved_tensors
         grad, segments, by_block = grad.contiguous(), ctx.segments, []
         for own in (block.own for block in segments.blocks):
@@ -61,7 +61,7 @@ class _SplitAttention(torch.autograd.Function):
             inputs = _by_head(real_grad, *map(own.gather, saved))
             by_block.append(_by_head(*_backward(*inputs, 0.0, True, scale=ctx.scale)))
         totals = [segments.join(list(parts)) for parts in zip(*by_block, strict=True)]
-        for parent, children in segments.families:
+        for parent, children in segments.parent_child_spans:
             spans = (children, children, parent, parent, children, children)
             rows = (grad, query, key, value, output, log_sum)
             inputs = _by_head(*(row[None, span] for row, span in zip(rows, spans, strict=True)))

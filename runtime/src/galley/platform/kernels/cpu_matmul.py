@@ -1,4 +1,4 @@
-"""float32 matrix products, each by the library and in the layout that is fastest for its shape."""
+"""Runs each float32 matrix product by the library and in the layout that suits its shape."""
 
 import os
 from pathlib import Path
@@ -19,10 +19,10 @@ CACHED_SHAPES = 64
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
 
 
-def _mkl_is_held_back() -> bool:
-    """MKL uses AVX-512 only on Intel's processors; on others oneDNN is up to twice as fast.
+def _mkl_ignores_avx512() -> bool:
+    """True on AVX-512 CPUs that are not Intel's, where oneDNN is up to twice as fast as MKL.
 
-    Not found by timing them, since a resumed run must round as the first one did.
+    The libraries are not timed, since a resumed run must round as the first one did.
     """
     if not HAS_ONEDNN or torch.backends.cpu.get_cpu_capability() != "AVX512":
         return False
@@ -30,18 +30,18 @@ def _mkl_is_held_back() -> bool:
     return description.exists() and "GenuineIntel" not in description.read_text()
 
 
-PREFERS_ONEDNN = _mkl_is_held_back()
+PREFERS_ONEDNN = _mkl_ignores_avx512()
 
 
 def bound_kernel_caches() -> None:
-    """Before the first product. Each count of rows is a new shape, and 1,024 would take a GiB."""
+    """Limits oneDNN's caches, where 1,024 shapes take a GiB. Call it before any product."""
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, str(CACHED_SHAPES))
 
 
 def fast_linear(rows: Tensor, weight: Tensor) -> Tensor:
     count = rows.numel() // weight.shape[1]
-    # Only for the sampler: on one batch a reference must round as the policy, or there is a KL.
+    # Only the sampler takes this path. A reference must round as the policy does, or KL is not 0.
     if is_sampling() and 1 < count <= FEW_ROWS and weight.dtype == torch.float32:
         return _streaming(rows.reshape(count, -1), weight).view(*rows.shape[:-1], -1)
     if trains_on_onednn(rows, weight):
@@ -56,14 +56,14 @@ def trains_on_onednn(rows: Tensor, weight: Tensor) -> bool:
 
 
 def add_in_blocks(total: Tensor, output_grad: Tensor, rows: Tensor) -> None:
-    """oneDNN cannot add in place, and a head's whole gradient is too large to hold twice."""
+    """Adds a weight gradient in blocks: oneDNN cannot add in place, and a copy is too large."""
     blocks = zip(total.split(BLOCK_OUTPUTS), output_grad.split(BLOCK_OUTPUTS, 1), strict=True)
     for block, own_grad in blocks:
         block += _weight_gradient(own_grad, rows)
 
 
 def _streaming(rows: Tensor, weight: Tensor) -> Tensor:
-    """With few rows, reading the weight is the cost. On the left, it is not repacked.
+    """Multiplies a few rows with the weight on the left, where the library does not repack it.
 
     The result is then transposed in memory, which is also how the next product wants it.
     """
@@ -80,7 +80,7 @@ def _streaming(rows: Tensor, weight: Tensor) -> Tensor:
 
 
 def _onednn(rows: Tensor, weight: Tensor) -> Tensor:
-    """`weight` may be transposed in memory; `rows` are copied if they are."""
+    """Returns `rows @ weight.T`. A transposed `weight` is read in place, but `rows` are copied."""
     product: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
     return product
 

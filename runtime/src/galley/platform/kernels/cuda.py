@@ -1,4 +1,4 @@
-"""Fused kernels on NVIDIA GPUs: torch's own, and flash-linear-attention's."""
+"""Calls the fused kernels of torch and flash-linear-attention on NVIDIA GPUs."""
 
 import inspect
 from collections.abc import Callable
@@ -92,7 +92,7 @@ def fused_delta_rule(
     beta: Tensor,
     segments: Segments,
 ) -> tuple[Tensor, Tensor]:
-    """The parents in one call, then their children from the states that it left."""
+    """Runs the parents in one call, and then their children from the parents' final states."""
     columns = (query.to(value.dtype), key.to(value.dtype), value, log_decay, beta.to(value.dtype))
     roots, children = segments.roots, segments.children
 

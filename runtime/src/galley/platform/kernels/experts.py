@@ -1,4 +1,4 @@
-"""The portable product of each expert with its own rows."""
+"""Implements the portable grouped matrix product for experts."""
 
 from collections.abc import Callable
 
@@ -12,8 +12,8 @@ def sequential_linear(
     counts: Tensor,
     linear: Callable[[Tensor, Tensor], Tensor] = torch.nn.functional.linear,
 ) -> Tensor:
-    """`rows` are sorted by expert, `counts` of each; `weights` are [experts, out, in]."""
-    # Unbound once: indexing would give each expert a gradient the size of all of them.
+    """Multiplies each expert's `counts` sorted rows by its slice of [experts, out, in] weights."""
+    # Indexing in place of `unbind` would give each expert a gradient the size of all of them.
     pairs = zip(rows.split(counts.tolist()), weights.unbind(), strict=True)
     outputs = [linear(own, weight) for own, weight in pairs if len(own)]
     return torch.cat(outputs) if outputs else linear(rows, weights[0])

@@ -1,4 +1,4 @@
-"""The portable forms of the operations that treat each token alone."""
+"""Implements the portable kernels that treat each token alone."""
 
 import torch
 from torch import Tensor, nn
@@ -10,14 +10,14 @@ def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
-    """Without `up`, that is the second half of `gate`."""
+    """Returns silu(gate) * up. Without `up`, it splits `gate` into the two."""
     if up is None:
         gate, up = gate.chunk(2, -1)
     return nn.functional.silu(gate) * up
 
 
 def rotary(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Of [tokens, heads, dim]. `cos` and `sin` are [tokens, rotated dim], each half twice."""
+    """Rotates [tokens, heads, dim]. `cos` and `sin` are [tokens, rotated dim]: a half, twice."""
     half = cos.shape[-1] // 2
     first, second, unrotated = heads.tensor_split([half, 2 * half], -1)
     cos, sin = cos[:, None, :half], sin[:, None, :half]

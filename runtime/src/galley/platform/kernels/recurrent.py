@@ -1,4 +1,4 @@
-"""The causal convolution and gated delta rule of linear attention, over a packed row."""
+"""Implements linear attention's causal convolution and gated delta rule on a packed row."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ CHUNK_TOKENS = 64
 
 
 def packed_convolution(row: Tensor, weight: Tensor, segments: Segments) -> Tensor:
-    """Depthwise, of [tokens, channels] by [channels, taps]. A segment's history is its parent's."""
+    """Convolves [tokens, channels] by [channels, taps]. A segment continues from its parent."""
     shifted = pad(row, (0, 0, 0, 1))
     output = row * weight[:, -1]
     for tap in reversed(weight.unbind(1)[:-1]):
@@ -20,7 +20,7 @@ def packed_convolution(row: Tensor, weight: Tensor, segments: Segments) -> Tenso
 
 
 def convolution_state(row: Tensor, taps: int, segments: Segments) -> Tensor:
-    """Each segment's last inputs, oldest first: [segments, channels, taps - 1]."""
+    """Returns each segment's last inputs, oldest first, as [segments, channels, taps - 1]."""
     places = [segments.last_tokens]
     for _ in range(taps - 2):
         places.insert(0, segments.predecessors[places[0]])
@@ -30,7 +30,7 @@ def convolution_state(row: Tensor, taps: int, segments: Segments) -> Tensor:
 def packed_delta_rule(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, segments: Segments
 ) -> tuple[Tensor, Tensor]:
-    """The outputs, and the final state of each segment without a parent, in their order."""
+    """Returns the outputs, and the final state of each segment without a parent, in order."""
     columns = [column.float() for column in (query, key, value, log_decay, beta)]
 
     def run(block_index: int, state: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -55,7 +55,7 @@ def packed_delta_rule(
 def chunked_delta_rule(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """`delta_rule_step` along [batch, tokens, heads, dim], a chunk of tokens at a time.
+    """Computes `delta_rule_step` along [batch, tokens, heads, dim], a chunk of tokens at a time.
 
     What a token writes depends linearly on what earlier tokens of its chunk wrote, so a chunk's
     writes are the solution of one triangular system (Yang et al., Gated Delta Networks, 2024).
@@ -64,7 +64,7 @@ def chunked_delta_rule(
     size = min(CHUNK_TOKENS, length)
 
     def chunked(column: Tensor) -> Tensor:
-        """[chunks, batch, heads, size, dim]"""
+        """Returns the column as [chunks, batch, heads, size, dim]."""
         padded = pad(column, (0, 0, 0, 0, 0, -length % size))
         return torch.unflatten(padded, 1, (-1, size)).permute(1, 0, 3, 2, 4).contiguous()
 
@@ -99,7 +99,7 @@ def chunked_delta_rule(
 def delta_rule_step(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor
 ) -> Tensor:
-    """One token of [batch, heads, dim]; updates the [batch, heads, key, value] state in place."""
+    """Runs one token of [batch, heads, dim], and updates the [batch, heads, key, value] state."""
     q, k, v = (column.float()[:, :, None] for column in (query, key, value))
     state.mul_(log_decay.exp()[..., None, None])
     state.addcmul_(k.mT, (v - k @ state) * beta[..., None, None])

@@ -1,4 +1,4 @@
-"""The shape of a packed row, as kernels read it."""
+"""Describes the segments of a packed row, in the forms that kernels read."""
 
 import math
 from collections import defaultdict
@@ -16,11 +16,11 @@ SHORT_LENGTH = 16
 
 @dataclass(frozen=True)
 class Rectangle:
-    """Segments as the right-padded rows of a matrix."""
+    """Lays segments out as the right-padded rows of a matrix."""
 
     segments: Tensor
     tokens: Tensor
-    """[segments, longest]: each place's index in the packed row; padding repeats the last one."""
+    """Holds indices into the packed row as [segments, longest]. Padding repeats the last one."""
     real: Tensor
 
     def gather(self, row: Tensor) -> Tensor:
@@ -29,14 +29,14 @@ class Rectangle:
 
 @dataclass(frozen=True)
 class Block:
-    """Segments of similar length, with their parents if they have any."""
+    """Holds segments of similar length, with their parents if they have any."""
 
     own: Rectangle
     parents: Rectangle | None
 
     @cached_property
     def visible(self) -> Tensor | None:
-        """[segments, 1, own, parent + own]; None where plain causal attention does."""
+        """Returns a [segments, 1, own, parent + own] mask, or None for plain causal attention."""
         if self.parents is None:
             return None
         count, length = self.own.tokens.shape
@@ -46,17 +46,17 @@ class Block:
 
 @dataclass(frozen=True)
 class Sequences:
-    """Tokens of the packed row, end to end, as variable-length kernels take them."""
+    """Lists tokens of the packed row end to end, as variable-length kernels take them."""
 
     lengths: tuple[int, ...]
     bounds: Tensor
-    """int32: zero, and each sequence's end."""
+    """Holds `cu_seqlens` in int32: zero, and then each sequence's end."""
     tokens: Tensor
     is_whole_row: bool
 
     @cached_property
     def long_bounds(self) -> tuple[Tensor, Tensor]:
-        """The bounds as int64, on the device and on the host.
+        """Returns the bounds as int64, on the device and on the host.
 
         flash-linear-attention caches its indices by these tensors' identity, so every layer must
         pass the same ones. It does not cache tensors that were made in inference mode.
@@ -70,13 +70,13 @@ class Sequences:
 
 @dataclass(frozen=True)
 class Segments:
-    """Runs of tokens that lie end to end. One may continue another that itself has no parent."""
+    """Splits a packed row into runs of tokens. One may continue a parent that itself has none."""
 
     lengths: tuple[int, ...]
     parents: tuple[int | None, ...]
     device: torch.device = field(default=torch.device("cpu"))
     padding: tuple[int, ...] | None = None
-    """In a padded batch, whose segments have one length: the padding at the end of each."""
+    """Counts the padding at the end of each segment, in a padded batch of equal lengths."""
 
     @cached_property
     def own(self) -> Sequences:
@@ -84,7 +84,7 @@ class Segments:
 
     @cached_property
     def with_parents(self) -> Sequences:
-        """Each segment behind its parent: all that it sees."""
+        """Returns each segment preceded by its parent, which is all that it attends to."""
         return self._sequences([(i,) if p is None else (p, i) for i, p in enumerate(self.parents)])
 
     @cached_property
@@ -97,7 +97,7 @@ class Segments:
 
     @cached_property
     def parents_among_roots(self) -> Tensor:
-        """For each child."""
+        """Returns, for each child, the index of its parent in `roots`."""
         counts = list(accumulate(parent is None for parent in self.parents))
         places = [counts[parent] - 1 for parent in self.parents if parent is not None]
         return torch.tensor(places, device=self.device)
@@ -112,7 +112,7 @@ class Segments:
 
     @cached_property
     def predecessors(self) -> Tensor:
-        """The token before each in its sequence. One place past the row stands for "none"."""
+        """Returns the index of each token's predecessor. One past the row's end means none."""
         end = sum(self.lengths)
         before = torch.arange(-1, end, device=self.device)
         lasts = self.last_tokens.tolist()
@@ -123,19 +123,19 @@ class Segments:
 
     @cached_property
     def of_token(self) -> Tensor:
-        """Each token's segment."""
+        """Returns the index of each token's segment."""
         return torch.repeat_interleave(torch.tensor(self.lengths)).to(self.device)
 
     @cached_property
     def positions(self) -> Tensor:
-        """Each token's place in its sequence, which begins with its parent."""
+        """Returns each token's position id, counted from the start of its parent."""
         inherited = [0 if parent is None else self.lengths[parent] for parent in self.parents]
         offsets = torch.tensor(inherited, device=self.device) - self.starts
         return torch.arange(sum(self.lengths), device=self.device) + offsets[self.of_token]
 
     @cached_property
     def blocks(self) -> list[Block]:
-        """Every segment once, parents before their children."""
+        """Groups the segments by similar length, with parents before their children."""
         members = defaultdict(list)
         for index, (length, parent) in enumerate(zip(self.lengths, self.parents, strict=True)):
             parent_class = 0 if parent is None else _length_class(self.lengths[parent])
@@ -149,18 +149,18 @@ class Segments:
         return blocks
 
     @cached_property
-    def families(self) -> list[tuple[slice, slice]]:
-        """The tokens of a parent and of its children, for each run of neighbouring children."""
-        starts, families = list(accumulate(self.lengths, initial=0)), []
+    def parent_child_spans(self) -> list[tuple[slice, slice]]:
+        """Returns the token spans of a parent and its children, for each run of siblings."""
+        starts, spans = list(accumulate(self.lengths, initial=0)), []
         for parent, run in groupby(range(len(self.lengths)), key=self.parents.__getitem__):
             if parent is not None:
                 children = list(run)
                 own = slice(starts[parent], starts[parent + 1])
-                families.append((own, slice(starts[children[0]], starts[children[-1] + 1])))
-        return families
+                spans.append((own, slice(starts[children[0]], starts[children[-1] + 1])))
+        return spans
 
     def join(self, rectangles: list[Tensor]) -> Tensor:
-        """The packed row, from one [segments, longest, ...] result for each block."""
+        """Rebuilds the packed row from one [segments, longest, ...] result for each block."""
         padded = torch.cat([rectangle.flatten(0, 1) for rectangle in rectangles])
         return padded.index_select(0, self._places_in_blocks)
 

@@ -1,4 +1,4 @@
-"""An operation's implementation, and the portable one of each."""
+"""Defines Kernel, and lists the portable kernel of each operation."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,12 +15,12 @@ class Kernel:
     name: str
     function: Callable[..., Any]
     slow_because: str | None = None
-    """Set on a portable kernel that stands in for a fused one."""
+    """Says why this portable kernel runs in place of a fused one, if it does."""
 
 
 @dataclass(frozen=True)
 class Missing:
-    """A fused kernel that the platform has, but cannot use here."""
+    """Says why one of the platform's fused kernels cannot be used here."""
 
     reason: str
 
