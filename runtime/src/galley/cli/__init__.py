@@ -1,4 +1,4 @@
-"""The `galley` command. Each subcommand imports what is heavy only when it runs."""
+"""Defines the `galley` command. Each subcommand imports heavy modules only when it runs."""
 
 import io
 import os

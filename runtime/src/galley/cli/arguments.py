@@ -1,4 +1,4 @@
-"""Arguments that several commands take."""
+"""Defines the arguments that several commands take."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -23,7 +23,7 @@ FamilyOption = Annotated[
     typer.Option(help="Look RECIPE up in this family, and take its default when none is named."),
 ]
 OutOption = Annotated[Path, typer.Option(help="A new or empty folder.", show_default=False)]
-SuitesOption = Annotated[Path | None, typer.Option(help="In place of ci/suites.yaml.")]
+SuitesOption = Annotated[Path | None, typer.Option(help="Read this in place of ci/suites.yaml.")]
 
 
 def report_problems(problems: list[str], otherwise: str | None = None) -> None:
@@ -44,9 +44,9 @@ def require_empty(out: Path) -> None:
 
 
 def recipe_from(
-    arguments: list[str] | None, family: str | None, *, for_elsewhere: bool = False
+    arguments: list[str] | None, family: str | None, *, ignore_hardware: bool = False
 ) -> "Recipe":
-    """`for_elsewhere`: the hardware at hand has no say in the choice of a default."""
+    """Loads the named recipe, or else the family's default for the available hardware."""
     from galley.family.discovery import family_named
     from galley.recipe import load_recipe
     from galley.recipe.files import YAML_SUFFIXES
@@ -61,7 +61,7 @@ def recipe_from(
     installed = family_named(family)
     if named is None:
         wanted = installed.default_recipes[0], "the family's first default recipe."
-        named, reason = wanted if for_elsewhere else default_recipe(installed)
+        named, reason = wanted if ignore_hardware else default_recipe(installed)
         typer.echo(f"Using {family}/{named}, {reason}", err=True)
     is_bare_name = "/" not in named and not named.lower().endswith(YAML_SUFFIXES)
     return load_recipe(f"{family}/{named}" if is_bare_name else named, overrides)

@@ -11,14 +11,14 @@ from galley.files import write_text
 from galley.hardware import AcceleratorPlatform
 
 if TYPE_CHECKING:
-    from galley.ops.nightly.driver import Driver
+    from galley.ops.nightly.driver import NightlyDriver
 
 app = typer.Typer(no_args_is_help=True, help="Run recipes on their hardware, and judge them.")
 
 Suite = Annotated[str | None, typer.Option(help="Only this suite's drivers.")]
-Family = Annotated[str | None, typer.Option(help="Only this family's.")]
+Family = Annotated[str | None, typer.Option(help="Only this family's drivers.")]
 PlatformName = Annotated[
-    Literal[AcceleratorPlatform, "cpu"] | None, typer.Option(help="Only those for this platform.")
+    Literal[AcceleratorPlatform, "cpu"] | None, typer.Option(help="Only this platform's drivers.")
 ]
 
 
@@ -29,7 +29,7 @@ def list_drivers(
     platform: PlatformName = None,
     suites: SuitesOption = None,
 ) -> None:
-    """Each driver, with its cost."""
+    """List the nightly drivers, with the cost of each."""
     for driver in _chosen([], suite, family, platform, suites):
         content = driver.content
         cost = f"{content.minutes:g} minutes, {driver.device_hours:.3g} device-hours"
@@ -52,7 +52,7 @@ def run(
     ),
     record: Annotated[Path | None, typer.Option(help="A JSON file of results to update.")] = None,
 ) -> None:
-    """Run drivers. Without names or a suite, a real run takes the suite 'nightly'."""
+    """Run nightly drivers. Without names or a suite, a real run takes the suite 'nightly'."""
     from galley.ops.nightly import results, running
 
     if record and "GALLEY_STAND_IN" in os.environ:
@@ -70,9 +70,9 @@ def run(
         raise InputError(f"--out {out} cannot be written: {error.strerror}.") from None
     if record and not record.parent.is_dir():
         raise InputError(f"--record {record} cannot be written: there is no such folder.")
-    if rehearse:  # on a CPU, a recipe's drivers would all do the same
+    if rehearse:  # on a CPU, all nightly drivers of a recipe do the same
         chosen = list({driver.recipe_name: driver for driver in chosen}.values())
-    way = (
+    run_one = (
         running.dry_run
         if dry_run
         else running.rehearse
@@ -80,7 +80,7 @@ def run(
         else partial(running.run_for_real, out)
     )
     commit = results.source_commit()  # the checkout may move on during the runs
-    found = [running.timed(driver, way) for driver in chosen]
+    found = [running.timed(driver, run_one) for driver in chosen]
     mode = "a dry run" if dry_run else "a rehearsal" if rehearse else "on their platform"
     results.write_junit(found, out / "junit.xml")
     write_text(out / "summary.md", text := results.summary(found, mode))
@@ -108,7 +108,7 @@ def check(suites: SuitesOption = None) -> None:
 
 def _chosen(
     names: list[str], suite: str | None, family: str | None, platform: str | None, file: Path | None
-) -> list["Driver"]:
+) -> list["NightlyDriver"]:
     from galley.family.discovery import family_named
     from galley.ops.nightly.driver import driver_named, installed_drivers
     from galley.ops.nightly.suites import read_suites, suite_named

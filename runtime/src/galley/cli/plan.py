@@ -17,7 +17,7 @@ def plan(
     hardware: Annotated[
         str | None,
         typer.Option(
-            help=f"{', '.join(HARDWARE)}; by default the device at hand, or the recipe's."
+            help=f"{', '.join(HARDWARE)}; by default this host's device, or the recipe's."
         ),
     ] = None,
     data: Annotated[bool, typer.Option("--data", help="Also read and score the rows.")] = False,
@@ -29,12 +29,12 @@ def plan(
 
     recipe, host = recipe_from(arguments, family), this_host()
     claimed = recipe.cluster.platforms
-    is_for_elsewhere = (
+    is_for_other_hardware = (
         host.platform not in claimed
         if claimed
         else host.platform == "cpu" and _needs_devices(recipe)
     )
-    if not hardware and is_for_elsewhere:
+    if not hardware and is_for_other_hardware:
         hardware = usual_hardware(claimed, recipe.cluster.devices_per_node)
     if hardware and recipe.cluster.devices_per_node > (
         most := hardware_named(hardware).devices_per_node
@@ -61,7 +61,7 @@ def plan(
 
 
 def _needs_devices(recipe: "Recipe") -> bool:
-    """Returns True for a recipe that is written for accelerators, though it names no platform."""
+    """True if the recipe is written for accelerators, although it names no platform."""
     cluster = recipe.cluster
     is_cluster = cluster.nodes > 1 or (cluster.launcher == "ray" and cluster.devices > 1)
     return is_cluster or recipe.rollout.engine == "vllm"

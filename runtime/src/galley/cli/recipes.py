@@ -12,7 +12,7 @@ app = typer.Typer(no_args_is_help=True, help="Look at recipes, and keep them tid
 
 @app.command("list")
 def list_recipes() -> None:
-    """Each installed recipe, with the comment on its first line."""
+    """List the installed recipes, each with the comment on its first line."""
     from galley.family.discovery import shipped_recipes, summary_of
 
     recipes = shipped_recipes()
@@ -23,7 +23,7 @@ def list_recipes() -> None:
 
 @app.command()
 def show(arguments: RecipeArguments = None) -> None:
-    """Every value of a recipe, with the file that set it."""
+    """Print every value of a recipe, with the file that set it."""
     from galley.family.discovery import shipped_recipes
     from galley.recipe.files import find_recipe
     from galley.recipe.overlays import file_layers, leaves, origin_of, override_layer
@@ -63,7 +63,7 @@ def minimize(
 
 @app.command()
 def check(suites: SuitesOption = None) -> None:
-    """Hold the installed recipes to their names, drivers, suites and guides."""
+    """Check that the installed recipes agree with their names, nightly drivers and guides."""
     from galley.family.discovery import shipped_recipes
     from galley.ops.nightly.consistency import recipe_problems
 

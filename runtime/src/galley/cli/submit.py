@@ -10,7 +10,7 @@ from galley.errors import InputError, require_extra
 from galley.hardware import HARDWARE, hardware_named, usual_hardware
 
 DEFAULT_DEADLINE_MINUTES = 24 * 60
-LARGEST_NUMBER = 10**7  # twice as many minutes still fit a RayJob's 32-bit count of seconds
+MAX_NUMBER = 10**7  # twice as many minutes still fit a RayJob's 32-bit count of seconds
 
 
 def _text(description: str) -> typer.models.OptionInfo:
@@ -19,7 +19,7 @@ def _text(description: str) -> typer.models.OptionInfo:
 
 
 def _number(least: int, description: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = typer.Option(min=least, max=LARGEST_NUMBER, help=description)
+    option: typer.models.OptionInfo = typer.Option(min=least, max=MAX_NUMBER, help=description)
     return option
 
 
@@ -101,7 +101,7 @@ def submit(
         deadline_minutes=deadline_minutes,
     )
     minutes = deadline_minutes or DEFAULT_DEADLINE_MINUTES
-    recipe = recipe_from(arguments, family, for_elsewhere=True)
+    recipe = recipe_from(arguments, family, ignore_hardware=True)
     hardware = hardware or usual_hardware(recipe.cluster.platforms, recipe.cluster.devices_per_node)
     nodes = hardware_named(hardware)
     if scheduled and (config := published_config(recipe.model.path)):  # this host may be offline
@@ -140,7 +140,7 @@ def _warn(text: str) -> None:
     typer.echo(f"Warning: {text}", err=True)
 
 
-def _refuse_given(is_idle: bool, because: str, **options: object) -> None:
+def _refuse_given(has_no_effect: bool, because: str, **options: object) -> None:
     for name, value in options.items():
         if value == "":  # as from a shell variable that is not set
             raise InputError(f"--{name.replace('_', '-')} is empty.")
@@ -150,5 +150,5 @@ def _refuse_given(is_idle: bool, because: str, **options: object) -> None:
                     f"--{name.replace('_', '-')} {text!r} is not valid. It holds a line end or "
                     "another control character."
                 )
-        if is_idle and value is not None:
+        if has_no_effect and value is not None:
             raise InputError(f"--{name.replace('_', '-')} has no effect {because}.")

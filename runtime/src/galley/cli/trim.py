@@ -15,7 +15,7 @@ def trim(
     tp: Annotated[int, typer.Option(min=1, help="Keep widths that divide by this.")] = 1,
     pp: Annotated[int, typer.Option(min=1, help="Keep layers for this many pipeline stages.")] = 1,
     ep: Annotated[int, typer.Option(min=1, help="Keep experts that divide by this.")] = 1,
-    seed: Annotated[int, typer.Option(help="Of random weights.")] = 0,
+    seed: Annotated[int, typer.Option(help="The seed of random weights.")] = 0,
     revision: Annotated[
         str | None, typer.Option(help="A Hub model's branch, tag or commit.")
     ] = None,

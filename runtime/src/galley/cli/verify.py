@@ -4,7 +4,7 @@ from galley.cli.arguments import FamilyOption, RecipeArguments, recipe_from
 
 
 def verify(arguments: RecipeArguments = None, family: FamilyOption = None) -> None:
-    """Hold one batch in the recipe's layout, on a trimmed model, to plain transformers."""
+    """Compare one batch in the recipe's layout with plain transformers, on a trimmed model."""
     recipe = recipe_from(arguments, family)
     from galley.ops.verify import comparison
 

@@ -1,1 +1,1 @@
-"""`galley doctor`: whether this host can train, and what to do if not."""
+"""Checks whether this host can train, and says what to do if not."""

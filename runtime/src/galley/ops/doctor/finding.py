@@ -1,5 +1,3 @@
-"""One line of the doctor's report."""
-
 from dataclasses import dataclass
 from typing import Literal
 

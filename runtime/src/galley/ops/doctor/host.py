@@ -1,4 +1,4 @@
-"""The devices, and the versions beside those of the platform's stack."""
+"""Reports the devices, and compares installed versions with the platform's stack."""
 
 from collections.abc import Iterator
 from importlib import metadata

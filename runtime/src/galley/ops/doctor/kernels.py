@@ -1,4 +1,4 @@
-"""Every fused kernel against the portable one in float32 on the host: values and gradients."""
+"""Compares each fused kernel's values and gradients with the portable one's, in float32."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ from galley.platform.kernels.table import PORTABLE, Missing
 
 # Kernels change their tiling at such lengths, and Ascend's causal mask is 2048 wide.
 LENGTHS = (511, 512, 513, 2047, 2048, 2049)
-# On the largest difference over the largest value. bfloat16 has 8 bits, or steps of 0.8%.
+# These limit the largest difference over the largest value. bfloat16 has steps of 0.8%.
 LIMITS = {torch.bfloat16: 3e-2, torch.float32: 1e-4}
 WIDTH = 128
 HEAD_WIDTHS = (128, 256)  # flash attention has a kernel for each
@@ -25,13 +25,13 @@ HEAD_WIDTHS = (128, 256)  # flash attention has a kernel for each
 @dataclass(frozen=True)
 class Case:
     inputs: Sequence[Tensor]
-    """Differentiated, and given in the dtype under test."""
+    """These are cast to the dtype under test, and differentiated unless listed in `constant`."""
     rest: Sequence[Any] = ()
     precise: Sequence[int] = ()
-    """Inputs that the model keeps in float32."""
+    """Lists the inputs that the model keeps in float32."""
     constant: Sequence[int] = ()
     counted: Tensor | None = None
-    """The rows of the output that matter."""
+    """Marks the rows of the output to compare. None compares all."""
 
 
 def examine_kernels(platform: Platform, lengths: Sequence[int] = LENGTHS) -> Iterator[Finding]:
@@ -102,7 +102,7 @@ def _cases(operation: str, length: int) -> list[Case]:
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator)
 
-    # A prompt whose first answer brings it to `length`, a second answer, and two loners.
+    # The row holds a prompt, two answers (the first ends at `length`) and two lone segments.
     packed = Segments((length - 70, 70, 1, 3, length), (None, 0, 0, None, None))
     tokens = sum(packed.lengths)
     if operation == "attention":

@@ -1,1 +1,1 @@
-"""Nightly drivers: run a recipe on its hardware, and judge its metrics."""
+"""Runs recipes on their hardware from nightly drivers, and judges their metrics."""

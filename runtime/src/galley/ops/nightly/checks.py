@@ -1,4 +1,4 @@
-"""Conditions on a run's metrics, such as `mean(train/gen_kl_error) < 0.002`."""
+"""Parses and evaluates conditions on metrics, such as `mean(train/gen_kl_error) < 0.002`."""
 
 import math
 import operator
@@ -42,7 +42,7 @@ class Check:
         return f"{self.summary}({self.metric}) {self.comparison} {self.bound!r}"
 
     def judge(self, steps: Sequence[Mapping[str, float]]) -> tuple[bool, str]:
-        """Whether it holds, and what was found."""
+        """Returns whether the check holds, and a description of what was found."""
         values = [step[self.metric] for step in steps if self.metric in step]
         if not values:
             return False, "the metric is missing"

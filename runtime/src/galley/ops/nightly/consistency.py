@@ -1,11 +1,11 @@
-"""Whether recipes, drivers, suites and guides agree with each other."""
+"""Checks that recipes, nightly drivers, suites and guides agree with each other."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
 from galley.errors import InputError
 from galley.family.discovery import installed_families, shipped_recipes
-from galley.ops.nightly.driver import Driver, installed_drivers
+from galley.ops.nightly.driver import NightlyDriver, installed_drivers
 from galley.ops.nightly.suites import Suite, device_hours, read_suites
 from galley.recipe import Recipe, load_recipe
 from galley.recipe.minimize import minimize
@@ -30,7 +30,7 @@ def recipe_problems(suites_file: Path | None) -> list[str]:
     return problems
 
 
-def suite_problems(suites: dict[str, Suite], drivers: dict[str, Driver]) -> list[str]:
+def suite_problems(suites: dict[str, Suite], drivers: dict[str, NightlyDriver]) -> list[str]:
     problems = list(_membership_problems(suites, drivers))
     for name, suite in suites.items():
         hours = device_hours(suite, drivers)
@@ -43,7 +43,7 @@ def suite_problems(suites: dict[str, Suite], drivers: dict[str, Driver]) -> list
 
 
 def _cluster_problems(
-    name: str, path: Path, recipe: Recipe, drivers: dict[str, Driver]
+    name: str, path: Path, recipe: Recipe, drivers: dict[str, NightlyDriver]
 ) -> Iterator[str]:
     if not name_agrees(path.stem, recipe):
         yield f"{name} is misnamed: its content is that of {derived_name(recipe)}."
@@ -62,7 +62,9 @@ def _cluster_problems(
             yield f"{name} has no row in {guide}."
 
 
-def _membership_problems(suites: dict[str, Suite], drivers: dict[str, Driver]) -> Iterator[str]:
+def _membership_problems(
+    suites: dict[str, Suite], drivers: dict[str, NightlyDriver]
+) -> Iterator[str]:
     listed = [name for suite in suites.values() for name in suite.drivers]
     recipes = shipped_recipes()
     for name, driver in drivers.items():

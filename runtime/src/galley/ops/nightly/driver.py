@@ -1,4 +1,4 @@
-"""A driver: one file in a family's nightly/ folder."""
+"""Loads nightly drivers. Each is one YAML file in a family's nightly/ folder."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from galley.recipe.section import Section, Text
 Content = TypeVar("Content", bound=Section)
 
 
-class DriverFile(Section):
+class NightlyDriverFile(Section):
     recipe: Text
     platform: AcceleratorPlatform | Literal["cpu"]
     steps: PositiveInt
@@ -29,10 +29,10 @@ class DriverFile(Section):
 
 
 @dataclass(frozen=True)
-class Driver:
+class NightlyDriver:
     name: str
-    """`family/file`, without the file's suffix."""
-    content: DriverFile
+    """This is `family/file`, without the file's suffix."""
+    content: NightlyDriverFile
     checks: list[Check]
 
     @property
@@ -56,13 +56,16 @@ class Driver:
         return self.recipe.cluster.devices * self.content.minutes / 60
 
 
-def installed_drivers() -> dict[str, Driver]:
+def installed_drivers() -> dict[str, NightlyDriver]:
     drivers = {}
     for family in installed_families().values():
         for path in sorted(family.recipes.with_name("nightly").glob("*.yaml")):
-            content, name = validated(DriverFile, _tree(path), path), f"{family.name}/{path.stem}"
+            content, name = (
+                validated(NightlyDriverFile, _tree(path), path),
+                f"{family.name}/{path.stem}",
+            )
             try:
-                drivers[name] = Driver(
+                drivers[name] = NightlyDriver(
                     name, content, [Check.parse(text) for text in content.checks]
                 )
             except InputError as error:
@@ -70,7 +73,7 @@ def installed_drivers() -> dict[str, Driver]:
     return drivers
 
 
-def driver_named(name: str, drivers: dict[str, Driver]) -> Driver:
+def driver_named(name: str, drivers: dict[str, NightlyDriver]) -> NightlyDriver:
     if name not in drivers:
         raise InputError(f"There is no driver '{name}'. {suggest(name, drivers)}")
     return drivers[name]
@@ -85,7 +88,7 @@ def validated(kind: type[Content], tree: Any, path: Path) -> Content:
 
 
 def _tree(path: Path, children: Sequence[Path] = ()) -> Any:
-    """`extends` names a driver beside it, whose keys this one's replace."""
+    """Reads a nightly driver's keys, laid over those of the file that its `extends` names."""
     if path in children:
         raise InputError(f"{path} extends itself, through {children[-1].name}.")
     tree = parse_yaml(path, str(path))

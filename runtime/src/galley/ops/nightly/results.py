@@ -1,4 +1,4 @@
-"""What became of drivers: JUnit XML, a summary, and the record that the docs quote."""
+"""Writes nightly results as JUnit XML, as a summary, and into the file that the docs quote."""
 
 import hashlib
 import json
@@ -51,7 +51,7 @@ def write_junit(results: Sequence[Result], path: Path) -> None:
 
 
 def summary(results: Sequence[Result], mode: str) -> str:
-    """In Markdown."""
+    """Returns the results as Markdown."""
     lines = [f"{sum(r.passed for r in results)} of {len(results)} drivers passed {mode}.", ""]
     for result in results:
         lines.append(
@@ -65,7 +65,7 @@ def summary(results: Sequence[Result], mode: str) -> str:
 
 
 def fingerprint(recipe: Recipe) -> str:
-    """Without defaults, so that a new key in the schema outdates no record."""
+    """Hashes a recipe without its defaults, so that a new key in the schema outdates no result."""
     content = recipe.model_dump(mode="json", exclude_defaults=True)
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:12]
 

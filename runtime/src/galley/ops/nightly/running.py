@@ -1,4 +1,4 @@
-"""Three ways to run a driver: on its hardware, as a rehearsal, or on paper."""
+"""Runs a nightly driver on its hardware, as a rehearsal, or as a dry run."""
 
 import math
 import os
@@ -12,7 +12,7 @@ from pathlib import Path
 from galley.errors import InputError, RunError
 from galley.hardware import HARDWARE
 from galley.journal import read_journal
-from galley.ops.nightly.driver import Driver
+from galley.ops.nightly.driver import NightlyDriver
 from galley.run.available_hardware import device_named, fit_of, this_host
 
 STOP_SECONDS = 120
@@ -27,7 +27,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Result:
-    driver: Driver
+    driver: NightlyDriver
     verdicts: list[Verdict]
     seconds: float
 
@@ -36,8 +36,8 @@ class Result:
         return all(verdict.passed for verdict in self.verdicts)
 
 
-def timed(driver: Driver, run: Callable[[Driver], list[Verdict]]) -> Result:
-    """One driver's failure does not keep the others from running."""
+def timed(driver: NightlyDriver, run: Callable[[NightlyDriver], list[Verdict]]) -> Result:
+    """Runs and times a nightly driver. An error becomes a verdict, so that the others still run."""
     started = time.monotonic()
     try:
         verdicts = run(driver)
@@ -46,15 +46,15 @@ def timed(driver: Driver, run: Callable[[Driver], list[Verdict]]) -> Result:
     return Result(driver, verdicts, time.monotonic() - started)
 
 
-def dry_run(driver: Driver) -> list[Verdict]:
+def dry_run(driver: NightlyDriver) -> list[Verdict]:
     kinds = [name for name, kind in HARDWARE.items() if kind.platform == driver.content.platform]
     devices = [device_named(name) for name in kinds] or filter(None, [this_host().device])
     fits = [fit_of(driver.recipe, device) for device in devices]
     return [Verdict(f"fits {f.device.name}", not f.problems, "; ".join(f.problems)) for f in fits]
 
 
-def rehearse(driver: Driver) -> list[Verdict]:
-    """Thresholds mean nothing to random weights, but each check's metric must be there."""
+def rehearse(driver: NightlyDriver) -> list[Verdict]:
+    """Rehearses the recipe, and checks only that each metric is logged: the weights are random."""
     from galley.ops.verify import rehearsal
 
     logged = {name for step in rehearsal.rehearse(driver.recipe) for name in step}
@@ -62,7 +62,7 @@ def rehearse(driver: Driver) -> list[Verdict]:
     return [Verdict("rehearses", True), *(Verdict(f"logs {m}", m in logged) for m in metrics)]
 
 
-def run_for_real(out: Path, driver: Driver) -> list[Verdict]:
+def run_for_real(out: Path, driver: NightlyDriver) -> list[Verdict]:
     folder, content = out.resolve() / driver.name, driver.content
     command = [sys.executable, "-m", "galley", "train", "--fresh", driver.recipe_name]
     command += [*driver.overrides, f"run.dir={str(folder)!r}"]
@@ -84,7 +84,7 @@ def run_for_real(out: Path, driver: Driver) -> list[Verdict]:
     return [ending, *judge(driver, read_journal(folder / "metrics.jsonl") if is_new else [])]
 
 
-def judge(driver: Driver, steps: Sequence[Mapping[str, float]]) -> list[Verdict]:
+def judge(driver: NightlyDriver, steps: Sequence[Mapping[str, float]]) -> list[Verdict]:
     done, wanted = sum(step["step"] > 0 for step in steps), driver.content.steps
     broken = sorted({name for step in steps for name, v in step.items() if not math.isfinite(v)})
     return [
@@ -95,5 +95,5 @@ def judge(driver: Driver, steps: Sequence[Mapping[str, float]]) -> list[Verdict]
 
 
 def _identity(folder: Path) -> bytes | None:
-    record = folder / "run.json"
-    return record.read_bytes() if record.is_file() else None
+    file = folder / "run.json"
+    return file.read_bytes() if file.is_file() else None

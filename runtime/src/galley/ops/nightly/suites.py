@@ -1,11 +1,11 @@
-"""Which drivers run together, and what they may cost."""
+"""Loads suites, which say which nightly drivers run together and what they may cost."""
 
 from pathlib import Path
 
 from pydantic import NonNegativeFloat
 
 from galley.errors import InputError, suggest
-from galley.ops.nightly.driver import Driver, validated
+from galley.ops.nightly.driver import NightlyDriver, validated
 from galley.recipe.files import parse_yaml
 from galley.recipe.section import Section, Text
 
@@ -33,5 +33,5 @@ def suite_named(name: str, suites: dict[str, Suite]) -> Suite:
     return suites[name]
 
 
-def device_hours(suite: Suite, drivers: dict[str, Driver]) -> float:
+def device_hours(suite: Suite, drivers: dict[str, NightlyDriver]) -> float:
     return sum(drivers[name].device_hours for name in suite.drivers if name in drivers)

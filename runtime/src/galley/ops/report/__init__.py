@@ -1,1 +1,1 @@
-"""Runs as a page or a picture. This reads only their journals, and needs no torch."""
+"""Renders runs as a page or a picture. It reads only their journals, and needs no torch."""

@@ -1,4 +1,4 @@
-"""What a report shows of a run."""
+"""Reads the metrics and samples that a report shows."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from typing import Any
 from galley.errors import InputError
 from galley.journal import read_journal
 
-# Told apart with any kind of colour vision (Okabe and Ito's palette).
+# Okabe and Ito's palette can be told apart with any kind of colour vision.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 HEADLINE = (
     "train/reward",
@@ -40,7 +40,7 @@ class History:
 
     @property
     def seconds_by_phase(self) -> dict[str, float]:
-        """Means over the training steps."""
+        """Returns each phase's mean seconds over the training steps."""
         if not (trained := [step for step in self.steps if "time/step" in step]):
             return {}
         step, rollout, sync, validation = (
@@ -67,7 +67,7 @@ def read_histories(runs: Sequence[Path]) -> list[History]:
 
 
 def metrics_in(histories: Sequence[History]) -> tuple[list[str], list[str]]:
-    """The headline ones, and the others."""
+    """Returns the names of the headline metrics that have values, and of the others."""
     names = {name for history in histories for step in history.steps for name in step} - {"step"}
     drawn = {name for name in names if any(history.curve(name) for history in histories)}
     return [name for name in HEADLINE if name in drawn], sorted(drawn - set(HEADLINE))

@@ -1,4 +1,4 @@
-"""One HTML file with no script and no outside resource."""
+"""Renders a report as one HTML file, with no script and no outside resource."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,8 +11,8 @@ from jinja2 import Environment
 from galley.ops.report.history import History, metrics_in
 
 LEFT, TOP, WIDTH, HEIGHT = 62, 10, 288, 150
-MOST_POINTS, MOST_MARKED_POINTS = 600, 30
-SAMPLED_STEPS, SAMPLES_A_STEP = 3, 4
+MAX_POINTS, MAX_MARKED_POINTS = 600, 30
+SAMPLED_STEPS, SAMPLES_PER_STEP = 3, 4
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def render_page(histories: Sequence[History]) -> str:
             longest=longest,
             samples=[(history, _some_samples(history)) for history in histories if history.samples],
             plot={"left": LEFT, "right": LEFT + WIDTH, "bottom": TOP + HEIGHT},
-            most_marked=MOST_MARKED_POINTS,
+            most_marked=MAX_MARKED_POINTS,
         )
     )
 
@@ -68,17 +68,19 @@ def _chart(metric: str, histories: Sequence[History]) -> Chart:
 
 
 def _thinned(curve: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
-    """Means of neighbouring steps, where there are more steps than pixels."""
-    size = -(-len(curve) // MOST_POINTS) or 1
+    """Averages neighbouring steps, where there are more steps than pixels."""
+    size = -(-len(curve) // MAX_POINTS) or 1
     runs = (curve[start : start + size] for start in range(0, len(curve), size))
     return [(run[-1][0], fmean(value for _, value in run)) for run in runs]
 
 
 def _some_samples(history: History) -> list[dict[str, Any]]:
-    """From the first, the middle and the last step; validation's where there is any."""
+    """Returns samples of the first, middle and last step, from validation if there are any."""
     samples = [sample for sample in history.samples if sample["split"] == "val"] or history.samples
     steps = sorted({sample["step"] for sample in samples})
     shown = sorted(
         {steps[n * (len(steps) - 1) // (SAMPLED_STEPS - 1)] for n in range(SAMPLED_STEPS)}
     )
-    return [s for step in shown for s in [s for s in samples if s["step"] == step][:SAMPLES_A_STEP]]
+    return [
+        s for step in shown for s in [s for s in samples if s["step"] == step][:SAMPLES_PER_STEP]
+    ]

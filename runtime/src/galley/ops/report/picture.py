@@ -1,4 +1,4 @@
-"""The headline curves as a PNG."""
+"""Draws the headline curves as a PNG."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,11 +11,11 @@ from galley.files import replacing_file
 from galley.ops.report.history import History, metrics_in
 from galley.ops.report.saving import PICTURE_SOFTWARE
 
-COLUMNS, MOST_CHARTS = 3, 6
+COLUMNS, MAX_CHARTS = 3, 6
 
 
 def draw_picture(histories: Sequence[History], path: Path) -> None:
-    if not (metrics := metrics_in(histories)[0][:MOST_CHARTS]):
+    if not (metrics := metrics_in(histories)[0][:MAX_CHARTS]):
         raise InputError("These runs have no metrics to draw yet.")
     rows = -(-len(metrics) // COLUMNS)
     figure = Figure((4 * COLUMNS, 2.6 * rows + 0.4), layout="constrained")

@@ -13,7 +13,7 @@ PAGE_MARK = b"style-src 'unsafe-inline'\">\n<title>Galley: "
 
 
 def write_page(histories: Sequence[History], path: Path) -> None:
-    """Ends the page with its checksum. Anything at the path that lacks a true one is kept."""
+    """Writes the page with its checksum. A file in the way without a valid one is moved aside."""
     page = render_page(histories)
     if path.is_symlink() or (path.exists() and not _is_unedited(path)):
         set_aside(path)
@@ -21,7 +21,7 @@ def write_page(histories: Sequence[History], path: Path) -> None:
 
 
 def is_free_or_report(path: Path) -> bool:
-    """Returns True if nothing is at the path, or a report that began as Galley's."""
+    """True if nothing is at the path, or a report that Galley wrote, even if edited since."""
     if path.is_symlink() or not path.is_file():
         return not (path.is_symlink() or path.exists())
     is_picture = path.suffix.lower() == ".png"

@@ -1,4 +1,4 @@
-"""A job as files: the resolved recipe, its reward code and its chat template."""
+"""Bundles a job's files: the resolved recipe, its reward code and its chat template."""
 
 import ast
 import hashlib
@@ -17,7 +17,7 @@ from galley.recipe.files import dump_yaml
 RECIPE_FILE = "recipe.yaml"
 TEMPLATE_FILE = "chat_template.jinja"
 START_MINUTES = 20.0
-LONGEST_NAME = 47  # KubeRay's limit for a RayJob
+MAX_NAME_LENGTH = 47  # KubeRay's limit for a RayJob
 
 
 @dataclass(frozen=True)
@@ -25,18 +25,18 @@ class Bundle:
     recipe: Recipe
     run_dir: Path
     files: dict[str, str]
-    """Text by relative path."""
+    """Maps each relative path to the file's text."""
     variables: Mapping[str, str] = field(default_factory=dict)
-    """Environment variables for the job's processes. None is a secret."""
+    """These environment variables go to the job's processes. They hold no secrets."""
 
     @property
     def name(self) -> str:
-        """From what the recipe holds, not from what its file is called."""
+        """Returns a job name made from the recipe's content and the run folder."""
         recipe = self.recipe
         folder = hashlib.sha256(bytes(self.run_dir)).hexdigest()[:6]
         ending = f"-{recipe.cluster.shape}-{recipe.trainer.backend}-{folder}"
         model = re.sub("[^a-z0-9]+", "-", Path(recipe.model.path).name.lower())
-        beginning = f"{recipe.algorithm.name}-{model}"[: LONGEST_NAME - len(ending)]
+        beginning = f"{recipe.algorithm.name}-{model}"[: MAX_NAME_LENGTH - len(ending)]
         return beginning.rstrip("-") + ending
 
     def check_fits(self, hardware: Hardware) -> None:
@@ -48,7 +48,7 @@ class Bundle:
 
 
 def bundle(recipe: Recipe, relative_to: Path, deadline_minutes: int | None = None) -> Bundle:
-    """A relative run.dir is put under `relative_to`, since a job's own folder does not last."""
+    """Bundles a recipe. A relative run.dir goes under `relative_to`, which outlasts the job."""
     if config := published_config(recipe.model.path):
         check_recipe(recipe, config)
     run_dir = relative_to / Path(recipe.run.dir or "").expanduser()
@@ -75,7 +75,7 @@ def bundle(recipe: Recipe, relative_to: Path, deadline_minutes: int | None = Non
 
 
 def _with_neighbours(main: Path) -> list[Path]:
-    """The file, and the modules and packages beside it that it imports, directly or not."""
+    """Returns the file, and the modules and packages beside it that it imports, directly or not."""
     found = [main]
     for file in found:
         for name in _imported_by(file):

@@ -1,4 +1,4 @@
-"""A RayJob for KubeRay, with the ConfigMap that holds its recipe."""
+"""Renders a RayJob for KubeRay, with the ConfigMap that holds its recipe."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from galley.ops.submit.pod_checks import check_run_dir, pod_warnings
 from galley.ops.submit.site import Site
 from galley.recipe.files import dump_yaml
 
-# As in the images. KubeRay reads it to see that Ray has tokens (2.52) and /api/healthz (2.53).
+# This matches the images. KubeRay checks it for tokens (2.52) and /api/healthz (2.53).
 RAY_VERSION = "2.61.0"
 KEPT_SECONDS = 600
 CONFIG_MAP_BYTES = 2**20

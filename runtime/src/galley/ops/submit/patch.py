@@ -90,7 +90,7 @@ def _merge_mapping(
 
 
 def _merge_by_key(base: list[Any], patch: list[Any], key: str, path: tuple[str, ...]) -> list[Any]:
-    """New entries go last, since KubeRay starts Ray in a pod's first container."""
+    """Merges entries by `key`. New ones go last, as KubeRay starts Ray in the first container."""
     merged = {entry[key]: entry for entry in base}
     for entry in patch:
         if not isinstance(entry, dict) or not isinstance(name := entry.get(key), str):

@@ -1,4 +1,4 @@
-"""The pod templates of a RayJob: one for its nodes, and one for KubeRay's submitter."""
+"""Builds the pod templates of a RayJob: one for its nodes, and one for KubeRay's submitter."""
 
 import re
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from galley.ops.submit.patch import merge, read_patch
 from galley.ops.submit.site import Site
 
 SHARED, JOB_FOLDER = Path("/shared"), "/etc/galley"
-CPUS_A_DEVICE, MEMORY_GIB_A_DEVICE, SHARED_MEMORY_GIB_A_DEVICE = 8, 96, 8
+CPUS_PER_DEVICE, MEMORY_GIB_PER_DEVICE, SHM_GIB_PER_DEVICE = 8, 96, 8
 BOOTSTRAP = "ray_bootstrap_config.yaml"
 CONTAINER = "ray"
 INSTANCE_LABEL = "app.kubernetes.io/instance"
@@ -76,7 +76,7 @@ def submitter_pod(job: Bundle, site: Site, node: Pod) -> Pod:
     """
     spec, ray = node["spec"], node["spec"]["containers"][0]
     image = {key: ray[key] for key in ("image", "imagePullPolicy") if key in ray}
-    # Only preferred, since the job would never start if its hosts had no CPU to spare.
+    # This is only a preference, or the job would never start on hosts with no CPU to spare.
     preferred = [{"weight": 100, "podAffinityTerm": _hosts_of(job)}]
     affinity = {"podAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}
     if node_affinity := spec.get("affinity", {}).get("nodeAffinity"):
@@ -104,8 +104,8 @@ def _container(job: Bundle, site: Site) -> dict[str, Any]:
     limits = {
         site.device_resource: devices,
         **site.rdma_resources,
-        "cpu": CPUS_A_DEVICE * devices,
-        "memory": f"{MEMORY_GIB_A_DEVICE * devices}Gi",
+        "cpu": CPUS_PER_DEVICE * devices,
+        "memory": f"{MEMORY_GIB_PER_DEVICE * devices}Gi",
     }
     variables = {
         **job.variables,
@@ -134,7 +134,7 @@ def _volumes(job: Bundle, site: Site) -> Mapping[str, tuple[dict[str, Any], dict
     """Returns the mount and the source of each volume. Users' patches rely on the names."""
     devices = job.recipe.cluster.devices_per_node
     paths = [{"key": f"file-{number}", "path": path} for number, path in enumerate(job.files)]
-    memory = {"medium": "Memory", "sizeLimit": f"{SHARED_MEMORY_GIB_A_DEVICE * devices}Gi"}
+    memory = {"medium": "Memory", "sizeLimit": f"{SHM_GIB_PER_DEVICE * devices}Gi"}
     claim = {"claimName": site.volume_claim}
     return {
         "shared": ({"mountPath": str(SHARED)}, {"persistentVolumeClaim": claim}),

@@ -78,7 +78,7 @@ def _mount_of(path: str, pod: Pod) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _asks_for_rdma(pod: Pod, site: Site) -> bool:
-    """Each cluster has its own name for the resource, so any device but the accelerator counts."""
+    """True if the pod has RDMA. Resource names vary, so any device but the accelerator counts."""
     resources = pod["spec"]["containers"][0]["resources"]
     devices = [name for name in resources["limits"] if "/" in name and name != site.device_resource]
     return bool(devices or resources.get("claims")) or _is_provided(RDMA_DEVICES, pod)

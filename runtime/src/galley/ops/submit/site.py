@@ -1,4 +1,4 @@
-"""The settings that belong to a Kubernetes cluster, parsed from the options of `galley submit`."""
+"""Parses a Kubernetes cluster's settings from the options of `galley submit`."""
 
 import re
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""An sbatch script that starts Ray on its allocation and trains."""
+"""Renders an sbatch script that starts Ray on its allocation and trains."""
 
 import json
 import re
@@ -14,7 +14,7 @@ GRES = re.compile(r"(?a)\w[\w.+/-]*(:[\w.+-]+)?")
 
 
 class _Script(Template):
-    delimiter = "@"  # the shell has the dollar
+    delimiter = "@"  # the shell already uses $
 
 
 def sbatch_script(job: Bundle, hardware: Hardware, resource: str | None, minutes: int) -> str:
@@ -41,7 +41,7 @@ def sbatch_script(job: Bundle, hardware: Hardware, resource: str | None, minutes
 
 
 def _writing(path: str, text: str) -> str:
-    """A here-document with a quoted marker, in which the shell expands nothing."""
+    """Returns a shell command that writes the file, by a here-document that expands nothing."""
     marker = "END"
     while marker in text:
         marker += "_"

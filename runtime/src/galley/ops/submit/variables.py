@@ -1,4 +1,4 @@
-"""The environment variables that a job takes along from the shell that submits it."""
+"""Chooses the environment variables that a job inherits from the shell that submits it."""
 
 import os
 import re
@@ -11,7 +11,7 @@ URL_WITH_CREDENTIALS = re.compile(r"^([^/]*//)?[^/]*@|\?")
 
 
 def forwarded_variables(warn: Callable[[str], None]) -> dict[str, str]:
-    """Leaves out what may be a secret, since manifests, scripts and Ray's job list are readable."""
+    """Returns the variables but no possible secret, since manifests and job lists are readable."""
     variables = {}
     for name in FORWARDED:
         value = os.environ.get(name, "")
