@@ -4,7 +4,7 @@ import os
 import re
 
 SECRET_NAME = re.compile(r"(?i)(token|secret|password|authorization|(api|access|secret)[_-]?key)$")
-# Hugging Face's tokens, the usual API keys, a header's, and a password in a URL.
+# This matches Hugging Face tokens, common API keys, bearer tokens and passwords in URLs.
 SECRET_FORM = re.compile(
     r"\bhf_[A-Za-z0-9]{30,}|\bsk-[\w-]{32,}|(?<=Bearer )[\w.~+/-]{16,}|(?<=://)[^\s/:@]*:[^\s/@]{9,}(?=@)"
 )

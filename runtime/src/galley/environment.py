@@ -1,4 +1,4 @@
-"""Environment variables for the processes that are about to be started."""
+"""Sets environment variables for the length of a block."""
 
 import os
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""The errors that users are meant to read."""
+"""Defines the errors that users are meant to read."""
 
 import difflib
 import importlib.util
@@ -18,7 +18,7 @@ class WorkerLost(RunError):
 
 
 def suggest(wrong: str, valid: Iterable[str]) -> str:
-    """A sentence that names the nearest valid name, or all of them when none is near."""
+    """Returns a sentence that names the nearest valid name, or all of them when none is near."""
     names = sorted(valid)
     if nearest := difflib.get_close_matches(wrong, names, n=1):
         return f"Did you mean '{nearest[0]}'?"

@@ -1,4 +1,4 @@
-"""Plain words for running out of memory or of disk."""
+"""Explains running out of memory or disk in plain words."""
 
 import re
 
@@ -20,7 +20,7 @@ FOR_THE_STATE = (
 
 
 def exhaustion(phase: str, who: str, error_text: str) -> RunError | None:
-    """None if the error is of another kind."""
+    """Returns a RunError with advice if memory ran out or a write failed, and None otherwise."""
     if match := OUT_OF_DISK.search(error_text):
         return RunError(
             f"The disk filled up during {phase} ({match[0]}). Saved checkpoints are whole. Make "

@@ -1,4 +1,4 @@
-"""Writes that either happen whole or leave what was there. All of them follow the umask."""
+"""Writes files and folders atomically, with permissions that follow the umask."""
 
 import errno
 import hashlib
@@ -57,7 +57,7 @@ def read_json(path: Path) -> Any:
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
-    """Reads a record that Galley can do without. One that is missing or damaged is empty."""
+    """Reads an optional JSON object. A missing or damaged file reads as empty."""
     try:
         content = read_json(path)
     except (InputError, OSError):
@@ -128,7 +128,7 @@ def follow_umask(new_folder: Path) -> None:
 
 
 def flush(path: Path) -> None:
-    """Of a file or a folder: returns once a power cut would no longer lose it."""
+    """Syncs a file or a folder to disk, so that a power cut cannot lose it."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -145,6 +145,6 @@ def file_digest(path: Path) -> str:
 
 
 def file_digests(paths: Sequence[Path]) -> list[str]:
-    """Reads the files side by side, since a large model has dozens of them."""
+    """Hashes the files in parallel, since a large model has dozens of them."""
     with ThreadPoolExecutor() as pool:
         return list(pool.map(file_digest, paths))

@@ -1,4 +1,4 @@
-"""Named kinds of node: what they hold, and what schedulers call them. This needs no torch."""
+"""Lists the known kinds of node, and what schedulers call their devices. It needs no torch."""
 
 import os
 import re
@@ -17,18 +17,17 @@ AcceleratorPlatform = Literal["cuda", "ascend"]
 class Hardware:
     platform: str
     memory_gib: float
-    """Of one device, as its runtime reports it."""
+    """This is one device's memory, as its runtime reports it."""
     bfloat16_tflops: float
-    """Of one device, dense. NVIDIA's are the SXM parts; Ascend's is what verl assumes."""
+    """This is one device's dense peak: of the SXM part for NVIDIA, and verl's figure for Ascend."""
     devices_per_node: int
-    """In the usual node."""
     ray_resource: str
     kubernetes_resource: str
     slurm_resource: str
     host_paths: tuple[str, ...] = ()
-    """What a container needs of its host, besides the devices."""
+    """A container must mount these paths of its host, besides the devices."""
     entrypoint_commands: tuple[str, ...] = ()
-    """The shell commands by which the vendor's image sets up its environment."""
+    """The vendor's image sets up its environment with these shell commands."""
     needs_rdma_resource: bool = False
     """True if the network cards are apart from the devices, so that a pod must ask for them."""
 
@@ -80,7 +79,7 @@ def hardware_named(name: str) -> Hardware:
 
 
 def usual_hardware(platforms: Sequence[str], devices_per_node: int) -> str:
-    """The first kind of the first platform that has that many devices, or else any of it."""
+    """Returns the first platform's first kind of node with enough devices, or else its last."""
     kinds = [name for name, kind in HARDWARE.items() if kind.platform == [*platforms, "cuda"][0]]
     return next((k for k in kinds if HARDWARE[k].devices_per_node >= devices_per_node), kinds[-1])
 

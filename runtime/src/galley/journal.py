@@ -1,4 +1,4 @@
-"""A JSONL file whose lines each belong to a step. JSON has no NaN, so null stands for it."""
+"""Reads and writes JSONL files whose lines each belong to a step. NaN is stored as null."""
 
 import json
 import math
@@ -32,7 +32,7 @@ def rewind_journal(path: Path, first_step: int) -> None:
     """Drops the steps that are about to run again, and a line that a crash left half written."""
     if not path.exists():
         return
-    # A new file, since the old one may be a link that another run's folder shares.
+    # It writes a new file, since the old one may be a link that another run's folder shares.
     with replacing_file(path) as scratch, path.open("rb") as file, scratch.open("wb") as kept:
         for number, line in enumerate(file, 1):
             if (

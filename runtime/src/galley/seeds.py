@@ -1,4 +1,4 @@
-"""Every random choice derives from the run's seed and a label, so no random state is saved."""
+"""Derives every seed from the run's seed and a label, so that no random state needs saving."""
 
 import hashlib
 

@@ -1,4 +1,4 @@
-"""The devices that a recipe would get here, and the default recipe that they can hold."""
+"""Finds the devices that a recipe would get here, and a default recipe that fits them."""
 
 import os
 from collections import Counter
@@ -21,7 +21,7 @@ class AvailableHardware:
     platform: str
     devices_by_node: list[int]
     device: Device | None
-    """None where only the count is known."""
+    """This is None if only the count of devices is known."""
 
     def describe(self) -> str:
         if self.platform == "cpu":
@@ -33,7 +33,7 @@ class AvailableHardware:
 
 
 def this_host() -> AvailableHardware:
-    """Without torch, which takes seconds to import."""
+    """Returns this host's devices without importing torch, which takes seconds."""
     if os.environ.get("GALLEY_PLATFORM") != "cpu" and (found := accelerators_here()):
         device = Device(found.name, found.memory_gib * 2**30)
         return AvailableHardware("this host", found.platform, [found.count], device)
@@ -48,39 +48,39 @@ def device_named(name: str) -> Device:
 
 
 def fit_of(recipe: Recipe, device: Device) -> Fit:
-    """Raises if a rule is broken."""
+    """Returns how the recipe fits the device's memory. It raises if the layout is invalid."""
     model = with_recorded_commits(recipe).model
     family, config = check_recipe(recipe, model_config(model.path, model.revision))
     return Fit(recipe, family, config, device.shared_by(recipe))
 
 
 def default_recipe(family: ModelFamily) -> tuple[str, str]:
-    """The first of the family's defaults that fits, or else the last; and why."""
-    host, cluster, passed_over = this_host(), None, []
+    """Returns the first of the family's default recipes that fits, or else the last, and why."""
+    host, cluster, skipped = this_host(), None, []
     *wanted, name = family.default_recipes
     for candidate in wanted:
         recipe = load_recipe(f"{family.name}/{candidate}")
         if recipe.cluster.launcher == "ray":
             cluster = cluster or _ray_cluster()
-        at_hand = cluster if cluster and recipe.cluster.launcher == "ray" else host
-        if not (shortfall := _shortfall(recipe, at_hand)):
+        available = cluster if cluster and recipe.cluster.launcher == "ray" else host
+        if not (shortfall := _shortfall(recipe, available)):
             name = candidate
             break
-        passed_over.append(f"\n  {candidate} {shortfall}.")
+        skipped.append(f"\n  {candidate} {shortfall}.")
     if not wanted:
         return name, "the family's default recipe."
-    return name, f"since {(cluster or host).describe()}." + "".join(passed_over)
+    return name, f"since {(cluster or host).describe()}." + "".join(skipped)
 
 
-def _shortfall(recipe: Recipe, at_hand: AvailableHardware) -> str | None:
+def _shortfall(recipe: Recipe, available: AvailableHardware) -> str | None:
     cluster = recipe.cluster
-    large_enough = sum(count >= cluster.devices_per_node for count in at_hand.devices_by_node)
-    is_claimed = at_hand.platform in cluster.platforms or not cluster.platforms
+    large_enough = sum(count >= cluster.devices_per_node for count in available.devices_by_node)
+    is_claimed = available.platform in cluster.platforms or not cluster.platforms
     if large_enough < cluster.nodes or not is_claimed:
         kind = " or ".join(cluster.platforms) or "any"
         return f"needs {cluster.nodes} x {cluster.devices_per_node} devices ({kind})"
     try:
-        problems = fit_of(recipe, at_hand.device).problems if at_hand.device else []
+        problems = fit_of(recipe, available.device).problems if available.device else []
     except InputError as error:
         problems = [str(error)]
     return f"does not fit: {problems[0]}" if problems else None
@@ -90,9 +90,9 @@ def _ray_cluster() -> AvailableHardware | None:
     if not (address := running_cluster()):
         return None
     require_extra("ray", "ray", f"The Ray cluster at {address}")
-    from galley.cluster.ray import connection as session
+    from galley.cluster.ray import connection
 
-    with session.attached(address):
-        platform = session.cluster_platform()
-        counts = [count for _, count in session.devices_by_node(platform).values()]
+    with connection.attached(address):
+        platform = connection.cluster_platform()
+        counts = [count for _, count in connection.devices_by_node(platform).values()]
     return AvailableHardware("the Ray cluster", platform.name, counts, None)

@@ -1,4 +1,4 @@
-"""What a person sees of a run: a live bar on a terminal, plain lines in a pipe."""
+"""Shows a run's progress: a live bar on a terminal, and plain lines in a pipe."""
 
 import logging
 import time
@@ -18,7 +18,7 @@ FAILURES = ("errors", "timeouts")
 
 
 class Display(logging.Handler):
-    """Also shows the runtime's warnings, so that they do not tear the bar."""
+    """Prints progress, and also the runtime's warnings, so that they do not tear the bar."""
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
@@ -102,7 +102,7 @@ class Display(logging.Handler):
         self.say(f"Model: {folder.model}")
 
     def _show_sample(self, samples: Sequence[Mapping[str, Any]]) -> None:
-        """The first validation prompt, whatever became of it: the choice flatters nothing."""
+        """Shows one prompt's first and last answers. It picks by position, never by reward."""
         if not samples:
             return
         chosen = next((sample for sample in samples if sample["split"] == "val"), samples[-1])

@@ -34,7 +34,7 @@ class Pruner:
                 logger.warning(
                     "%s is not deleted, since %s is not as Galley left it.", old, foreign
                 )
-            else:  # hidden first, so that a crash leaves no half of a checkpoint in sight
+            else:  # it is hidden first, so that a crash leaves no partial checkpoint in sight
                 shutil.rmtree(old.rename(scratch_name(old)))
 
 

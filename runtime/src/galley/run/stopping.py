@@ -1,4 +1,4 @@
-"""Reasons to stop at the end of a step: a signal, or the clock."""
+"""Decides when a run stops at the end of a step: on a signal, or near its time limit."""
 
 import logging
 import os
@@ -25,10 +25,10 @@ class Stopping:
 
     @contextmanager
     def deferring_signals(self) -> Iterator[None]:
-        """Outside this, there is nothing to save, and signals act at once."""
+        """Defers SIGINT and SIGTERM within the block, so that the run can save first."""
         is_main = threading.current_thread() is threading.main_thread()
         numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
-        before = {number: signal.signal(number, self._note) for number in numbers}
+        before = {number: signal.signal(number, self._on_signal) for number in numbers}
         try:
             yield
         finally:
@@ -62,10 +62,10 @@ class Stopping:
         cause = "on SIGTERM" if self._signal else "for run.max_minutes"
         return RunError(f"Stopped {cause}, {state}. The same command goes on from there.")
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if self._signal is None:
             self._signal = number
-            # Not through the display, whose write this may have interrupted.
+            # This bypasses the display, whose own write the signal may have interrupted.
             os.write(2, b"\nSaving at the end of this step. Another Ctrl-C stops at once.\n")
         elif number == signal.SIGINT:
             raise KeyboardInterrupt

@@ -1,4 +1,4 @@
-"""Copies of the metrics for TensorBoard and Weights & Biases."""
+"""Copies the metrics to TensorBoard and Weights & Biases."""
 
 import logging
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""What a run has trained: whether its model/ is whole, and the chat template that it used."""
+"""Checks that a run's model/ is intact, and recovers the chat template that it trained with."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

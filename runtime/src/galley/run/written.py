@@ -1,4 +1,4 @@
-"""The record of what Galley wrote in model/ and base/, so that it removes nothing else there."""
+"""Tracks the files that Galley wrote in model/ and base/, so that it removes nothing else."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,7 @@ WEIGHT_ENTRIES = ("model.safetensors", "model.safetensors.index.json")
 
 
 class WrittenFolder:
-    """A folder of a run whose files have their SHA-256 in the run's written.json."""
+    """Manages a run's folder whose files have their SHA-256 in the run's written.json."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -31,12 +31,12 @@ class WrittenFolder:
 
     @property
     def recorded(self) -> dict[str, str]:
-        """The digest of each file by its name. Runs of earlier releases have none."""
+        """Returns each file's digest by its name. Runs of earlier releases have none."""
         digests: dict[str, str] = read_json_object(self._record_file).get(self.path.name, {})
         return digests
 
     def record(self) -> None:
-        """Takes the folder's present files for Galley's own."""
+        """Marks the folder's current files as written by Galley."""
         self._write_record(_digests(self.path, _names_in(self.path)))
 
     def changed(self, names: Sequence[str]) -> list[str]:
@@ -45,7 +45,7 @@ class WrittenFolder:
         return [name for name in names if found.get(name) != recorded[name]]
 
     def remove(self) -> None:
-        """Frees the folder's name. Whatever Galley did not write is kept under another."""
+        """Deletes Galley's files, and renames the folder if anything else is left in it."""
         if not self.path.is_symlink() and self.path.is_dir():
             self._unlink_own({})
             if not _names_in(self.path):
