@@ -1,12 +1,15 @@
-"""Keeps a user's script from running again in the processes that Galley starts."""
+"""Starts processes so that they outlast SIGTERM, and do not run the user's script again."""
 
 import os
+import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from multiprocessing import forkserver, resource_tracker
 from types import ModuleType
 
+from galley.environment import environment
 from galley.errors import InputError
 
 REWARD_WORKER_VARIABLE = "GALLEY_REWARD_WORKER"
@@ -22,6 +25,24 @@ def main_hidden() -> Iterator[None]:
             yield
         finally:
             sys.modules["__main__"] = main
+
+
+@contextmanager
+def sigterm_blocked() -> Iterator[None]:
+    """Blocks SIGTERM for new processes. Schedulers signal them all, and a save still needs them."""
+    resource_tracker.ensure_running()  # starting it later would unblock SIGTERM
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def start_fork_server(preload: Sequence[str], variables: Mapping[str, str]) -> None:
+    """Starts multiprocessing's fork server, unless it runs. It imports `preload` for all forks."""
+    forkserver.set_forkserver_preload(["galley.cluster.forkserver_hook", *preload])
+    with environment(variables), main_hidden(), sigterm_blocked():
+        forkserver.ensure_running()
 
 
 def refuse_in_reward_worker() -> None:

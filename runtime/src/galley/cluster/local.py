@@ -1,14 +1,14 @@
-"""The `local` launcher, which gives each worker a process executor on this host."""
+"""The `local` launcher gives each worker a process executor on this host."""
 
 import gc
 import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, wait
-from contextlib import contextmanager, suppress
-from multiprocessing import connection, resource_tracker
+from contextlib import suppress
+from multiprocessing import connection
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -18,21 +18,26 @@ from galley.cluster.worker_process import Launch, TaskError, WorkerProcess, work
 from galley.environment import environment
 from galley.plan.placement import WorkerSpec
 from galley.platform import LOOPBACK
-from galley.processes import main_hidden
+from galley.processes import main_hidden, sigterm_blocked, start_fork_server
 
 _this_process: WorkerProcess
 
 
 class LocalPool(ProcessPool):
+    """Runs each worker in an executor of one process, so that its state stays between calls."""
+
     def __init__(self, launch: Launch, timeout_seconds: float) -> None:
         super().__init__(launch, timeout_seconds)
         self._scratch = TemporaryDirectory(prefix="galley-")
         self._executors: dict[WorkerSpec, ProcessPoolExecutor] = {}
         self._watchers: dict[Any, threading.Thread] = {}
         rendezvous = Rendezvous(f"{self._scratch.name}/store", None, self._collective_timeout)
-        resource_tracker.ensure_running()  # starting it later would unblock SIGTERM
-        for spec in launch.specs:
-            self._start(launch, spec, rendezvous)
+        try:
+            for spec in launch.specs:
+                self._start(launch, spec, rendezvous)
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> None:
         super().close()
@@ -40,14 +45,13 @@ class LocalPool(ProcessPool):
 
     def _start(self, launch: Launch, spec: WorkerSpec, rendezvous: Rendezvous) -> None:
         method = launch.platform.start_method if spec.role == "rank" else "spawn"
-        context: Any = multiprocessing.get_context(method)
-        context.set_forkserver_preload(
-            [__name__, f"{__package__}.forkserver_hook", *launch.preload]
-        )
+        context = multiprocessing.get_context(method)
         variables = worker_variables(launch.platform, spec, LOOPBACK)
+        if method == "forkserver":
+            start_fork_server([__name__, *launch.preload], variables)
         arguments = (WorkerProcess(launch, spec, rendezvous), variables)
         executor: Any = ProcessPoolExecutor(1, context, _initialize, arguments)
-        with environment(variables), main_hidden(), _sigterm_blocked():
+        with environment(variables), main_hidden(), sigterm_blocked():
             executor.submit(int)  # an executor starts its process with its first call
         (process,) = executor._processes.values()
         # With our copy open, a death in the middle of a reply would leave the executor reading.
@@ -61,7 +65,7 @@ class LocalPool(ProcessPool):
         connection.wait([process.sentinel])
         _kill(process)
         self._executors[spec].shutdown()  # first, since only one thread can read the exit code
-        self._note_death(spec, describe_exit(process.exitcode))
+        self._note_deaths([spec], describe_exit(process.exitcode))
 
     def _send(self, task: bytes, workers: Collection[WorkerSpec]) -> list[Reply]:
         return [self._submit(worker, _run, task) for worker in workers]
@@ -75,7 +79,7 @@ class LocalPool(ProcessPool):
             return failed
 
     def _end_workers(self, *, idle: bool) -> None:
-        replicas = [spec for spec in self.specs if idle and spec.role == "replica"]
+        replicas = [spec for spec in self._executors if idle and spec.role == "replica"]
         wait([self._submit(replica, _close) for replica in replicas], SHUTDOWN_SECONDS)
         for process, watcher in self._watchers.items():
             if watcher.is_alive():
@@ -89,16 +93,6 @@ def _kill(process: Any) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
     process.kill()  # it may not lead its group yet
-
-
-@contextmanager
-def _sigterm_blocked() -> Iterator[None]:
-    """Blocks SIGTERM for new processes. Schedulers signal them all, and a save still needs them."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _initialize(process: WorkerProcess, variables: Mapping[str, str]) -> None:

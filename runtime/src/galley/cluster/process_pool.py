@@ -1,4 +1,4 @@
-"""What both launchers share: collecting the workers' results, and naming the cause of a failure."""
+"""Collects the workers' results and names the cause of a failure, for both launchers."""
 
 import pickle
 import signal
@@ -23,7 +23,7 @@ CALLS_PER_WORKER = 4
 """So many calls to each worker are watched at once. Later ones wait for their turn."""
 
 Reply = Future[bytes | TaskError]
-"""The future of `WorkerProcess.run`. It raises if the process has died."""
+"""This is the future of a call to `WorkerProcess.run`. It raises if the process has died."""
 
 
 class ProcessPool(WorkerPool):
@@ -55,9 +55,9 @@ class ProcessPool(WorkerPool):
         If they are idle, the replicas first get `SHUTDOWN_SECONDS` for `WorkerProcess.close`.
         """
 
-    def _note_death(self, worker: WorkerSpec, cause: str) -> None:
-        """Records that a worker has died, busy or idle. `cause` completes "died during X, ..."."""
-        self._deaths[worker] = cause
+    def _note_deaths(self, workers: Collection[WorkerSpec], cause: str) -> None:
+        """Records that workers have died, busy or idle. `cause` completes "died during X, ..."."""
+        self._deaths |= {worker: cause for worker in workers if worker not in self._deaths}
         with suppress(InvalidStateError):
             self._first_death.set_result(None)
 
@@ -77,17 +77,21 @@ class ProcessPool(WorkerPool):
             return self._waiters.submit(self._results, phase, [replies[w] for w in tasks])
 
     def close(self) -> None:
-        with self._submitting:
-            idle = not self._failure and all(reply.done() for reply in self._open)
-            self._failure = self._failure or RunError("They have been closed.")
-        self._end_workers(idle=idle)
+        with self._failing:  # a call that has failed may be ending the workers at this moment
+            with self._submitting:
+                idle = not self._failure and all(reply.done() for reply in self._open)
+                self._failure = self._failure or RunError("The workers have been closed.")
+            try:
+                self._end_workers(idle=idle)
+            finally:  # wakes the open calls, even if their replies will never come
+                self._note_deaths(self.specs, "when the workers were closed")
         self._waiters.shutdown(wait=False)
 
     def _results(self, phase: str, replies: list[Reply]) -> list[Any]:
         arriving = as_completed([*replies, self._first_death], self.timeout_seconds)
         try:
             for _, reply in zip(replies, arriving, strict=False):
-                if reply.exception() or not isinstance(reply.result(), bytes):
+                if reply.exception() or not isinstance(reply.result(), bytes):  # or it is a death
                     raise self._fail(phase, timed_out=False)
         except TimeoutError:
             raise self._fail(phase, timed_out=True) from None
@@ -113,14 +117,20 @@ class ProcessPool(WorkerPool):
         )
 
     def _first_cause(self, phase: str) -> Exception:
+        """Returns the failure that caused the others, since one rank's makes its peers fail too."""
         if not any(error.is_bad_input for _, _, error in self._errors()):
             wait([self._first_death], self.cause_seconds if self._errors() else SHUTDOWN_SECONDS)
-        if deaths := dict(self._deaths):
+        calls = self._open.copy()
+        if deaths := self._deaths.copy():
             cause = next(iter(deaths.values()))
             dead = [worker for worker in deaths if deaths[worker] == cause]
+            # Another group's call may have noticed the death first.
+            phase = next((name for name, worker in calls.values() if worker in dead), phase)
             return WorkerLost(f"{_capital(_names(dead))} died during {phase}, {cause}.")
         if not (errors := self._errors()):
-            return WorkerLost(f"The connection to a worker was lost during {phase}.")
+            broken = next(reply for reply in calls if reply.done() and reply.exception())
+            phase, worker = calls[broken]
+            return WorkerLost(f"The call to {worker} broke during {phase}: {broken.exception()!r}")
         for _, _, error in errors:
             if error.is_bad_input:
                 return InputError(error.text)
@@ -146,7 +156,7 @@ class ProcessPool(WorkerPool):
 
 
 def describe_exit(code: int) -> str:
-    """Returns the cause of a death for `_note_death`. A negative code is a signal."""
+    """Returns the cause of a death for `_note_deaths`. A negative code is a signal."""
     if code == -signal.SIGKILL:
         return "with signal SIGKILL, as when the host runs out of memory"
     return f"with signal {signal.Signals(-code).name}" if code < 0 else f"with exit status {code}"

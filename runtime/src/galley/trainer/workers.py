@@ -27,7 +27,10 @@ def start_workers(
     here: Platform | None = None,
     run_folder: Path | None = None,
 ) -> WorkerGroup:
-    """`here` keeps the job on this host and on that platform, whatever clusters are running."""
+    """Starts the ranks and the vLLM replicas, and returns the group of the ranks.
+
+    With `here`, they run on this host and on that platform, whatever clusters are running.
+    """
     cluster = placement.cluster
     if settings.backend == "megatron":
         require_extra("megatron", "megatron", "trainer.backend=megatron")
@@ -41,6 +44,7 @@ def start_workers(
 
 
 def _this_host(cluster: schema.Cluster, here: Platform | None) -> Platform:
+    """Returns this host's platform, and raises if the run does not fit on this host."""
     if cluster.nodes > 1:
         raise InputError(
             f"cluster.nodes={cluster.nodes} needs cluster.launcher=ray and a running Ray cluster. "
@@ -79,14 +83,15 @@ def _on_ray(
     here: Platform | None,
     run_folder: Path | None,
 ) -> WorkerPool:
-    from galley.cluster.ray import connection as session
+    """Starts the workers on the running Ray cluster, or on a private one if there is none."""
+    from galley.cluster.ray import connection
     from galley.cluster.ray.pool import RayPool
 
     cluster, shared = placement.cluster, [source.folder / "config.json"]
-    with ExitStack() as connection, ExitStack() as probes:
+    with ExitStack() as connected, ExitStack() as probes:
         if address := None if here else running_cluster():
-            connection.enter_context(session.attached(address))
-            platform = session.cluster_platform()
+            connected.enter_context(connection.attached(address))
+            platform = connection.cluster_platform()
             if platform.name == "cpu" and cluster.platforms and not named_platform():
                 raise InputError(
                     f"The recipe is made for {' or '.join(cluster.platforms)}, and no node of the "
@@ -94,12 +99,12 @@ def _on_ray(
                     f"GALLEY_PLATFORM={cluster.platforms[0]} and raise cluster.wait_minutes. "
                     "GALLEY_PLATFORM=cpu runs it on the CPUs."
                 )
+            launch = _launch(platform, placement, settings, source)
         else:
-            platform = _this_host(cluster, here)
-            connection.enter_context(session.private(platform, cluster.devices))
+            launch = _launch(_this_host(cluster, here), placement, settings, source)
+            connected.enter_context(connection.private(launch, cluster.devices))
         if run_folder:  # a new file, since each node may have a folder of that name
             probe = NamedTemporaryFile(dir=run_folder.resolve(), prefix=".probe-")  # noqa: SIM115
             shared.append(Path(probes.enter_context(probe).name))
             shared[-1].chmod(0o644)
-        launch = _launch(platform, placement, settings, source)
-        return RayPool(launch, cluster, shared, connection.pop_all())
+        return RayPool(launch, cluster, shared, connected.pop_all())

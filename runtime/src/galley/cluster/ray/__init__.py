@@ -1,1 +1,1 @@
-"""The `ray` launcher. Ray finds the nodes and carries the calls; a Host on each runs the ranks."""
+"""The `ray` launcher makes each rank and each vLLM replica a Ray actor in a placement group."""

@@ -1,10 +1,10 @@
-"""The connection to a Ray cluster: a running one, or a private one on loopback."""
+"""Connects the driver to a running Ray cluster, or to a private one on loopback."""
 
 import logging
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,15 +14,18 @@ import ray
 from ray._private import ray_constants
 from ray.exceptions import RayError
 
+from galley.cluster.ray.forking import FORKING_PYTHON_VARIABLE, forking_python
+from galley.cluster.worker_process import Launch, worker_variables
 from galley.environment import environment
 from galley.errors import InputError
-from galley.platform import PLATFORMS, Platform, named_platform
+from galley.platform import LOOPBACK, PLATFORMS, Platform, named_platform
 
 OBJECT_STORE_BYTES = 2**30
 
 
 @contextmanager
 def attached(address: str) -> Iterator[None]:
+    """Connects to the running cluster at `address`."""
     if ray.is_initialized():  # the user's own connection stays open
         yield
         return
@@ -37,28 +40,40 @@ def attached(address: str) -> Iterator[None]:
 
 
 @contextmanager
-def private(platform: Platform, devices: int) -> Iterator[None]:
+def private(launch: Launch, devices: int) -> Iterator[None]:
+    """Starts a cluster of one node that listens only on loopback, and contacts nothing."""
     if ray.is_initialized():
         raise InputError("This needs a Ray cluster of its own. Call ray.shutdown() first.")
-    # Under /tmp, since the paths of Ray's sockets may have only 107 bytes.
-    with TemporaryDirectory(prefix="galley-", dir="/tmp", ignore_cleanup_errors=True) as scratch:
+    # It is under /tmp because the paths of Ray's sockets may have only 107 bytes.
+    folder = TemporaryDirectory(prefix="galley-", dir="/tmp", ignore_cleanup_errors=True)
+    with folder as scratch, ExitStack() as forking:
+        actor_variables = {"HOME": os.environ.get("HOME", scratch)}  # it holds the model cache
+        runtime_env: dict[str, Any] = {"env_vars": actor_variables}
+        if launch.platform.start_method == "forkserver":
+            of_ranks = worker_variables(launch.platform, launch.specs[0], LOOPBACK)
+            python = forking.enter_context(forking_python(scratch, launch.preload, of_ranks))
+            runtime_env["py_executable"] = actor_variables[FORKING_PYTHON_VARIABLE] = python
         # Without this file in HOME, a head asks the cloud metadata addresses where it runs.
         Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
         variables = {
             "HOME": scratch,
-            "GALLEY_HOME": os.environ.get("HOME", scratch),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # which means loopback only
+            # Every actor has a runtime_env, so none could use a worker that Ray started ahead.
+            "RAY_enable_worker_prestart": "0",
+            "RAY_prestart_worker_first_driver": "0",
+            "RAY_worker_register_timeout_seconds": "600",  # the first fork waits for the imports
             **_token_variables(),
         }
-        # This process read the last variable when it imported Ray.
+        # This process read the variable for loopback when it imported Ray.
         spans_hosts, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
         try:
             with environment(variables):
                 ray.init(
                     "local",
-                    **as_ray_options({"CPU": 1, platform.ray_resource: devices}),
+                    **as_ray_options({"CPU": 1, launch.platform.ray_resource: devices}),
                     object_store_memory=OBJECT_STORE_BYTES,
+                    runtime_env=runtime_env,
                     include_dashboard=False,
                     logging_level=logging.ERROR,
                     _temp_dir=scratch,
@@ -70,7 +85,7 @@ def private(platform: Platform, devices: int) -> Iterator[None]:
 
 
 def as_ray_options(amounts: dict[str, int]) -> dict[str, Any]:
-    """Ray has arguments of their own for two resources."""
+    """Returns amounts of resources as arguments of `ray.init` or `ray.remote`."""
     others = {name: amount for name, amount in amounts.items() if name not in ("CPU", "GPU")}
     return {
         "num_cpus": amounts.get("CPU", 0),
@@ -81,7 +96,7 @@ def as_ray_options(amounts: dict[str, int]) -> dict[str, Any]:
 
 @cache
 def _token_variables() -> dict[str, str]:
-    """The user's token or a new one, and always the same: a process keeps the first it reads."""
+    """Returns the user's token or a new one. It is cached, as Ray keeps the first that it reads."""
     if "RAY_AUTH_TOKEN" in os.environ or "RAY_AUTH_TOKEN_PATH" in os.environ:
         return {}
     if (stored := Path.home() / ".ray/auth_token").is_file():
@@ -90,14 +105,14 @@ def _token_variables() -> dict[str, str]:
 
 
 def cluster_platform() -> Platform:
-    """By what the nodes declare, since the driver's own node may have no device."""
+    """Returns the platform that the nodes declare. The driver's own node may have no device."""
     declared = ray.cluster_resources()
     found = (platform for platform in PLATFORMS.values() if declared.get(platform.ray_resource))
     return named_platform() or next(found, PLATFORMS["cpu"])
 
 
 def devices_by_node(platform: Platform) -> dict[str, tuple[str, int]]:
-    """The address and device count of each live node, by its id."""
+    """Returns the address and device count of each live node, by its id."""
     return {
         node["NodeID"]: (
             node["NodeManagerAddress"],

@@ -1,51 +1,53 @@
-"""A job's processes on the nodes of a Ray cluster."""
+"""Starts a run's workers as Ray actors, calls them, and ends them."""
 
-import ipaddress
-import logging
-import time
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Collection, Sequence
+from concurrent.futures import Future, wait
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray.exceptions import GetTimeoutError, RayActorError, RayError
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.exceptions import RayActorError, RayError
 
-from galley.cluster.host import SHUTDOWN_SECONDS, Event
-from galley.cluster.hosted import HostedFleet
-from galley.cluster.ray.connection import as_ray_options, devices_by_node
-from galley.cluster.ray.node import Node
-from galley.cluster.ray.source_hash import source_hashes
-from galley.cluster.serve import Kind, Launch
-from galley.errors import InputError, RunError
+from galley.cluster.process_pool import SHUTDOWN_SECONDS, ProcessPool, Reply, describe_exit
+from galley.cluster.ray.actors import Rank, Replica
+from galley.cluster.ray.nodes import ReservedNode, answers, check_shared, check_source, reserve
+from galley.cluster.worker_process import Launch
+from galley.errors import RunError
 from galley.plan.placement import WorkerSpec
 from galley.platform import LOOPBACK
 from galley.recipe import schema
 
-logger = logging.getLogger(__name__)
-
-POLL_SECONDS, QUIET_WAIT_SECONDS, NODE_START_SECONDS = 1.0, 10.0, 600.0
-# A network filesystem may take a moment to show a new file.
-SHARED_FILE_SECONDS = 10.0
+KILL_SECONDS = 3.0
+"""Ray gets this long to end the actors. A frozen one is then killed by its supervisor."""
 
 
-class RayFleet(HostedFleet):
+class RayPool(ProcessPool):
+    """Makes each worker a named actor, in a placement group that has one bundle for each node."""
+
     cause_seconds = 3.0
 
     def __init__(
-        self, launch: Launch, cluster: schema.Cluster, shared: Sequence[Path], session: ExitStack
+        self, launch: Launch, cluster: schema.Cluster, shared: Sequence[Path], connection: ExitStack
     ) -> None:
-        """Every node must see the `shared` files. Closing the fleet closes the `session`."""
+        """Every node must see the `shared` files. Closing the pool closes the `connection`."""
         super().__init__(launch, 60 * cluster.timeout_minutes)
-        self._session = session
-        self._nodes: list[Any] = []
-        self._polls: dict[Any, int] = {}
+        self._connection = connection
+        self._group: Any = None
+        self._nodes: list[ReservedNode] = []
+        self._actors: dict[WorkerSpec, Any] = {}
+        self._exits: list[Future[int | None]] = []
         try:
-            self._reserve(cluster)
-            self._check_source()
-            self._probe(shared)
-            self._start(launch)
+            bundles = [
+                {self.platform.ray_resource: float(cluster.devices_per_node)}
+            ] * cluster.nodes
+            self._group = ray.util.placement_group(bundles, "STRICT_SPREAD")
+            self._nodes = reserve(self._group, self.platform, cluster)
+            check_source(self._nodes)
+            check_shared(self._nodes, shared)
+            self._start_workers(launch)
+            self._watch_workers()
         except RayError as error:
             self.close()
             raise RunError(
@@ -57,128 +59,71 @@ class RayFleet(HostedFleet):
 
     def describe(self) -> str:
         places = []
-        for node, address in enumerate(self._addresses):
-            ranks = [s.number for s in self.slots if s.node == node and s.role == "rank"]
-            places.append(f"{address} ({f'ranks {ranks[0]}-{ranks[-1]}' if ranks else 'sampler'})")
+        for number, node in enumerate(self._nodes):
+            ranks = [s.number for s in self.specs if s.node == number and s.role == "rank"]
+            holds = f"ranks {ranks[0]}-{ranks[-1]}" if ranks else "sampler"
+            places.append(f"{node.address} ({holds})")
         return f"{self.platform.name} at {', '.join(places)}"
 
     def close(self) -> None:
-        nodes, self._nodes = self._nodes, []
-        if nodes:
-            with suppress(RayError):
-                closing = [node.close.remote(not self._busy) for node in nodes]
-                ray.wait(closing, num_returns=len(nodes), timeout=2 * SHUTDOWN_SECONDS)
-        for node in nodes:
-            ray.kill(node)
-        self._polls.clear()
-        self._session.close()
+        with self._connection:
+            super().close()
 
-    def _reserve(self, cluster: schema.Cluster) -> None:
-        resource, count = self.platform.ray_resource, cluster.devices_per_node
-        group = ray.util.placement_group([{resource: count}] * cluster.nodes, "STRICT_SPREAD")
-        self._session.callback(ray.util.remove_placement_group, group)
-        limit = 60 * cluster.wait_minutes
-        if not group.wait(min(limit, QUIET_WAIT_SECONDS)):
-            logger.warning("Waiting for devices. %s", self._shortage(cluster))
-            if limit <= QUIET_WAIT_SECONDS or not group.wait(limit - QUIET_WAIT_SECONDS):
-                raise InputError(
-                    f"The Ray cluster had no room within cluster.wait_minutes="
-                    f"{cluster.wait_minutes:g}. {self._shortage(cluster)}"
-                )
-        actor: Any = ray.remote(**as_ray_options({resource: count}))(Node)
-        self._nodes = [
-            actor.options(
-                scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle),
-                max_concurrency=3,  # a poll is always under way
-            ).remote()
-            for bundle in range(cluster.nodes)
-        ]
-        identities = self._ask([node.identity.remote() for node in self._nodes])
-        # By address, so that the same nodes get the same ranks whatever order Ray chose.
-        order = sorted(range(cluster.nodes), key=lambda node: _sort_key(*identities[node]))
-        self._nodes = [self._nodes[node] for node in order]
-        self._addresses = [identities[node][0] for node in order]
-
-    def _shortage(self, cluster: schema.Cluster) -> str:
-        resource = self.platform.ray_resource
-        nodes = sorted(devices_by_node(self.platform).values())
-        present = ", ".join(f"{count} at {address}" for address, count in nodes)
-        return (
-            f"Needed: {cluster.nodes} x {cluster.devices_per_node} {resource} (cluster.nodes x "
-            f"cluster.devices_per_node). There: {present}; "
-            f"{ray.available_resources().get(resource, 0):g} free in all."
-        )
-
-    def _check_source(self) -> None:
-        """Refuses nodes whose ranks would run other code than the driver's."""
-        theirs = self._ask([node.source_hashes.remote() for node in self._nodes])
-        ours = source_hashes()
-        if lines := "".join(
-            f"\n  {address} has {module} {found}, and the driver has {ours[module]}"
-            for address, hashes in zip(self._addresses, theirs, strict=True)
-            for module, found in hashes.items()
-            if ours.get(module, found) != found  # a family that the job does not use may be absent
-        ):
-            raise InputError(
-                f"The nodes must run the same source as the driver, and its hash differs.{lines}\n"
-                "Use one image, or install the same commit, on every node."
-            )
-
-    def _probe(self, shared: Sequence[Path]) -> None:
-        deadline = time.monotonic() + SHARED_FILE_SECONDS
-        while any(unseen := self._ask([node.unseen.remote(shared) for node in self._nodes])):
-            if time.monotonic() > deadline:
-                lines = "".join(
-                    f"\n  {address} does not see {file.parent}"
-                    for address, files in zip(self._addresses, unseen, strict=True)
-                    for file in files
-                )
-                raise InputError(
-                    "The run folder and the model must be on a filesystem that all nodes share, "
-                    f"at one path.{lines}\nSet run.dir, and model.path or HF_HOME."
-                )
-            time.sleep(1)
-
-    def _start(self, launch: Launch) -> None:
-        addresses = self._addresses if len(self._nodes) > 1 else [LOOPBACK.address]
-        (rendezvous,) = self._ask(
-            [self._nodes[0].open_rendezvous.remote(addresses[0], self._patience)]
-        )
-        self._ask(
-            [
-                node.start.remote(launch, number, rendezvous, address)
-                for number, (node, address) in enumerate(zip(self._nodes, addresses, strict=True))
+    def _start_workers(self, launch: Launch) -> None:
+        nodes = [node.actor for node in self._nodes]
+        addresses = [node.address for node in self._nodes] if nodes[1:] else [LOOPBACK.address]
+        rendezvous, *environments = answers(
+            [nodes[0].open_rendezvous.remote(addresses[0], self._collective_timeout)]
+            + [
+                nodes[s.node].runtime_env.remote(self.platform, s, addresses[s.node])
+                for s in self.specs
             ]
         )
-        self._polls = {node.poll.remote(POLL_SECONDS): n for n, node in enumerate(self._nodes)}
+        classes: dict[str, Any] = {"rank": ray.remote(Rank), "replica": ray.remote(Replica)}
+        for spec, environment in zip(self.specs, environments, strict=True):
+            placed = classes[spec.role].options(
+                # The group's id keeps the names of two runs in one Ray namespace apart.
+                name=f"galley-{self._group.id.hex()[:8]}-{spec.role}-{spec.number}",
+                num_cpus=0,
+                scheduling_strategy=self._nodes[spec.node].bundle,
+                runtime_env=environment,
+            )
+            self._actors[spec] = placed.remote(launch, spec, rendezvous)
 
-    def _ask(self, calls: list[Any]) -> list[Any]:
-        try:
-            return ray.get(calls, timeout=NODE_START_SECONDS)
-        except GetTimeoutError:
-            raise RunError(f"A node did not answer within {NODE_START_SECONDS:g} s.") from None
+    def _watch_workers(self) -> None:
+        """Gets a future of each worker's exit, by which even an idle worker's death is noticed."""
+        nodes = {spec: self._nodes[spec.node].actor for spec in self.specs}
+        answers([nodes[s].watch.remote(s, self._actors[s].supervisor_id.remote()) for s in nodes])
+        for spec, node in nodes.items():
+            self._exits.append(node.wait_for_exit.remote(spec).future())
+            self._exits[-1].add_done_callback(partial(self._note_exit, spec))
 
-    def _send(self, tasks: Mapping[WorkerSpec, bytes]) -> None:
-        for number in {slot.node for slot in tasks}:
-            self._nodes[number].send.remote({s: t for s, t in tasks.items() if s.node == number})
+    def _note_exit(self, spec: WorkerSpec, ended: Future[int | None]) -> None:
+        if error := ended.exception():
+            lost = "was lost" if isinstance(error, RayActorError) else f"failed: {error}"
+            on_node = [other for other in self.specs if other.node == spec.node]
+            self._note_deaths(on_node, f"when the node {self._nodes[spec.node].address} {lost}")
+        elif (code := ended.result()) is None:
+            self._note_deaths([spec], "when its supervisor process was killed")
+        else:
+            self._note_deaths([spec], describe_exit(code))
 
-    def _poll(self, seconds: float) -> list[Event]:
-        events: list[Event] = []
-        for answer in ray.wait(list(self._polls), timeout=seconds)[0]:
-            number = self._polls.pop(answer)
-            try:
-                events += ray.get(answer)
-            except RayError as error:
-                lost = "was lost" if isinstance(error, RayActorError) else f"failed: {error}"
-                cause = f"when the node {self._addresses[number]} {lost}".encode()
-                events += [Event(s, Kind.DIED, cause) for s in self.slots if s.node == number]
-            else:
-                self._polls[self._nodes[number].poll.remote(POLL_SECONDS)] = number
-        return events
+    def _send(self, task: bytes, workers: Collection[WorkerSpec]) -> list[Reply]:
+        stored = ray.put(task)
+        return [self._actors[worker].run.remote(stored).future() for worker in workers]
 
-
-def _sort_key(address: str, node_id: str) -> tuple[bytes, str]:
-    try:
-        return ipaddress.ip_address(address).packed, node_id
-    except ValueError:
-        return address.encode(), node_id
+    def _end_workers(self, *, idle: bool) -> None:
+        group, self._group = self._group, None
+        # After the user's own ray.shutdown(), any call to Ray would start a new cluster.
+        if group is None or not ray.is_initialized():
+            return
+        replicas = [actor for s, actor in self._actors.items() if idle and s.role == "replica"]
+        wait([replica.close.remote().future() for replica in replicas], SHUTDOWN_SECONDS)
+        for actor in self._actors.values():
+            ray.kill(actor)  # Ray logs an error for an actor that ends in any other way
+        wait(self._exits, KILL_SECONDS)
+        closed = [node.actor.close.remote().future() for node in self._nodes]
+        wait([*closed, *self._exits], SHUTDOWN_SECONDS)
+        for node in self._nodes:
+            ray.kill(node.actor)
+        ray.util.remove_placement_group(group)
