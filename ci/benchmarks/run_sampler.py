@@ -19,7 +19,7 @@ from galley.cluster.in_process import InProcessPool
 from galley.model.source import SourceModel
 from galley.platform import detect_platform
 from galley.recipe import schema
-from galley.sampler.base import Request, SamplingParams
+from galley.sampler.base import SamplingParams
 from galley.sampler.builtin.sampler import BuiltinSampler
 from galley.trainer.backend import TrainerSpec
 from galley.trainer.trainer import Trainer
@@ -35,11 +35,12 @@ def galley_sampler(model: str, workload: Workload, stop: int) -> Generate:
         workers, "policy", TrainerSpec(SourceModel.open(model), schema.Trainer(), None)
     )
     sampler = BuiltinSampler(workers, trainer, schema.Rollout().cache_gib)
+    sampler.load_weights(0)
     sampling = SamplingParams(workload.new_tokens, frozenset([stop]))
 
     def generate(prompts: list[list[int]]) -> int:
-        requests = [Request(tuple(p), workload.samples, seed) for seed, p in enumerate(prompts)]
-        return sum(len(sample.response) for sample in sampler.generate(requests, sampling))
+        trajectories = sampler.generate(prompts, sampling, workload.samples)
+        return sum(len(trajectory.response) for trajectory in trajectories)
 
     return generate
 

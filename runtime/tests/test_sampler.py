@@ -7,27 +7,34 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from galley import InputError
 from galley.ops.verify.reference import make_samples, plain_model
-from galley.sampler.base import Request, SamplingParams
+from galley.sampler.base import SamplingParams
 from galley.sampler.builtin import engine
 from galley.sampler.builtin.draw import draw
 from galley.sampler.builtin.sampler import BuiltinSampler
 from support import faults
-from support.models import padded_log_probs, start_trainer
+from support.models import OPEN_GROUPS, padded_log_probs, start_trainer
 
 STOPS = frozenset(range(0, 273, 9))
 PROMPTS = [sample.prompt for sample in make_samples([1, 5, 33, 18, 3], [1])]
 BYTES_A_TOKEN = 2 * 2 * 2 * 16 * 4  # layers, keys and values, heads, dim, float32
 
 
-def generate(checkpoint, sampling, *, samples=4, seed=0, cache_gib=1.0, prompts=PROMPTS):
-    workers, trainer = start_trainer(checkpoint, temperature=sampling.temperature or 1.0)
+def start(checkpoint, temperature=1.0, cache_gib=1.0):
+    workers, trainer = start_trainer(checkpoint, temperature=temperature)
     sampler = BuiltinSampler(workers, trainer, cache_gib)
-    requests = [Request(prompt, samples, 100 * seed + i) for i, prompt in enumerate(prompts)]
-    return trainer, list(sampler.generate(requests, sampling))
+    OPEN_GROUPS.append(sampler)
+    sampler.load_weights(0)
+    return trainer, sampler
+
+
+def generate(checkpoint, sampling, *, samples=4, seed=0, cache_gib=1.0, prompts=PROMPTS):
+    trainer, sampler = start(checkpoint, sampling.temperature or 1.0, cache_gib)
+    seeds = [100 * seed + i for i in range(len(prompts))]
+    return trainer, sampler.generate(prompts, sampling, samples, seeds)
 
 
 def responses(trajectories):
-    return {(t.request, t.index): t.response.tolist() for t in trajectories}
+    return dict(enumerate(t.response.tolist() for t in trajectories))
 
 
 def largest_error(trajectories, log_probs):
@@ -81,8 +88,14 @@ def test_greedy_equals_transformers_generate(checkpoint):
         assert t.response.tolist() == expected[0, len(t.prompt) :].tolist()
 
 
-def test_every_stop_token_ends_a_response_and_is_trained(checkpoint):
-    _, trajectories = generate(checkpoint, SamplingParams(10, STOPS), samples=16)
+def test_every_stop_token_ends_a_response_and_is_trained(checkpoint, monkeypatch):
+    trajectories, sample = [], BuiltinSampler.sample
+
+    async def sample_and_note(*arguments, **keys):
+        trajectories.append(await sample(*arguments, **keys))
+
+    monkeypatch.setattr(BuiltinSampler, "sample", sample_and_note)
+    generate(checkpoint, SamplingParams(10, STOPS), samples=16)
     for t in trajectories:
         assert not STOPS & set(t.response[:-1])
         assert t.stop_reason == ("stop" if t.response[-1] in STOPS else "length")
@@ -90,7 +103,7 @@ def test_every_stop_token_ends_a_response_and_is_trained(checkpoint):
         assert t.loss_mask.all()
     assert len({t.response[-1] for t in trajectories if t.stop_reason == "stop"}) > 5
     lengths = [len(t.response) for t in trajectories]
-    assert lengths == sorted(lengths), "each is yielded as it finishes"
+    assert lengths == sorted(lengths), "each is returned as it finishes"
 
 
 def test_one_seed_repeats_and_others_differ(checkpoint):
@@ -107,7 +120,7 @@ def test_a_small_cache_gives_the_same_samples(checkpoint, cached_tokens, monkeyp
     sampling, budget = SamplingParams(20, STOPS), cached_tokens * BYTES_A_TOKEN
     _, roomy = generate(checkpoint, sampling)
     caches, prefilled, batches = [], [], []
-    prefill, decode = engine.Engine._prefill, engine.Decoder.__call__
+    prefill, decode = engine.BuiltinEngine._prefill, engine.Decoder.__call__
 
     def watched_prefill(self, prompts, cache):
         caches.append(cache)
@@ -118,7 +131,7 @@ def test_a_small_cache_gives_the_same_samples(checkpoint, cached_tokens, monkeyp
         batches.append([len(sample.tokens) for sample in batch])
         return decode(self, batch, *rest)
 
-    monkeypatch.setattr(engine.Engine, "_prefill", watched_prefill)
+    monkeypatch.setattr(engine.BuiltinEngine, "_prefill", watched_prefill)
     monkeypatch.setattr(engine.Decoder, "__call__", watched_decode)
     trainer, cramped = generate(checkpoint, sampling, cache_gib=budget / 2**30)
 
@@ -142,18 +155,19 @@ def test_a_cache_too_small_for_one_sample_is_refused(checkpoint):
 )
 def test_replicas_draw_what_one_device_draws_and_follow_the_trainer(checkpoint, layout):
     sampling = SamplingParams(8, STOPS, temperature=0.7, top_k=150, top_p=0.99)
-    requests = [Request(prompt, 4, seed) for seed, prompt in enumerate(PROMPTS)]
     workers, trainer = start_trainer(checkpoint, {"weight_decay": 1.0}, 0.7, **layout)
     sampler = BuiltinSampler(workers, trainer, 1.0)
+    OPEN_GROUPS.append(sampler)
 
     def error_now():
-        trajectories = list(sampler.generate(requests, sampling))
+        trajectories = sampler.generate(PROMPTS, sampling, 4)
         return largest_error(trajectories, trainer.score(trajectories).outputs)
 
     sampler.wake_weights()
     workers.call("spoiling", faults.fill_replica_with_nan)
     sampler.load_weights(0)
-    assert responses(sampler.generate(requests, sampling)) == responses(
+    sampler.wake_cache()
+    assert responses(sampler.generate(PROMPTS, sampling, 4)) == responses(
         generate(checkpoint, sampling)[1]
     )
     assert error_now() < 2e-5
@@ -166,6 +180,7 @@ def test_replicas_draw_what_one_device_draws_and_follow_the_trainer(checkpoint, 
     assert awake - asleep >= sum(weight.nbytes for weight in trainer.weights().values())
     sampler.wake_weights()
     sampler.load_weights(1)
+    sampler.wake_cache()
     assert error_now() < 2e-5
 
 

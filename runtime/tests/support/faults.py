@@ -23,7 +23,7 @@ def tensor_bytes(worker):
 
 
 def fill_replica_with_nan(worker):
-    for parameter in worker.objects["replica"].model.parameters():
+    for parameter in worker.objects["sampler_model"].model.parameters():
         parameter.detach().fill_(torch.nan)
 
 

@@ -1,85 +1,169 @@
-"""The Sampler interface."""
+"""The sampler as its callers see it: a server that takes requests at any time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Coroutine, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from galley.cluster.event_loop import EventLoop
+from galley.cluster.group import RemoteObject
+from galley.errors import InputError
 from galley.packing.batch import Sample
+from galley.sampler.engine import Output, Request, SamplingParams, StopReason
+from galley.sampler.router import Router
+from galley.seeds import derive_seed
 
-
-@dataclass(frozen=True)
-class SamplingParams:
-    max_new_tokens: int
-    stop_ids: frozenset[int]
-    temperature: float = 1.0
-    """0 picks the likeliest token."""
-    top_k: int | None = None
-    top_p: float = 1.0
-
-    @property
-    def truncates(self) -> bool:
-        return self.top_k is not None or self.top_p < 1
-
-
-@dataclass(frozen=True)
-class Request:
-    prompt: tuple[int, ...]
-    samples: int
-    seed: int
+__all__ = ["Sampler", "SamplingParams", "Trajectory"]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Trajectory(Sample):
-    request: int
-    index: int
-    """Among the samples of its request."""
+    """Holds a prompt and its sampled response. A stop token is part of the response."""
+
     log_probs: NDArray[np.float32]
-    """Of each response token, under the distribution that it was drawn from."""
-    stop_reason: Literal["stop", "length"]
-    policy_version: int
-
-
-@dataclass(frozen=True)
-class Order:
-    """One engine's share of the requests, by their numbers."""
-
-    requests: Mapping[int, Request]
-    sampling: SamplingParams
-    policy_version: int
-
-
-def orders_for(
-    engines: int, requests: Sequence[Request], sampling: SamplingParams, version: int
-) -> list[Order]:
-    numbered = list(enumerate(requests))
-    return [Order(dict(numbered[first::engines]), sampling, version) for first in range(engines)]
+    """Each response token has its log-probability under the distribution that it was drawn from."""
+    stop_reason: StopReason
+    policy_versions: NDArray[np.int64]
+    """Each response token has the version of the weights that drew it."""
 
 
 class Sampler(ABC):
-    takes_turns: bool
-    """With the trainers, for the devices' memory."""
+    """Serves samples from replicas of the policy.
 
-    @abstractmethod
+    `sample` runs on `loop`. The other methods block, and are for the driver's main thread.
+    A sampler starts without weights, and asleep if it shares devices. To serve, it needs
+    `wake_weights`, `load_weights` and `wake_cache`, in that order; until then, requests wait.
+    """
+
+    def __init__(self, engines: RemoteObject[Any], *, shares_devices: bool) -> None:
+        self.shares_devices = shares_devices
+        """True if the sampler and the trainers must take turns with the devices' memory."""
+        self.loop = EventLoop()
+        self._pool, self._router = engines.workers.pool, Router(engines)
+        self._version: int | None = None
+        self._is_asleep = shares_devices
+        self.loop.start(self._router.pumps())
+
+    async def sample(
+        self,
+        tokens: Sequence[int],
+        params: SamplingParams,
+        *,
+        seed: int,
+        group: Hashable | None = None,
+    ) -> Trajectory:
+        """Samples one response to `tokens`. Cancelling the coroutine frees its place in the batch.
+
+        Open requests of one `group` go to one replica, where equal prompts are computed once.
+        """
+        prompt, router = tuple(tokens), self._router
+        if not prompt or params.max_new_tokens < 1:
+            raise InputError("A request needs a prompt, and max_new_tokens of at least 1.")
+        with router.route(object() if group is None else group) as route:
+            request = Request(next(router.ids), prompt, params, seed, route.id)
+            parts = [await router.send(request, route.replica)]
+            while (stop_reason := parts[-1][0].stop_reason) is None:
+                request = _continuation(request, parts[-1][0])
+                parts.append(await router.send(request, route.replica))
+        response = np.concatenate([output.tokens for output, _ in parts])
+        supports = [output.support for output, _ in parts if output.support is not None]
+        return Trajectory(
+            prompt=prompt,
+            response=response,
+            loss_mask=np.ones(len(response), dtype=bool),
+            support=np.concatenate(supports) if supports else None,
+            log_probs=np.concatenate([output.log_probs for output, _ in parts]),
+            stop_reason=stop_reason,
+            policy_versions=np.concatenate([np.full(len(o.tokens), v) for o, v in parts]),
+        )
+
     def generate(
-        self, requests: Sequence[Request], sampling: SamplingParams
-    ) -> Iterator[Trajectory]:
-        """Yields each sample as it finishes. A stop token is part of its response."""
+        self,
+        prompts: Sequence[Sequence[int]],
+        params: SamplingParams,
+        samples: int = 1,
+        seeds: Sequence[int] | None = None,
+    ) -> list[Trajectory]:
+        """Samples a group for each prompt, waits, and returns one group after another.
 
-    @abstractmethod
+        `seeds` has one seed for each prompt. By default it is the prompt's place in the list.
+        """
+        seeds = range(len(prompts)) if seeds is None else seeds
+        groups = [(object(), prompt, seed) for prompt, seed in zip(prompts, seeds, strict=True)]
+        futures = self.loop.start(
+            self.sample(prompt, params, seed=derive_seed(seed, index), group=group)
+            for group, prompt, seed in groups
+            for index in range(samples)
+        )
+        return [self._pool.wait(future) for future in futures]
+
     def load_weights(self, version: int) -> None:
-        """Takes the policy trainer's present weights, which trajectories will call `version`."""
+        """Takes the policy trainer's present weights, which trajectories will call `version`.
 
-    @abstractmethod
+        Open requests go on from their tokens so far, with a cache that the new weights compute.
+        """
+        self._wait(self._router.pause())
+        self._version = None
+        self._load_weights()
+        self._version = version
+        self._resume_if_ready()
+
     def sleep(self) -> None:
-        """Frees its memory, weights included."""
+        """Pauses the open requests. If it shares devices, it frees its cache and its weights."""
+        self._wait(self._router.pause())
+        self._is_asleep = True
+        if self.shares_devices:
+            self._version = None
+            self._free_memory()
+
+    def wake_weights(self) -> None:
+        """Allocates memory for the weights again, which `load_weights` then fills."""
+        if self.shares_devices:
+            self._allocate_weights()
+
+    def wake_cache(self) -> None:
+        """Takes the rest of its memory, once the trainer's weights have left, and serves again."""
+        if self.shares_devices:
+            self._allocate_cache()
+        self._is_asleep = False
+        self._resume_if_ready()
+
+    def close(self) -> None:
+        """Cancels the open requests, and closes `loop`."""
+        self.loop.close()
 
     @abstractmethod
-    def wake_weights(self) -> None:
-        """Makes room for weights again."""
+    def _load_weights(self) -> None:
+        """Copies the policy trainer's weights to every replica."""
 
-    def wake_cache(self) -> None:  # noqa: B027 - a sampler may make its cache as it generates
-        """Takes the rest of its memory, once the trainer's weights have left."""
+    @abstractmethod
+    def _free_memory(self) -> None:
+        """Frees every replica's weights and cache."""
+
+    @abstractmethod
+    def _allocate_weights(self) -> None:
+        """Allocates every replica's weights, without filling them."""
+
+    def _allocate_cache(self) -> None:  # noqa: B027
+        """Allocates every replica's cache, unless the engine does so as requests arrive."""
+
+    def _resume_if_ready(self) -> None:
+        if self._version is not None and not self._is_asleep:
+            self._wait(self._router.resume(self._version))
+
+    def _wait(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        self._pool.wait(*self.loop.start([coroutine]))
+
+
+def _continuation(request: Request, preempted: Output) -> Request:
+    """Returns the request for the rest of a preempted response."""
+    drawn = len(preempted.tokens)
+    return replace(
+        request,
+        prompt=request.prompt + tuple(preempted.tokens.tolist()),
+        params=replace(request.params, max_new_tokens=request.params.max_new_tokens - drawn),
+        resumed_tokens=request.resumed_tokens + drawn,
+    )

@@ -1,5 +1,6 @@
 """Checks that a family computes what transformers computes."""
 
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
@@ -26,7 +27,7 @@ from galley.packing.batch import Sample
 from galley.platform import detect_platform
 from galley.recipe import load_recipe, schema
 from galley.recipe.algorithms import Grpo
-from galley.sampler.base import Request, SamplingParams
+from galley.sampler.base import SamplingParams
 from galley.sampler.builtin.sampler import BuiltinSampler
 from galley.trainer.backend import TrainerSpec
 from galley.trainer.trainer import Trainer
@@ -75,10 +76,11 @@ class Conformance:
     def test_sampler_agrees_with_trainer(self, tmp_path: Path) -> None:
         workers, trainer = _start(self._model(tmp_path), schema.Trainer(dtype="float32"))
         prompts = [sample.prompt for sample in make_samples(PROMPT_LENGTHS, [1])]
-        requests = [Request(prompt, 4, seed) for seed, prompt in enumerate(prompts)]
         # Many stop tokens and a small cache, so that samples leave and join at every step.
         sampling = SamplingParams(12, frozenset(range(0, 272, 7)), TEMPERATURE, top_p=0.95)
-        trajectories = list(BuiltinSampler(workers, trainer, 2**-11).generate(requests, sampling))
+        with closing(BuiltinSampler(workers, trainer, 2**-11)) as sampler:
+            sampler.load_weights(0)
+            trajectories = sampler.generate(prompts, sampling, samples=4)
         sampled = np.concatenate([trajectory.log_probs for trajectory in trajectories])
         _assert_close(torch.cat(trainer.score(trajectories).outputs), torch.from_numpy(sampled))
 

@@ -18,8 +18,8 @@ class BroadcastPlan:
 
 class BroadcastGroup:
     def __init__(self, platform: Platform, plan: BroadcastPlan, worker: int = 0) -> None:
-        store, patience = plan.rendezvous.store("sync"), plan.rendezvous.timeout
-        self._group = platform.side_group(store, plan.first_member + worker, plan.members, patience)
+        store, timeout = plan.rendezvous.store("sync"), plan.rendezvous.timeout
+        self._group = platform.side_group(store, plan.first_member + worker, plan.members, timeout)
 
     def broadcast(self, buffer: Tensor) -> None:
         self._group.broadcast(buffer, 0).wait()

@@ -26,7 +26,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Manifest:
-    """All that the driver sees of a bucket."""
+    """Lists a bucket's tensors. The driver sees this, and never the bytes."""
 
     entries: tuple[Entry, ...]
     size: int
@@ -37,6 +37,15 @@ class Manifest:
             first, last = self.entries[0].name, self.entries[-1].name
             raise RuntimeError(f"The tensors from {first} to {last} were damaged in transit.")
         return [(entry.name, entry.within(buffer)) for entry in self.entries]
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """Tells a vLLM replica what a bucket holds, and where to find its bytes."""
+
+    manifest: Manifest
+    handles: Sequence[bytes]
+    """Each worker has a handle on the buffer of its device's rank. A broadcast needs none."""
 
 
 def in_buckets(
@@ -75,5 +84,5 @@ def _aligned(tensor: Tensor) -> int:
 
 
 def _checksum(buffer: Tensor) -> int:
-    """Reading the sum also waits for the device, so the buffer is complete afterwards."""
+    """Sums the buffer. That also waits for the device, so the buffer is complete afterwards."""
     return int(buffer.view(torch.int64).sum())

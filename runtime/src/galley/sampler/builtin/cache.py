@@ -4,19 +4,18 @@ import bisect
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from galley.errors import InputError
-from galley.sampler.base import Request
-
 # Beyond this a batch gains little speed, and its logits take much memory.
 MOST_SAMPLES = 512
+# A resize copies the cache and discards the captured graphs, so it leaves room for more arrivals.
+GROWTH = 1.5
 
 
-@dataclass(frozen=True)
-class CacheShape:
+class CacheShape(NamedTuple):
     prompt_slots: int
     prompt_tokens: int
     sample_slots: int
@@ -24,16 +23,17 @@ class CacheShape:
 
 
 class Cache:
-    """Tensors appear when a layer first writes, so the cache needs no knowledge of the model."""
+    """Makes each tensor when a layer first writes it, and so needs no knowledge of the model."""
 
     def __init__(self, shape: CacheShape) -> None:
         self.shape = shape
         self.prompt_heads: dict[tuple[str, int], Tensor] = {}
-        """By kind (keys or values) and layer: [slots, heads, tokens, dim]."""
+        """Each kind (keys or values) and layer has a tensor of [slots, heads, tokens, dim]."""
         self.sample_heads: dict[tuple[str, int], Tensor] = {}
         self.prompt_states: dict[tuple[str, int], Tensor] = {}
-        """By kind (convolution or recurrence) and layer: [slots, ...], the same at any length."""
+        """Each kind (convolution or recurrence) and layer has [slots, ...], at any length."""
         self.sample_states: dict[tuple[str, int], Tensor] = {}
+        self._prompt_hidden: Tensor | None = None
 
     def write_prompts(
         self, name: tuple[str, int], slots: Tensor, places: Tensor, new: Tensor
@@ -55,10 +55,34 @@ class Cache:
             self.sample_states[name] = new.new_zeros(self.shape.sample_slots, *new.shape[1:])
         self.prompt_states[name][slots] = new
 
-    def fork(self, prompt_slots: list[int], first_slot: int) -> None:
-        """Starts the samples from `first_slot` on, each with a copy of its prompt's states."""
+    def write_hidden(self, slots: list[int], new: Tensor) -> None:
+        """Keeps each prompt's last hidden state, from which its samples draw their first token."""
+        if self._prompt_hidden is None:
+            self._prompt_hidden = new.new_empty(self.shape.prompt_slots, new.shape[1])
+        self._prompt_hidden[slots] = new
+
+    def fork(self, prompt_slots: list[int], first_slot: int) -> Tensor:
+        """Starts samples from `first_slot` on with their prompts' states. Returns the hidden ones."""
+        assert self._prompt_hidden is not None
         for name, states in self.sample_states.items():
             states[first_slot:][: len(prompt_slots)] = self.prompt_states[name][prompt_slots]
+        return self._prompt_hidden[prompt_slots]
+
+    def resize(self, shape: CacheShape) -> None:
+        """Changes the shape one tensor at a time, so that two whole caches never exist at once."""
+        assert self._prompt_hidden is not None
+        self.shape = shape
+        self._prompt_hidden = _resized(self._prompt_hidden, shape.prompt_slots)
+        tables = [
+            (self.prompt_heads, shape.prompt_slots, shape.prompt_tokens),
+            (self.sample_heads, shape.sample_slots, shape.sample_tokens),
+            (self.prompt_states, shape.prompt_slots, None),
+            (self.sample_states, shape.sample_slots, None),
+        ]
+        for name in [*self.prompt_heads, *self.prompt_states]:
+            for tensors, slots, tokens in tables:
+                if name in tensors:
+                    tensors[name] = _resized(tensors[name], slots, tokens)
 
     def move_samples(self, moves: Mapping[int, int], tokens: int) -> None:
         if moves:
@@ -69,31 +93,60 @@ class Cache:
                 states[new] = states[old]
 
     def bytes_at(self, shape: CacheShape) -> int:
-        """What a cache of the same model would take in another shape."""
+        """Returns the size that a cache of the same model would have in another shape."""
         token_bytes = sum(heads[0, :, 0].nbytes for heads in self.prompt_heads.values())
         tokens = shape.prompt_slots * shape.prompt_tokens + shape.sample_slots * shape.sample_tokens
         state_bytes = sum(states[0].nbytes for states in self.prompt_states.values())
         return token_bytes * tokens + state_bytes * (shape.prompt_slots + shape.sample_slots)
 
 
-def fit_cache(
-    probe: Cache, requests: Collection[Request], new_tokens: int, budget: int
-) -> CacheShape:
-    """The shape with the most samples that stays within `budget` bytes."""
-    longest_prompt = max(len(request.prompt) for request in requests)
-    smallest_group = min(request.samples for request in requests)
+@dataclass(frozen=True)
+class CacheBudget:
+    """Chooses shapes for the cache that stay within `limit` bytes."""
 
-    def shape(samples: int) -> CacheShape:
-        # Twice what full groups need, because a group's last sample holds on to its prompt.
-        prompts = min(len(requests), samples, 2 * math.ceil(samples / smallest_group))
-        return CacheShape(prompts, longest_prompt, samples, new_tokens - 1)
+    probe: Cache
+    """The cache of a single token shows what any other will take."""
+    limit: int
 
-    wanted = range(1, min(sum(request.samples for request in requests), MOST_SAMPLES) + 1)
-    samples = bisect.bisect_right(wanted, budget, key=lambda count: probe.bytes_at(shape(count)))
-    if not samples:
-        raise InputError(
-            f"One sample of {longest_prompt} + {new_tokens} tokens needs "
-            f"{probe.bytes_at(shape(1)) / 2**30:.3g} GiB of cache. Raise rollout.cache_gib, or "
-            "lower rollout.max_new_tokens."
+    def best_shape(
+        self, group_sizes: Collection[int], prompt_tokens: int, new_tokens: int
+    ) -> CacheShape | None:
+        """Returns the shape that runs most of these samples at once, or None if not one fits."""
+        smallest_group = min(group_sizes)
+
+        def shape(samples: int) -> CacheShape:
+            # Twice what full groups need, because a group's last sample holds on to its prompt.
+            prompts = min(len(group_sizes), samples, 2 * math.ceil(samples / smallest_group))
+            return CacheShape(prompts, prompt_tokens, samples, new_tokens - 1)
+
+        wanted = range(1, min(sum(group_sizes), MOST_SAMPLES) + 1)
+        samples = bisect.bisect_right(
+            wanted, self.limit, key=lambda count: self.probe.bytes_at(shape(count))
         )
-    return shape(samples)
+        return shape(samples) if samples else None
+
+    def regrow(self, present: CacheShape, best: CacheShape, must_change: bool) -> CacheShape:
+        """Returns the shape for a cache that is in use, once new requests have made `best` best."""
+        for factor in (GROWTH, 1):
+            grown = CacheShape._make(
+                has if needs <= has else max(needs, math.ceil(factor * has))
+                for has, needs in zip(present, best, strict=True)
+            )
+            grown = grown._replace(sample_slots=min(grown.sample_slots, MOST_SAMPLES))
+            if self.probe.bytes_at(grown) <= self.limit:
+                return grown
+        # At the limit, one dimension grows only at another's cost. A small gain is not worth it.
+        gains_much = best.sample_slots >= GROWTH * present.sample_slots
+        return best if must_change or gains_much else present
+
+
+def _resized(old: Tensor, slots: int, tokens: int | None = None) -> Tensor:
+    """Returns a copy that is cut, or padded with zeros, to so many slots and tokens."""
+    shape = [slots, *old.shape[1:]]
+    if tokens is not None:
+        shape[2] = tokens
+    if shape == list(old.shape):
+        return old
+    new, common = old.new_zeros(shape), tuple(map(slice, map(min, shape, old.shape)))
+    new[common] = old[common]
+    return new

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from galley.errors import RunError
-from galley.packing.log_probs import Cutoff
-from galley.sampler.base import SamplingParams
+from galley.packing.log_probs import Cutoff, scaled_logits
+from galley.sampler.engine import SamplingParams
 
 BLOCK_TOKENS = 128
 # In a block of less probability, a float32 uniform number has too few bits left to choose with.
@@ -21,6 +21,26 @@ class Draw:
     tokens: list[int]
     log_probs: list[float]
     support: list[int]
+
+
+def draw_batch(
+    head_output: Tensor, uniforms: Sequence[float], params: Sequence[SamplingParams]
+) -> Draw:
+    """Draws for rows that each have their own parameters. Rows of like settings go together."""
+    by_settings: dict[tuple[float, int | None, float], list[int]] = {}
+    for row, own in enumerate(params):
+        by_settings.setdefault((own.temperature, own.top_k, own.top_p), []).append(row)
+    drawn = Draw([0] * len(params), [0.0] * len(params), [0] * len(params))
+    for (temperature, _, _), rows in by_settings.items():
+        if len(rows) == len(params):
+            return draw(scaled_logits(head_output, temperature or 1.0), uniforms, params[0])
+        logits = scaled_logits(head_output[rows], temperature or 1.0)
+        part = draw(logits, [uniforms[row] for row in rows], params[rows[0]])
+        for place, row in enumerate(rows):
+            drawn.tokens[row] = part.tokens[place]
+            drawn.log_probs[row] = part.log_probs[place]
+            drawn.support[row] = part.support[place]
+    return drawn
 
 
 def draw(logits: Tensor, uniforms: Sequence[float], sampling: SamplingParams) -> Draw:
@@ -54,7 +74,7 @@ def draw(logits: Tensor, uniforms: Sequence[float], sampling: SamplingParams) ->
 
 
 def _invert(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """The column on which each uniform number falls, and how far into it."""
+    """Returns the column on which each uniform number falls, and how far into it."""
     ends = weights.contiguous().cumsum(1)
     points = uniforms * ends[:, -1:]
     columns = torch.searchsorted(ends, points, right=True).clamp_(max=weights.shape[1] - 1)

@@ -1,99 +1,165 @@
-"""The generation loop of one device: admit, draw, retire, decode."""
+"""The generation loop of one device: decode, admit, draw, retire."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from galley.errors import InputError
 from galley.model.causal import CausalModel
-from galley.packing.log_probs import scaled_logits
 from galley.platform import Platform
 from galley.platform.kernels.segments import Segments
 from galley.platform.sampling import sampler_pass
-from galley.sampler.base import Order, Request, Trajectory
-from galley.sampler.builtin.cache import Cache, CacheShape, fit_cache
+from galley.sampler.builtin.cache import Cache, CacheBudget, CacheShape
 from galley.sampler.builtin.decoding import Decoder
-from galley.sampler.builtin.draw import draw
+from galley.sampler.builtin.draw import draw_batch
 from galley.sampler.builtin.mixers import PrefillMixer
-from galley.sampler.builtin.scheduler import Running, Scheduler
+from galley.sampler.builtin.scheduler import OpenSample, Scheduler, SharedPrompt
+from galley.sampler.engine import Changes, Engine, Output, Request, StopReason
 
 
-class Engine:
+class BuiltinEngine(Engine):
+    """Generates with the trainer's model code. It holds a cache only while it has requests."""
+
     def __init__(
         self, model: CausalModel, platform: Platform, cache_bytes: int, prefill_tokens: int
     ) -> None:
         self._model, self._platform = model, platform
         self._cache_bytes, self._prefill_tokens = cache_bytes, prefill_tokens
         self._device = model.head_weight.device
+        self._clear()
+
+    @sampler_pass()
+    def advance(self, changes: Changes) -> list[Output]:
+        try:
+            return super().advance(changes)
+        except BaseException:  # a step that was cut short leaves the cache and the batch at odds
+            self._clear()
+            raise
+
+    def preempt(self) -> list[Output]:
+        outputs = [_output(sample, None) for sample in self._open_samples()]
+        self._clear()
+        return outputs
+
+    def _clear(self) -> None:
+        self._scheduler, self._has_arrivals = Scheduler(), False
+        self._decoder: Decoder | None = None
+
+    def _add(self, requests: Sequence[Request]) -> None:
+        self._scheduler.add(requests)
+        self._has_arrivals = True
+
+    def _cancel(self, request_ids: Sequence[int]) -> None:
+        ids, batch = set(request_ids), self._scheduler.batch
+        self._scheduler.drop_waiting(ids)
+        self._retire([slot for slot, sample in enumerate(batch) if sample.request.id in ids])
+
+    def _is_busy(self) -> bool:
+        return bool(self._scheduler.batch or self._scheduler.waiting)
+
+    def _step(self) -> list[Output]:
+        decoder, scheduler = self._make_room(), self._scheduler
+        cache, hidden = decoder.cache, decoder(scheduler.batch)
+        to_prefill, joined = scheduler.admit()
+        for prompts in self._prefill_batches(to_prefill):
+            cache.write_hidden(list(prompts), self._prefill(prompts, cache))
+        if joined:
+            forked = cache.fork([sample.prompt.slot for sample in joined], first_slot=len(hidden))
+            hidden = torch.cat([hidden, forked])
+
+        batch = scheduler.batch
+        drawn = draw_batch(
+            self._platform.linear(hidden, self._model.head_weight),
+            [sample.randomness.random() for sample in batch],
+            [sample.request.params for sample in batch],
+        )
+        finished = {}
+        for slot, sample in enumerate(batch):
+            sample.tokens.append(drawn.tokens[slot])
+            sample.log_probs.append(drawn.log_probs[slot])
+            sample.support.append(drawn.support[slot])
+            if sample.tokens[-1] in sample.request.params.stop_ids:
+                finished[slot] = _output(sample, "stop")
+            elif len(sample.tokens) == sample.request.params.max_new_tokens:
+                finished[slot] = _output(sample, "length")
+        self._retire(list(finished))
+        return list(finished.values())
+
+    def _retire(self, slots: list[int]) -> None:
+        if slots and self._decoder:
+            longest = max(len(sample.tokens) for sample in self._scheduler.batch)
+            self._decoder.cache.move_samples(self._scheduler.retire(slots), longest)
+        if not self._is_busy():
+            self._clear()
+
+    def _make_room(self) -> Decoder:
+        """Makes or resizes the cache for the waiting samples, and returns its decoder."""
+        scheduler, has_arrivals, self._has_arrivals = self._scheduler, self._has_arrivals, False
+        if self._decoder is None or not (scheduler.batch or scheduler.can_admit()):
+            # The longest prompt and the longest response may be too much together. The first
+            # sample then goes ahead, so that the queue moves.
+            first = scheduler.waiting[0]
+            shape = self._best_shape(self._open_samples()) or self._best_shape([first])
+            if shape is None:
+                raise self._too_long(first.request)
+            scheduler.use_cache(shape, is_empty=True)
+            self._decoder = self._new_decoder(Cache(shape))
+        elif scheduler.waiting and (has_arrivals or scheduler.next_is_too_long()):
+            cache, best = self._decoder.cache, self._best_shape(self._open_samples())
+            shape = best and self._budget.regrow(cache.shape, best, scheduler.next_is_too_long())
+            if shape and shape != cache.shape and scheduler.fits_in(shape):
+                self._decoder = self._new_decoder(cache)  # captured graphs hold the old addresses
+                cache.resize(shape)
+                scheduler.use_cache(shape, is_empty=False)
+        return self._decoder
+
+    def _new_decoder(self, cache: Cache) -> Decoder:
+        largest_group = max(prompt.open_samples for prompt in self._scheduler.prompts)
+        return Decoder(self._model, self._platform, cache, largest_group)
+
+    def _best_shape(self, samples: Sequence[OpenSample]) -> CacheShape | None:
+        return self._budget.best_shape(
+            Counter(sample.prompt for sample in samples).values(),
+            max(len(sample.prompt.tokens) for sample in samples),
+            max(sample.request.params.max_new_tokens for sample in samples),
+        )
+
+    def _too_long(self, request: Request) -> InputError:
+        prompt_tokens, new_tokens = len(request.prompt), request.params.max_new_tokens
+        needed = self._budget.probe.bytes_at(CacheShape(1, prompt_tokens, 1, new_tokens - 1))
+        return InputError(
+            f"One sample of {prompt_tokens} + {new_tokens} tokens needs {needed / 2**30:.3g} GiB "
+            "of cache. Raise rollout.cache_gib, or lower rollout.max_new_tokens."
+        )
+
+    def _open_samples(self) -> list[OpenSample]:
+        return [*self._scheduler.batch, *self._scheduler.waiting]
 
     @cached_property
-    def _probe(self) -> Cache:
-        """The cache of a single token, which shows what any other will take."""
+    def _budget(self) -> CacheBudget:
         probe = Cache(CacheShape(1, 1, 1, 1))
         self._prefill({0: (0,)}, probe)
-        return probe
-
-    def generate_all(self, order: Order) -> list[Trajectory]:
-        return list(self.generate(order))
-
-    @sampler_pass()
-    def generate(self, order: Order) -> Iterator[Trajectory]:
-        requests, sampling = order.requests, order.sampling
-        if not requests:
-            return
-        shape = fit_cache(
-            self._probe, requests.values(), sampling.max_new_tokens, self._cache_bytes
-        )
-        cache, scheduler = Cache(shape), Scheduler(requests, shape.prompt_slots, shape.sample_slots)
-        decode, head = (
-            Decoder(self._model, self._platform, cache, requests),
-            self._model.head_weight,
-        )
-        prompt_hidden = head.new_empty(shape.prompt_slots, head.shape[1])
-        while scheduler.busy:
-            hidden = decode(scheduler.batch)
-            to_prefill, joined = scheduler.admit()
-            for prompts in self._prefill_batches(to_prefill, requests):
-                prompt_hidden[list(prompts)] = self._prefill(prompts, cache)
-            if joined:
-                prompt_slots = [sample.prompt_slot for sample in joined]
-                cache.fork(prompt_slots, first_slot=len(hidden))
-                hidden = torch.cat([hidden, prompt_hidden[prompt_slots]])
-
-            batch = scheduler.batch
-            uniforms = [sample.randomness.random() for sample in batch]
-            logits = scaled_logits(self._platform.linear(hidden, head), sampling.temperature or 1.0)
-            drawn = draw(logits, uniforms, sampling)
-            finished = []
-            for slot, sample in enumerate(batch):
-                sample.tokens.append(drawn.tokens[slot])
-                sample.log_probs.append(drawn.log_probs[slot])
-                sample.support.append(drawn.support[slot])
-                stopped = sample.tokens[-1] in sampling.stop_ids
-                if stopped or len(sample.tokens) == sampling.max_new_tokens:
-                    finished.append(slot)
-                    yield _trajectory(sample, stopped, order)
-            longest = max(len(sample.tokens) for sample in batch)
-            cache.move_samples(scheduler.retire(finished), longest)
+        return CacheBudget(probe, self._cache_bytes)
 
     def _prefill_batches(
-        self, slots: Mapping[int, int], requests: Mapping[int, Request]
+        self, prompts: Sequence[SharedPrompt]
     ) -> Iterator[dict[int, tuple[int, ...]]]:
-        prompts: dict[int, tuple[int, ...]] = {}
+        """Yields the prompts by slot, in batches of no more than a micro-batch's tokens."""
+        batch: dict[int, tuple[int, ...]] = {}
         tokens = 0
-        for request, slot in slots.items():
-            prompt = requests[request].prompt
-            if prompts and tokens + len(prompt) > self._prefill_tokens:
-                yield prompts
-                prompts, tokens = {}, 0
-            prompts[slot] = prompt
-            tokens += len(prompt)
-        if prompts:
-            yield prompts
+        for prompt in prompts:
+            if batch and tokens + len(prompt.tokens) > self._prefill_tokens:
+                yield batch
+                batch, tokens = {}, 0
+            batch[prompt.slot] = prompt.tokens
+            tokens += len(prompt.tokens)
+        if batch:
+            yield batch
 
-    @sampler_pass()
     def _prefill(self, prompts: Mapping[int, tuple[int, ...]], cache: Cache) -> Tensor:
         """Caches the prompts in their slots, and returns the last hidden state of each."""
         lengths = tuple(map(len, prompts.values()))
@@ -107,15 +173,11 @@ class Engine:
         return hidden[segments.last_tokens]
 
 
-def _trajectory(sample: Running, stopped: bool, order: Order) -> Trajectory:
-    return Trajectory(
-        prompt=order.requests[sample.request].prompt,
-        response=np.array(sample.tokens),
-        loss_mask=np.ones(len(sample.tokens), dtype=bool),
-        support=np.array(sample.support) if order.sampling.truncates else None,
-        request=sample.request,
-        index=sample.index,
-        log_probs=np.array(sample.log_probs, dtype=np.float32),
-        stop_reason="stop" if stopped else "length",
-        policy_version=order.policy_version,
+def _output(sample: OpenSample, stop_reason: StopReason | None) -> Output:
+    return Output(
+        sample.request.id,
+        np.array(sample.tokens, dtype=np.int64),
+        np.array(sample.log_probs, dtype=np.float32),
+        stop_reason,
+        np.array(sample.support, dtype=np.int64) if sample.request.params.truncates else None,
     )

@@ -24,36 +24,38 @@ BACKEND = "galley"
 
 
 @dataclass
-class Connection(base.WeightTransferInitInfo):  # type: ignore[misc]
+class InitInfo(base.WeightTransferInitInfo):  # type: ignore[misc]
     platform: Platform
-    link: BroadcastPlan | None
+    broadcast: BroadcastPlan | None
 
 
 @dataclass
-class Delivery(base.WeightTransferUpdateInfo):  # type: ignore[misc]
+class UpdateInfo(base.WeightTransferUpdateInfo):  # type: ignore[misc]
+    """Has the fields of a `Bucket`, in the class that vLLM asks for."""
+
     manifest: Manifest
     handles: Sequence[bytes]
-    """For each worker, the bucket that the rank on its device holds; none, if it is broadcast."""
 
 
 class Receiver(base.WeightTransferEngine):  # type: ignore[misc]
-    init_info_cls, update_info_cls = Connection, Delivery
+    init_info_cls, update_info_cls = InitInfo, UpdateInfo
 
-    def init_transfer_engine(self, init_info: Connection) -> None:
+    def init_transfer_engine(self, init_info: InitInfo) -> None:
         self._platform, self._rank = init_info.platform, get_tensor_model_parallel_rank()
         self._device = next(self.model.parameters()).device
-        self._link = init_info.link and BroadcastGroup(self._platform, init_info.link, self._rank)
+        plan = init_info.broadcast
+        self._group = plan and BroadcastGroup(self._platform, plan, self._rank)
         self.received: list[str] = []
         self.loaded: set[str] = set()
 
     def receive_weights(
         self,
-        update_info: Delivery,
+        update_info: UpdateInfo,
         load_weights: Callable[[list[Named]], Iterable[str]] | None = None,  # from vLLM 0.23
     ) -> None:
-        if self._link:
+        if self._group:
             buffer = torch.empty(update_info.manifest.size, dtype=torch.uint8, device=self._device)
-            self._link.broadcast(buffer)
+            self._group.broadcast(buffer)
         else:  # a copy, since vLLM keeps a layer's tensors until the layer is whole
             handle = update_info.handles[self._rank]
             buffer = self._platform.open_shared(handle, self._device).clone()
@@ -69,7 +71,7 @@ class Receiver(base.WeightTransferEngine):  # type: ignore[misc]
         reload.finish_reload(self.model, self.model_config, self.device)
 
     def shutdown(self) -> None:
-        self._link = None
+        self._group = None
 
     @staticmethod
     def trainer_send_weights(*_: Any) -> None:
@@ -97,7 +99,7 @@ class Extension:
         resolve_name(function)(self.weight_transfer_engine.model)
 
     def galley_receipt(self) -> tuple[list[str], list[str]]:
-        """Since the last receipt: the tensors that came, and the parameters that none reached."""
+        """Returns the tensors that came since the last call, and the parameters left unloaded."""
         engine = self.weight_transfer_engine
         names = (name for name, _ in engine.model.named_parameters())
         receipt = engine.received, [name for name in names if name not in engine.loaded]

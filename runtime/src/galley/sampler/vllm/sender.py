@@ -20,7 +20,7 @@ class Sender:
 
     def connect(self, members: int) -> None:
         assert self._worker.rendezvous is not None
-        self._link = BroadcastGroup(
+        self._group = BroadcastGroup(
             self._worker.platform, BroadcastPlan(self._worker.rendezvous, members, 0)
         )
 
@@ -40,7 +40,7 @@ class Sender:
 
     def broadcast(self, _: None) -> None:
         assert self._buffer is not None
-        self._link.broadcast(self._buffer)
+        self._group.broadcast(self._buffer)
 
     def _stored_tensors(self) -> Iterator[Named]:
         source = self._trainer.spec.source

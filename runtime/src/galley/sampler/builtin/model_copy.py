@@ -7,8 +7,8 @@ from galley.trainer.backend import Backend
 from galley.trainer.offloading import Offloader
 
 
-class Replica:
-    """It starts asleep, and holds memory only while it samples."""
+class ModelCopy:
+    """Holds the whole model on one rank. It starts asleep, and has memory only while awake."""
 
     def __init__(self, role: str, worker: Worker) -> None:
         self._trainer: Backend = worker.objects[role]

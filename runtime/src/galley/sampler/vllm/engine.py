@@ -5,8 +5,7 @@ import os
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -16,10 +15,10 @@ import numpy as np
 from galley.cluster.worker import Worker
 from galley.errors import InputError, RunError, require_extra, suggest
 from galley.family import Quirk
-from galley.sampler.base import Order, Trajectory
+from galley.sampler.engine import Engine, Output, Request
 from galley.seeds import derive_seed
 from galley.weights.broadcast import BroadcastPlan
-from galley.weights.buckets import Manifest
+from galley.weights.buckets import Bucket
 
 # The engine's core stays in this process, so that no process is added to watch and to end.
 REQUIRED_VARIABLES = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
@@ -35,13 +34,9 @@ LOGGING_CONFIG = Path(__file__).with_name("logging.json")
 USERS_LOGGING = ("VLLM_LOGGING_", "VLLM_CONFIGURE_LOGGING")
 
 
-@dataclass(frozen=True)
-class Parcel:
-    manifest: Manifest
-    handles: Sequence[bytes]
+class VllmEngine(Engine):
+    """Runs one replica of vLLM, and takes its weights from the trainer."""
 
-
-class Replica:
     def __init__(
         self,
         arguments: Mapping[str, Any],
@@ -69,6 +64,7 @@ class Replica:
             weight_transfer_config={"backend": BACKEND},
             worker_extension_cls=f"{Extension.__module__}.{Extension.__name__}",
         )
+        self._open: dict[int, str] = {}  # from our id of each request to vLLM's
         self._per_sample_seeds, self._closing = per_sample_seeds, False
         if workers := multiprocessing.active_children():
             threading.Thread(target=self._end_with, args=(workers,), daemon=True).start()
@@ -76,19 +72,20 @@ class Replica:
             if refusal:
                 raise InputError(refusal)
 
-    def connect(self, link_members: int | None) -> None:
-        worker, link = self._worker, None
-        if link_members:
+    def connect(self, broadcast_members: int | None) -> None:
+        """Prepares for weight syncs: by broadcast among so many members, or by shared memory."""
+        worker, plan = self._worker, None
+        if broadcast_members:
             assert worker.rendezvous is not None
-            link = BroadcastPlan(worker.rendezvous, link_members, 1 + worker.rank * self._tp)
-        connection = {"platform": worker.platform, "link": link}
+            plan = BroadcastPlan(worker.rendezvous, broadcast_members, 1 + worker.rank * self._tp)
+        connection = {"platform": worker.platform, "broadcast": plan}
         self._llm.init_weight_transfer_engine({"init_info": connection})
 
     def begin_sync(self) -> None:
         self._llm.start_weight_update()
 
-    def receive(self, parcel: Parcel) -> None:
-        self._llm.update_weights({"update_info": dict(vars(parcel))})
+    def receive(self, bucket: Bucket) -> None:
+        self._llm.update_weights({"update_info": dict(vars(bucket))})
 
     def finish_sync(self, expected: Sequence[str]) -> None:
         self._llm.finish_weight_update()
@@ -106,40 +103,64 @@ class Replica:
         for function in self._after_waking if part == "weights" else ():
             self._llm.collective_rpc("galley_apply", args=(function,))
 
-    def generate(self, order: Order) -> Iterator[Trajectory]:
+    def preempt(self) -> list[Output]:
+        from vllm.v1.engine import FinishReason
+
+        # LLMEngine discards the tokens of an aborted request. AsyncLLM gets them in this way.
+        states = self._llm.llm_engine.output_processor.request_states
+        outputs = [
+            _output(states[name].make_request_output([], None, FinishReason.ABORT, None))
+            for name in self._open.values()
+        ]
+        self._cancel(list(self._open))
+        return outputs
+
+    def _add(self, requests: Sequence[Request]) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        engine, sampling = self._llm.llm_engine, order.sampling
-        if not self._per_sample_seeds:
+        if not self._per_sample_seeds and not self._open:
             # From the requests, so that replicas differ and a resumed run draws the same noise.
-            seed = derive_seed(*(request.seed for request in order.requests.values()))
-            self._llm.collective_rpc("galley_seed", args=(seed,))
-        for number, request in order.requests.items():
-            # One request a sample: with n > 1, vLLM's seeds are seed + i, and groups overlap.
-            for index in range(request.samples):
-                settings = SamplingParams(
-                    seed=derive_seed(request.seed, index) if self._per_sample_seeds else None,
-                    max_tokens=sampling.max_new_tokens,
-                    temperature=sampling.temperature,
-                    top_k=sampling.top_k or 0,
-                    top_p=sampling.top_p,
-                    stop_token_ids=sorted(sampling.stop_ids),
-                    ignore_eos=True,
-                    logprobs=0,
-                    detokenize=False,
-                    output_kind=RequestOutputKind.FINAL_ONLY,
-                )
-                prompt = {"type": "token", "prompt_token_ids": list(request.prompt)}
-                engine.add_request(f"{number}/{index}", prompt, settings)
-        while engine.has_unfinished_requests():
-            yield from (_trajectory(output, order) for output in engine.step() if output.finished)
+            self._llm.collective_rpc("galley_seed", args=(derive_seed(*map(_seed, requests)),))
+        # A group is not sent as one request: with n > 1, vLLM's seeds are seed + i, and overlap.
+        for request in requests:
+            params = request.params
+            settings = SamplingParams(
+                seed=_seed(request) if self._per_sample_seeds else None,
+                max_tokens=params.max_new_tokens,
+                temperature=params.temperature,
+                top_k=params.top_k or 0,
+                top_p=params.top_p,
+                stop_token_ids=sorted(params.stop_ids),
+                ignore_eos=True,
+                logprobs=0,
+                detokenize=False,
+                output_kind=RequestOutputKind.FINAL_ONLY,
+            )
+            prompt = {"type": "token", "prompt_token_ids": list(request.prompt)}
+            name = self._llm.llm_engine.add_request(str(request.id), prompt, settings)
+            self._open[request.id] = name
+
+    def _cancel(self, request_ids: Sequence[int]) -> None:
+        if names := [self._open.pop(id_) for id_ in request_ids if id_ in self._open]:
+            self._llm.llm_engine.abort_request(names, internal=True)
+
+    def _is_busy(self) -> bool:
+        return bool(self._open)
+
+    def _step(self) -> list[Output]:
+        outputs = [_output(output) for output in self._llm.llm_engine.step() if output.finished]
+        for output in outputs:
+            if output.stop_reason is None:
+                raise RunError("vLLM gave up on a sample: abort.")
+            del self._open[output.request_id]
+        return outputs
 
     def close(self) -> None:
         self._closing = True
         self._llm.llm_engine.engine_core.shutdown()
 
     def _end_with(self, workers: Sequence[Any]) -> None:
-        """An idle engine would keep quiet about a dead worker until it is next called."""
+        """Exits when a worker dies. An idle engine would keep quiet until it is next called."""
         ended = wait([worker.sentinel for worker in workers])
         if not self._closing:
             names = ", ".join(worker.name for worker in workers if worker.sentinel in ended)
@@ -147,22 +168,23 @@ class Replica:
             os._exit(1)
 
 
-def _trajectory(output: Any, order: Order) -> Trajectory:
-    number, index = map(int, output.request_id.split("/"))
+def _seed(request: Request) -> int:
+    """Returns a seed with which a resumed request does not repeat the noise of its first tokens."""
+    resumed = request.resumed_tokens
+    return derive_seed(request.seed, resumed) if resumed else request.seed
+
+
+def _output(output: Any) -> Output:
     (answer,) = output.outputs
-    if answer.finish_reason not in ("stop", "length"):
+    if answer.finish_reason not in ("stop", "length", "abort"):
         raise RunError(f"vLLM gave up on a sample: {answer.finish_reason}.")
     tokens = list(answer.token_ids)
     log_probs = [top[token].logprob for token, top in zip(tokens, answer.logprobs, strict=True)]
     if not np.isfinite(log_probs).all():
         raise RunError("The model's logits are not finite. A lower optimizer.lr may help.")
-    return Trajectory(
-        prompt=order.requests[number].prompt,
-        response=np.array(tokens),
-        loss_mask=np.ones(len(tokens), dtype=bool),
-        request=number,
-        index=index,
-        log_probs=np.array(log_probs, dtype=np.float32),
-        stop_reason="stop" if tokens[-1] in order.sampling.stop_ids else "length",
-        policy_version=order.policy_version,
+    return Output(
+        int(output.request_id),
+        np.array(tokens, dtype=np.int64),
+        np.array(log_probs, dtype=np.float32),
+        None if answer.finish_reason == "abort" else answer.finish_reason,
     )

@@ -1,0 +1,144 @@
+"""Sends each request to a replica, and keeps the replicas' engines running."""
+
+import asyncio
+import itertools
+from collections.abc import Coroutine, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from galley.cluster.group import RemoteObject
+from galley.sampler.engine import Changes, Engine, Output, Request
+
+CALLS_IN_FLIGHT = 2
+"""One call runs while the next is queued behind it, so that a device never waits for the driver."""
+SECONDS_PER_CALL = 0.05
+
+
+@dataclass
+class Replica:
+    """Holds what the driver knows about one engine."""
+
+    number: int
+    open_requests: int = 0
+    unsent: dict[int, Request] = field(default_factory=dict)
+    sent: dict[int, int] = field(default_factory=dict)
+    """It maps each request in the engine to the policy version that it was sent under."""
+    cancelled: list[int] = field(default_factory=list)
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+@dataclass
+class Group:
+    """Ties the open requests of one group to a replica."""
+
+    id: int
+    replica: Replica
+    open_requests: int = 0
+
+
+class Router:
+    """Connects coroutines to engines. All its methods must be called on one event loop."""
+
+    def __init__(self, engines: RemoteObject[Any]) -> None:
+        self._engines, self.ids = engines, itertools.count()
+        self._replicas = [Replica(number) for number in range(engines.workers.size)]
+        self._groups: dict[Hashable, Group] = {}
+        self._arrivals: list[tuple[Request, Replica]] = []
+        self._replies: dict[int, asyncio.Future[tuple[Output, int]]] = {}
+        self._version: int | None = None  # None while the engines are paused
+
+    def pumps(self) -> list[Coroutine[Any, Any, None]]:
+        """Returns the coroutines that call the engines. They run until they are cancelled."""
+        return [self._pump(replica) for replica in self._replicas for _ in range(CALLS_IN_FLIGHT)]
+
+    @contextmanager
+    def route(self, key: Hashable) -> Iterator[Group]:
+        """Counts an open request on its group's replica. A new group gets the least busy one."""
+        if key not in self._groups:
+            least_busy = min(self._replicas, key=lambda replica: replica.open_requests)
+            self._groups[key] = Group(next(self.ids), least_busy)
+        group = self._groups[key]
+        group.open_requests += 1
+        group.replica.open_requests += 1
+        try:
+            yield group
+        finally:
+            group.open_requests -= 1
+            group.replica.open_requests -= 1
+            if not group.open_requests:
+                del self._groups[key]
+
+    async def send(self, request: Request, replica: Replica) -> tuple[Output, int]:
+        """Waits until a request finishes or is preempted. Returns its output and policy version."""
+        loop = asyncio.get_running_loop()
+        # A pump may wake between two coroutines that were started together. It must see all their
+        # requests or none, or the batches, and so the rounding, would depend on timing.
+        if not self._arrivals:
+            loop.call_soon(self._queue_arrivals)
+        self._arrivals.append((request, replica))
+        self._replies[request.id] = loop.create_future()
+        try:
+            return await self._replies[request.id]
+        finally:
+            del self._replies[request.id]
+            replica.unsent.pop(request.id, None)
+            if replica.sent.pop(request.id, None) is not None:
+                replica.cancelled.append(request.id)
+                replica.changed.set()
+
+    async def pause(self) -> None:
+        """Preempts the requests that are in the engines, and sends no more until `resume`."""
+        if self._version is None:
+            return
+        self._version = None
+        try:
+            preempted = await asyncio.wrap_future(self._engines.submit(Engine.preempt))
+        except Exception as error:
+            self._fail(error)
+            raise
+        for replica, outputs in zip(self._replicas, preempted, strict=True):
+            self._deliver(replica, outputs)
+
+    async def resume(self, version: int) -> None:
+        """Lets requests reach the engines, which now hold the weights of `version`."""
+        self._version = version
+        for replica in self._replicas:
+            replica.changed.set()
+
+    def _queue_arrivals(self) -> None:
+        for request, replica in self._arrivals:
+            if request.id in self._replies:
+                replica.unsent[request.id] = request
+                replica.changed.set()
+        self._arrivals = []
+
+    async def _pump(self, replica: Replica) -> None:
+        while True:
+            while self._version is None or not (
+                replica.unsent or replica.sent or replica.cancelled
+            ):
+                replica.changed.clear()
+                await replica.changed.wait()
+            changes = Changes(list(replica.unsent.values()), replica.cancelled, SECONDS_PER_CALL)
+            replica.sent |= dict.fromkeys(replica.unsent, self._version)
+            replica.unsent, replica.cancelled = {}, []
+            try:
+                call = self._engines.scatter(Engine.advance, {replica.number: changes})
+                (outputs,) = await asyncio.wrap_future(call)
+            except Exception as error:
+                self._fail(error)
+                await asyncio.sleep(0)  # the failed requests leave before the next call is made
+            else:
+                self._deliver(replica, outputs)
+
+    def _deliver(self, replica: Replica, outputs: list[Output]) -> None:
+        for output in outputs:
+            version = replica.sent.pop(output.request_id, None)
+            if version is not None and not (reply := self._replies[output.request_id]).done():
+                reply.set_result((output, version))
+
+    def _fail(self, error: Exception) -> None:
+        for reply in self._replies.values():
+            if not reply.done():
+                reply.set_exception(error)
