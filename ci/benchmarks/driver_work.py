@@ -3,7 +3,9 @@
 import pickle
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
@@ -13,19 +15,23 @@ import numpy as np
 import torch
 
 import galley
-from galley.algorithms.base import Job
-from galley.algorithms.grpo import Grpo
-from galley.algorithms.rollouts import Episode, Rollout
+from galley.algorithms import grpo
 from galley.cluster.group import WorkerGroup
 from galley.cluster.pickling import dumps
 from galley.cluster.pool import WorkerPool
 from galley.cluster.worker import Task
+from galley.data.encoding import Prompt
 from galley.plan.placement import WorkerSpec
 from galley.platform.cpu import CpuPlatform
 from galley.rewards.results import RewardResult
+from galley.rollout.episode import Episode, Rollout
+from galley.rollout.weight_sync import WeightSync
 from galley.run.inputs import open_source
+from galley.run.resources import POLICY, Resources, trainer_spec
 from galley.sampler.base import Trajectory
+from galley.session import AttachedSession
 from galley.trainer.microbatch import MicrobatchResult
+from galley.trainer.trainer import Trainer
 
 RANKS, GROUPS, GROUP_SIZE, PROMPT_TOKENS, RESPONSE_TOKENS = 64, 256, 8, 512, 3584
 
@@ -34,21 +40,25 @@ class IdlePool(WorkerPool):
     """Tasks and results are pickled as for real ranks. `seconds` is the ranks' side of that."""
 
     platform, distributed, seconds = CpuPlatform(), False, 0.0
-    slots = tuple(WorkerSpec("rank", number, 0, range(1)) for number in range(RANKS))
+    specs = tuple(WorkerSpec("rank", number, 0, range(1)) for number in range(RANKS))
 
-    def run(self, phase: str, tasks: Mapping[WorkerSpec, Task]) -> Iterator[tuple[WorkerSpec, Any]]:
-        for slot, task in tasks.items():
+    def submit(self, phase: str, tasks: Mapping[WorkerSpec, Task]) -> Future[list[Any]]:
+        results = []
+        for spec, task in tasks.items():
             message = dumps(task)
             started = time.perf_counter()
-            replies = [dumps(item) for item in self._answer(phase, slot, message)]
+            reply = dumps(self._answer(phase, spec, message))
             self.seconds += time.perf_counter() - started
-            yield from ((slot, pickle.loads(reply)) for reply in replies)
+            results.append(pickle.loads(reply))
+        future: Future[list[Any]] = Future()
+        future.set_result(results)
+        return future
 
-    def _answer(self, phase: str, slot: WorkerSpec, message: bytes) -> list[Any]:
+    def _answer(self, phase: str, spec: WorkerSpec, message: bytes) -> Any:
         if not phase.endswith(".compute"):
-            return [slot.number]
-        policy = SimpleNamespace(compute=lambda microbatches: map(_no_news, microbatches))
-        return list(pickle.loads(message)(SimpleNamespace(residents={"policy": policy})))
+            return spec.number
+        policy = SimpleNamespace(compute=lambda microbatches: list(map(_no_news, microbatches)))
+        return pickle.loads(message)(SimpleNamespace(objects={"policy": policy}))
 
     def close(self) -> None:
         pass
@@ -61,21 +71,26 @@ def _no_news(microbatch: Any) -> MicrobatchResult:
 
 def _rollout() -> Rollout:
     random, episodes = np.random.default_rng(0), []
-    for group in range(GROUPS):
+    for _ in range(GROUPS):
         prompt = tuple(random.integers(150_000, size=PROMPT_TOKENS).tolist())
-        for index in range(GROUP_SIZE):
+        for _ in range(GROUP_SIZE):
             trajectory = Trajectory(
                 prompt=prompt,
                 response=random.integers(150_000, size=RESPONSE_TOKENS),
                 loss_mask=np.ones(RESPONSE_TOKENS, bool),
-                request=group,
-                index=index,
                 log_probs=np.zeros(RESPONSE_TOKENS, np.float32),
                 stop_reason="stop",
-                policy_version=0,
+                policy_versions=np.zeros(RESPONSE_TOKENS, int),
             )
-            episodes.append(Episode(trajectory, "", "", RewardResult(random.random())))
+            episodes.append(
+                Episode(Prompt(prompt, "", {}, ""), [trajectory], "", RewardResult(random.random()))
+            )
     return Rollout(episodes, GROUP_SIZE)
+
+
+def _train_on(rollout: Rollout, session: AttachedSession) -> dict[str, float]:
+    session._log.add_rollout(rollout, 0.0, 0.0)
+    return grpo.update(session, rollout)
 
 
 def time_the_driver(steps: int) -> None:
@@ -83,12 +98,14 @@ def time_the_driver(steps: int) -> None:
     pool, rollout, times = IdlePool(), _rollout(), []
     with tempfile.TemporaryDirectory() as scratch:
         source = open_source(recipe, Path(scratch, "model"))
-        tokenizer = SimpleNamespace(stop_ids=frozenset())
-        job = Job(recipe, source, tokenizer, None, [], None, WorkerGroup(pool), None)
-        grpo = Grpo(job, recipe.algorithm)
+        workers = WorkerGroup(pool)
+        policy = Trainer(workers, POLICY, trainer_spec(recipe, source))
+        inputs = SimpleNamespace(recipe=recipe, scorer=SimpleNamespace(lowest_reward=0.0))
+        sync = WeightSync(None, policy, [policy])  # it never wakes, so the rollout stays on-policy
+        session = AttachedSession(Resources(inputs, None, workers, {POLICY: policy}, None, sync))
         for step in range(1, steps + 1):
             pool.seconds, started = 0.0, time.perf_counter()
-            rollout.report(grpo.update(rollout, step, 1e-6))
+            session.perform(partial(_train_on, rollout), "train", step)
             times.append(time.perf_counter() - started - pool.seconds)
     print(
         f"  {len(rollout.episodes)} samples of {PROMPT_TOKENS + RESPONSE_TOKENS} tokens over "

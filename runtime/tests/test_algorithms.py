@@ -5,23 +5,23 @@ import pytest
 import torch
 
 import galley
-from galley.algorithms.grpo import Grpo
-from galley.algorithms.mismatch import sampler_mismatch
-from galley.algorithms.ppo import Ppo
+from galley.algorithms import grpo, ppo
 from galley.family.discovery import installed_families
+from galley.ops.evaluate import evaluate_recipe
 from galley.ops.verify.reference import (
     plain_gradients,
     plain_model,
     plain_model_of,
     worst_relative_error,
 )
-from galley.run.evaluate import evaluate_recipe
+from galley.rollout.mismatch import sampler_mismatch
+from galley.rollout.weight_sync import WeightSync
 from galley.run.folder import RunFolder
-from galley.run.job import open_job
 from galley.sampler.base import Trajectory
 from galley.trainer.trainer import Trainer
 from support.models import padded_log_probs
 from support.runs import REWARDS, SMALL, exported, small_recipe, train
+from support.sessions import open_session, perform, trainers_of
 
 
 @pytest.fixture
@@ -47,14 +47,13 @@ def calls(monkeypatch):
 def test_skipping_groups_leaves_the_gradient_unchanged(checkpoint, calls, tmp_path):
     overrides = [f"model.path={checkpoint}", "model.trim=null", "rollout.prompts_per_step=8"]
     recipe = small_recipe(tmp_path, *overrides, REWARDS + "varied_for_even_rows")
-    with open_job(recipe, tmp_path) as job:
-        grpo = Grpo(job, job.recipe.algorithm)
-        rollout = grpo._rollouts.collect(1)
-        skipped = grpo.update(rollout, 1, 1e-3)["train/skipped_groups"]
+    with open_session(recipe, tmp_path) as session:
+        rollout = session.sample()
+        skipped = perform(session, grpo.update, rollout)["train/skipped_groups"]
 
     model, rewards = plain_model(checkpoint), rollout.rewards
     advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-6)
-    log_probs = padded_log_probs(model, rollout.trajectories)
+    log_probs = padded_log_probs(model, rollout.samples)
     terms = [-a * row for a, row in zip(advantages.flatten(), log_probs, strict=True)]
     torch.cat(terms).mean().backward()
     passes, gradients = calls
@@ -101,11 +100,9 @@ def test_mismatch_follows_its_formulas_and_raises_the_alarm(caplog):
         prompt=(1,),
         response=np.array([5, 6, 7]),
         loss_mask=np.array([True, False, True]),
-        request=0,
-        index=0,
         log_probs=np.array([-1, -9, -2], dtype=np.float32),
         stop_reason="length",
-        policy_version=0,
+        policy_versions=np.zeros(3, int),
     )
     metrics = sampler_mismatch([trajectory], [torch.tensor([-0.75, -2.5])], torch.float32)
     assert metrics == pytest.approx(
@@ -119,11 +116,12 @@ def test_mismatch_follows_its_formulas_and_raises_the_alarm(caplog):
     assert "Sampler and trainer disagree" in caplog.text
 
 
-def test_a_rollout_from_stale_weights_raises_the_alarm(tmp_path):
-    with open_job(small_recipe(tmp_path), tmp_path / "base") as job:
-        grpo = Grpo(job, job.recipe.algorithm)
-        rollout = grpo._rollouts.collect(1)
-        alarms = [grpo.update(rollout, step, 1e-3)["train/mismatch_alarm"] for step in (1, 2)]
+def test_a_rollout_from_stale_weights_raises_the_alarm(tmp_path, monkeypatch):
+    with open_session(small_recipe(tmp_path), tmp_path / "base") as session:
+        rollout = session.sample()
+        # The sampler is not told of the first update, as if a weight sync had failed.
+        monkeypatch.setattr(WeightSync, "note_update", lambda self: None)
+        alarms = [perform(session, grpo.update, rollout)["train/mismatch_alarm"] for _ in range(2)]
     assert alarms == [0, 1]
 
 
@@ -169,16 +167,15 @@ def test_masked_overlong_answers_leave_the_loss_and_its_count(checkpoint, calls,
         "algorithm.mask_overlong=true",
         "rollout.max_new_tokens=90",
     ]
-    with open_job(small_recipe(tmp_path, *overrides), tmp_path / "base") as job:
-        grpo = Grpo(job, job.recipe.algorithm)
-        rollout = grpo._rollouts.collect(1)
-        grpo.update(rollout, 1, 1e-3)
+    with open_session(small_recipe(tmp_path, *overrides), tmp_path / "base") as session:
+        rollout = session.sample()
+        perform(session, grpo.update, rollout)
     model, rewards = plain_model(checkpoint), rollout.rewards
     advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-6)
     rows = zip(
         advantages.flatten(),
-        padded_log_probs(model, rollout.trajectories),
-        rollout.trajectories,
+        padded_log_probs(model, rollout.samples),
+        rollout.samples,
         strict=True,
     )
     terms = [-advantage * row for advantage, row, t in rows if t.stop_reason == "stop"]
@@ -191,26 +188,26 @@ def test_a_ppo_step_equals_its_definition(checkpoint, calls, tmp_path):
     keys = (
         "algorithm={name: ppo, kl_coef: 0.3, gamma: 0.9, gae_lambda: 0.8, critic_warmup_steps: 1}"
     )
-    with open_job(
-        small_recipe(tmp_path, f"model.path={checkpoint}", keys), tmp_path / "base"
-    ) as job:
-        ppo = Ppo(job, job.recipe.algorithm)
-        policy, critic = job.trainers["policy"], job.trainers["critic"]
-        assert "train/grad_norm" not in ppo.step(1, 1e-3).metrics
+    with open_session(
+        small_recipe(tmp_path, f"model.path={checkpoint}", keys, "optimizer.lr=1e-2"),
+        tmp_path / "base",
+    ) as session:
+        policy, critic = trainers_of(session)["policy"], trainers_of(session)["critic"]
+        assert "train/grad_norm" not in perform(session, ppo.train_step)
         torch.testing.assert_close(
             policy.weights(), dict(plain_model(checkpoint).named_parameters())
         )
-        ppo.step(2, 1e-2)
+        perform(session, ppo.train_step, step=2)
         actor, valuer = plain_model(checkpoint), plain_model_of(critic.spec.source)
         actor.load_state_dict(policy.weights(), strict=False)
         valuer.load_state_dict(critic.weights())
-        rollout = ppo._rollouts.collect(3)
-        ppo.update(rollout, 3, 1e-3)
+        rollout = session.sample()
+        perform(session, ppo.update, rollout, step=3)
 
-    reference = padded_log_probs(plain_model(checkpoint), rollout.trajectories)
-    log_probs, advantages, errors = padded_log_probs(actor, rollout.trajectories), [], []
+    reference = padded_log_probs(plain_model(checkpoint), rollout.samples)
+    log_probs, advantages, errors = padded_log_probs(actor, rollout.samples), [], []
     for t, score, ours, theirs in zip(
-        rollout.trajectories, rollout.rewards.flatten(), log_probs, reference, strict=True
+        rollout.samples, rollout.rewards.flatten(), log_probs, reference, strict=True
     ):
         states = [torch.tensor([[*t.prompt, *t.response[:i]]]) for i in range(len(t.response))]
         values = [valuer(state).logits[0, -1, 0].double() for state in states]

@@ -11,12 +11,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from galley import RunError
-from galley.algorithms.grpo import Grpo
 from galley.run import loop
 from galley.run.checkpoints import saved_checkpoints
 from galley.trainer import backend
 from galley.trainer.trainer import Trainer
 from support.runs import train
+from support.sessions import around_grpo
 
 KEYS = ["checkpoint.every=1", "checkpoint.keep=9"]
 BACKGROUND = [*KEYS, "checkpoint.background=true"]
@@ -35,21 +35,21 @@ def contents(run):
 def after_step(monkeypatch):
     """Each write stalls until the next step has changed the weights. Actions go by step."""
     stepped, actions = threading.Semaphore(0), {3: lambda: stepped.release()}
-    save, step = backend.save_state, Grpo.step
+    save = backend.save_state
 
     def stalled(*args):
         assert stepped.acquire(timeout=60)
         return save(*args)
 
-    def then(self, number, lr):
-        report = step(self, number, lr)
+    def then(number, step):
+        report = step()
         if number > 1:
             stepped.release()
         actions.get(number, list)()
         return report
 
     monkeypatch.setattr(backend, "save_state", stalled)
-    monkeypatch.setattr(Grpo, "step", then)
+    around_grpo(monkeypatch, then)
     return actions
 
 
@@ -102,8 +102,7 @@ def test_a_written_checkpoint_outlasts_a_failure_of_the_wait_for_it(tmp_path, mo
 
 
 def test_a_stop_waits_for_the_write(tmp_path, monkeypatch):
-    step = Grpo.step
-    monkeypatch.setattr(Grpo, "step", lambda *a: (signal.raise_signal(signal.SIGTERM), step(*a))[1])
+    around_grpo(monkeypatch, lambda _, step: (signal.raise_signal(signal.SIGTERM), step())[1])
     with pytest.raises(RunError, match="saved after step 1"):
         train(tmp_path, *BACKGROUND)
     assert [path.name for path in tmp_path.glob("checkpoints/*")] == ["step-000001"]

@@ -11,12 +11,12 @@ from safetensors.torch import load_file
 
 import galley
 from galley import InputError
-from galley.algorithms.grpo import Grpo
 from galley.run import checkpoints
 from galley.run.export import export_run
 from galley.run.folder import RunFolder
 from support.models import save_model
 from support.runs import REWARDS, exported, train, without_timing, write_jsonl
+from support.sessions import around_grpo
 
 FIXTURE = Path(__file__).parent / "formats/1"
 NEWEST = "checkpoints/step-000003"
@@ -86,14 +86,13 @@ def test_a_newer_checkpoint_is_refused_and_not_passed_over(run):
 
 
 def test_the_best_step_is_kept_beside_the_newest(tmp_path, monkeypatch):
-    validate, rewards = Grpo.validate, [0.0, 0.2, 0.9, 0.9, 0.1, 0.3]
+    rewards = [0.0, 0.2, 0.9, 0.9, 0.1, 0.3]
 
-    def scripted(self, step):
-        report = validate(self, step)
-        report.metrics["val/reward"] = rewards[step]
-        return report
+    def scripted(step, validate):
+        validate()
+        return {"val/reward": rewards[step]}
 
-    monkeypatch.setattr(Grpo, "validate", scripted)
+    around_grpo(monkeypatch, scripted, "validate")
     keys = ["checkpoint={every: 3, keep: 1, keep_best: true}", "validation.every=1"]
     for steps in (3, 5):
         train(tmp_path, *keys, f"run.steps={steps}")

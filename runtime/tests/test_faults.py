@@ -22,7 +22,6 @@ import torch
 from safetensors.torch import load_file
 
 from galley import RunError
-from galley.algorithms.grpo import Grpo
 from galley.algorithms.losses import LikelihoodLoss, PolicyLoss
 from galley.journal import read_journal
 from galley.packing.batch import Sample
@@ -32,6 +31,7 @@ from support.memory import TensorPeak
 from support.models import start_trainer
 from support.ray_cluster import free_port, kill_tree, wait_for
 from support.runs import SMALL, cli, train, without_timing
+from support.sessions import around_grpo
 
 full = pytest.mark.full
 
@@ -158,10 +158,7 @@ def test_a_signal_to_every_process_saves_and_leaves_none(number, status, tmp_pat
 
 
 def during_step(monkeypatch, wanted, action):
-    step = Grpo.step
-    monkeypatch.setattr(
-        Grpo, "step", lambda self, n, lr: (n == wanted and action(), step(self, n, lr))[1]
-    )
+    around_grpo(monkeypatch, lambda n, step: (n == wanted and action(), step())[1])
 
 
 def test_a_second_ctrl_c_stops_at_once(tmp_path, monkeypatch):
@@ -195,14 +192,13 @@ def test_a_frozen_rank_times_out_even_on_a_large_task_and_other_forks_can_be_end
 
 def test_a_time_limit_saves_while_there_is_time(tmp_path, monkeypatch):
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    step = Grpo.step
 
-    def ten_minutes(self, number, lr):
+    def ten_minutes(number, step):
         clock.now += 600
-        return step(self, number, lr)
+        return step()
 
     monkeypatch.setattr("galley.run.stopping.time", clock)
-    monkeypatch.setattr(Grpo, "step", ten_minutes)
+    around_grpo(monkeypatch, ten_minutes)
     with pytest.raises(RunError, match=r"for run\.max_minutes, and saved after step 3"):
         train(tmp_path, "run.steps=5", "run.max_minutes=55")
     assert train(tmp_path, "run.steps=5", "run.max_minutes=55").metrics[-1]["step"] == 5
@@ -326,18 +322,18 @@ def test_wandb_gets_each_step_once_across_a_crash_and_a_failing_call(
 
 @full
 def test_memory_is_flat_over_300_steps(tmp_path, monkeypatch):
-    step, seen = Grpo.step, {}
+    seen = {}
 
-    def measured(self, number, lr):
+    def measured(number, step):
         if number in (50, 300):
             seen[number] = (
                 faults.tensor_bytes(None),
                 len(gc.get_objects()),
                 psutil.Process().memory_info().rss,
             )
-        return step(self, number, lr)
+        return step()
 
-    monkeypatch.setattr(Grpo, "step", measured)
+    around_grpo(monkeypatch, measured)
     train(tmp_path, "run.steps=300", "checkpoint.every=20", "algorithm.kl_coef=0.1")
     assert seen[300] == pytest.approx(seen[50], rel=0.02)
 

@@ -8,8 +8,8 @@ import pytest
 
 import galley
 from galley import InputError
+from galley.ops.evaluate import evaluate_recipe
 from galley.recipe.paths import absolute_paths
-from galley.run.evaluate import evaluate_recipe
 from galley.run.export import export_run
 from galley.run.folder import RunFolder
 from support.runs import SMALL, write_jsonl

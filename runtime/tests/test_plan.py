@@ -9,7 +9,6 @@ import pytest
 from typer.testing import CliRunner
 
 import galley
-from galley.algorithms.base import POLICY
 from galley.algorithms.losses import LikelihoodLoss
 from galley.cli import app
 from galley.family.discovery import family_named
@@ -18,13 +17,14 @@ from galley.plan.fit import Device
 from galley.plan.summary import as_text, summarise
 from galley.platform import PLATFORMS
 from galley.run.available_hardware import default_recipe, device_named, fit_of
-from galley.run.job import open_job
+from galley.run.resources import POLICY
 from galley.run.survey import survey_data
 from galley.sampler.base import Request, SamplingParams
 from galley.sampler.builtin import engine
 from galley.sampler.builtin.sampler import BuiltinSampler
 from support.memory import TensorPeak
 from support.runs import small_recipe, train, write_jsonl
+from support.sessions import open_job
 from support.transit import peak_of_gathering
 
 FLAGSHIP = "grpo-qwen3.8-27b-2n8d-megatron-tp4pp2cp2"

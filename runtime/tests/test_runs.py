@@ -6,23 +6,21 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from galley import InputError
-from galley.algorithms.grpo import Grpo
-from galley.run.evaluate import evaluate_recipe
+from galley.ops.evaluate import evaluate_recipe
 from galley.run.export import export_run
 from galley.run.folder import RunFolder
 from galley.trainer.trainer import Trainer
 from support.runs import SMALL, cli, exported, small_recipe, train, without_timing
+from support.sessions import around_grpo
 
 
 def stop_at(monkeypatch, stop):
-    step = Grpo.step
-
-    def interrupted(self, number, lr):
+    def interrupted(number, step):
         if number == stop:
             raise KeyboardInterrupt
-        return step(self, number, lr)
+        return step()
 
-    monkeypatch.setattr(Grpo, "step", interrupted)
+    around_grpo(monkeypatch, interrupted)
 
 
 @pytest.mark.parametrize(("stop", "dtype"), [(2, "float32"), (4, "float32"), (5, "bfloat16")])

@@ -10,22 +10,22 @@ import pytest
 import torch
 
 import galley
+from galley.algorithms import grpo, ppo
 from galley.algorithms.advantages import group_advantages
-from galley.algorithms.choice import start_algorithm
-from galley.algorithms.updates import PolicyUpdater
 from galley.journal import read_journal
 from galley.ops.verify.reference import worst_relative_error
 from galley.recipe.algorithms import Grpo
 from galley.rewards.results import RewardResult
-from galley.run.job import open_job
 from galley.trainer.trainer import Trainer
 from support.runs import REWARDS, small_recipe, train, without_timing
+from support.sessions import open_session, perform, trainers_of
 
 ADVANTAGES = [
     *product(["group_mean", "leave_one_out"], ["group", "batch", "none"]),
     *product(["batch_mean", "none"], ["batch", "none"]),
 ]
 CUT_OFF = [REWARDS + "below_zero", "reward.require_stop=true", "rollout.max_new_tokens=60"]
+LEARNERS = {"grpo": grpo, "ppo": ppo}
 UNFINISHED = RewardResult(correct=False, is_unfinished=True)
 
 
@@ -49,17 +49,19 @@ def test_a_failed_answer_changes_no_gradient(algorithm, tmp_path, monkeypatch):
     monkeypatch.setattr(
         Trainer, "step", lambda self, lr: (gradients.append(self.gradients()), step(self, 0.0))[1]
     )
-    with open_job(small_recipe(tmp_path, f"algorithm={algorithm}"), tmp_path / "base") as job:
-        learner = start_algorithm(job)
-        rollout = learner._rollouts.collect(1)
+    with open_session(
+        small_recipe(tmp_path, f"algorithm={algorithm}"), tmp_path / "base"
+    ) as session:
+        learner = LEARNERS[session.recipe.algorithm.name]
+        rollout = session.sample()
         failed = RewardResult(failure="raised")
         episodes = [
             e if i % 4 else replace(e, reward=failed) for i, e in enumerate(rollout.episodes)
         ]
         with_failures = replace(rollout, episodes=episodes)
         without = replace(rollout, episodes=[e for e in episodes if not e.reward.failure])
-        learner.update(with_failures, 1, 1e-3)
-        learner.update(replace(without, group_size=3), 1, 1e-3)
+        perform(session, learner.update, with_failures)
+        perform(session, learner.update, replace(without, group_size=3))
     half = len(gradients) // 2
     for ours, expected in zip(gradients[:half], gradients[half:], strict=True):
         assert any(gradient.any() for gradient in expected.values())
@@ -75,17 +77,19 @@ def test_a_failed_answer_changes_no_gradient(algorithm, tmp_path, monkeypatch):
     ],
 )
 def test_a_short_unfinished_answer_gains_on_no_scored_one(keys, tmp_path, monkeypatch):
-    recipe = small_recipe(tmp_path, REWARDS + "below_zero", "rollout.max_new_tokens=60", *keys)
-    with open_job(recipe, tmp_path / "base") as job:
-        learner = start_algorithm(job)
-        learner.step(1, 1e-2)  # so that there is a KL to pay
-        rollout, given = learner._rollouts.collect(2), []
+    recipe = small_recipe(
+        tmp_path, REWARDS + "below_zero", "rollout.max_new_tokens=60", "optimizer.lr=1e-2", *keys
+    )
+    with open_session(recipe, tmp_path / "base") as session:
+        learner = LEARNERS[session.recipe.algorithm.name]
+        perform(session, learner.train_step)  # so that there is a KL to pay
+        rollout, given = session.sample(), []
         shortest = int(rollout.lengths.argmin())
         rollout.episodes[shortest] = replace(rollout.episodes[shortest], reward=UNFINISHED)
-        monkeypatch.setattr(PolicyUpdater, "update", lambda *args: given.append(args[2]) or {})
-        critic = job.trainers.get("critic")
-        values = critic.score(rollout.trajectories).outputs if critic else torch.zeros(16, 1)
-        learner.update(rollout, 2, 1e-3)
+        monkeypatch.setattr(learner, "update_policy", lambda *args: given.append(args[2]) or {})
+        critic = trainers_of(session).get("critic")
+        values = critic.score(rollout.samples).outputs if critic else torch.zeros(16, 1)
+        perform(session, learner.update, rollout, step=2)
     returns = {index: float(row[0] + values[index][0]) for index, row in given[0].items()}
     rivals = [value for index, value in returns.items() if critic or index // 4 == shortest // 4]
     assert returns[shortest] == pytest.approx(min(rivals))

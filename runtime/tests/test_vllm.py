@@ -15,8 +15,9 @@ import numpy as np
 import pytest
 import torch
 import transformers
-
 from galley.algorithms.base import POLICY
+from galley.run.job import open_job
+
 from galley.cluster.group import WorkerGroup
 from galley.environment import environment
 from galley.errors import InputError, RunError
@@ -24,7 +25,6 @@ from galley.family import Quirk
 from galley.plan.dimensions import Dimensions
 from galley.plan.sampler_memory import MARGIN
 from galley.platform import PLATFORMS
-from galley.run.job import open_job
 from galley.sampler.base import Request, SamplingParams
 from galley.sampler.vllm import sampler as vllm_sampler
 from galley.sampler.vllm.sampler import VllmSampler

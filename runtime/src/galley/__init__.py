@@ -8,11 +8,19 @@ from galley.errors import InputError, RunError
 if TYPE_CHECKING:
     from galley.api import train
     from galley.recipe import Recipe, load_recipe
+    from galley.session import Session
+    from galley.trainer.loss import Loss
 
-__all__ = ["InputError", "Recipe", "RunError", "load_recipe", "train"]
+__all__ = ["InputError", "Loss", "Recipe", "RunError", "Session", "load_recipe", "train"]
 
 # Imported on first use, since the schema takes longer to load than all of `galley --help`.
-_HOMES = {"Recipe": "galley.recipe", "load_recipe": "galley.recipe", "train": "galley.api"}
+_HOMES = {
+    "Loss": "galley.trainer.loss",
+    "Session": "galley.session",
+    "Recipe": "galley.recipe",
+    "load_recipe": "galley.recipe",
+    "train": "galley.api",
+}
 _SUBMODULES = ("family", "layers", "rewards")
 
 

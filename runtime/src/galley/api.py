@@ -1,58 +1,26 @@
-"""Training as a function."""
+"""Runs a recipe with its built-in algorithm, which is what `galley train` does."""
 
-import logging
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from galley.processes import refuse_in_reward_worker
 from galley.recipe import Recipe
 
 if TYPE_CHECKING:
-    from galley.run.folder import RunFolder
-
-logger = logging.getLogger(__name__)
+    from galley.run.training_run import TrainResult
 
 
-@dataclass(frozen=True)
-class TrainResult:
-    run_dir: Path
-    model_dir: Path
-    """The trained model, in Hugging Face format."""
-    metrics: list[dict[str, float]]
-    """The lines of metrics.jsonl."""
+def train(
+    recipe: Recipe,
+    *,
+    fresh: bool = False,
+    data: Any = None,
+    validation: Any = None,
+    reward: Any = None,
+) -> "TrainResult":
+    """Runs or resumes a recipe. The keywords are those of `Session`."""
+    refuse_in_reward_worker()  # before torch is imported, which a reward's timeout may not allow
+    from galley.algorithms.registry import run_builtin
+    from galley.session import Session
 
-
-def train(recipe: Recipe, *, fresh: bool = False) -> TrainResult:
-    """Runs or resumes a recipe. `fresh` first renames an existing run folder."""
-    refuse_in_reward_worker()
-    if not isinstance(recipe, Recipe):
-        raise TypeError(f"train takes a Recipe: write train(load_recipe({recipe!r}))")
-    from galley.journal import read_journal
-    from galley.run.display import Display
-    from galley.run.folder import RunFolder
-    from galley.run.stopping import Stopping
-    from galley.run.trackers import check_trackers
-
-    stopping = Stopping(recipe.run.max_minutes)
-    check_trackers(recipe)
-    with Display() as display, RunFolder.claim(recipe, fresh=fresh) as folder:
-        if folder.has_finished(recipe) and _has_whole_model(folder):
-            done, key = folder.record.exported_step, "epochs" if recipe.run.epochs else "steps"
-            display.say(f"{folder.path} finished at step {done}. A larger run.{key} continues it.")
-        else:
-            from galley.run.loop import run_training
-
-            run_training(recipe, folder, display, stopping)
-        display.show_summary(folder)
-    return TrainResult(folder.path, folder.model, read_journal(folder.metrics_file))
-
-
-def _has_whole_model(folder: "RunFolder") -> bool:
-    from galley.run.trained import model_damage
-
-    if not folder.model.is_dir():
-        return False
-    if damage := model_damage(folder):
-        logger.warning("The model has to be exported again: %s.", damage)
-    return damage is None
+    with Session(recipe, data=data, validation=validation, reward=reward, fresh=fresh) as session:
+        return run_builtin(session)

@@ -1,1 +1,1 @@
-"""Advantages and losses as pure functions, and one short loop for each algorithm."""
+"""The built-in algorithms. Each is a function that makes one step with a `galley.Session`."""

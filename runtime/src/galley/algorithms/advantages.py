@@ -1,4 +1,4 @@
-"""How much better each answer, or token, was than expected."""
+"""Pure functions that turn rewards into advantages, for each answer or for each token."""
 
 from collections.abc import Sequence
 
@@ -14,6 +14,7 @@ STD_EPSILON = 1e-6
 def shape_rewards(
     rewards: Tensor, lengths: Tensor, settings: PolicyGradient, budget: int
 ) -> Tensor:
+    """Applies the penalty for overlong answers, and then the clip on rewards."""
     if settings.overlong_tokens:
         excess = (lengths - (budget - settings.overlong_tokens)).clamp(min=0)
         rewards = (
@@ -36,7 +37,7 @@ def clipped(values: Tensor, limit: float | None) -> Tensor:
 
 
 def group_advantages(rewards: Tensor, settings: Grpo) -> Tensor:
-    """Takes [groups, samples] rewards. A NaN enters no baseline or spread, and gets 0."""
+    """Returns an advantage for each of [groups, samples] rewards. A NaN is left out, and gets 0."""
     size, batch = _count(rewards), rewards.view(1, -1)
     match settings.baseline:
         case "group_mean":
@@ -64,7 +65,7 @@ def _count(rows: Tensor) -> Tensor:
 
 
 def _centred(rows: Tensor) -> Tensor:
-    """Gives exactly zero in a row of equal values, whose mean rounding may have moved."""
+    """Subtracts each row's mean. Equal values give exactly zero, whatever the rounding."""
     has_signal = varies(rows)[:, None] & ~rows.isnan()
     return torch.where(has_signal, rows - rows.nanmean(1, keepdim=True), 0)
 
@@ -76,7 +77,9 @@ def _spread(rows: Tensor) -> Tensor:
 def gae(
     rewards: Sequence[Tensor], values: Sequence[Tensor], gamma: float, decay: float
 ) -> list[Tensor]:
-    """Each sample holds its scored tokens alone, so masked ones are stepped over."""
+    """Returns generalised advantage estimates. A row holds scored tokens only, so masked ones
+    are stepped over.
+    """
     reward, value = (pad_sequence(list(rows)).double() for rows in (rewards, values))
     following = torch.cat([value[1:], torch.zeros_like(value[:1])])
     advantages = reward + gamma * following - value

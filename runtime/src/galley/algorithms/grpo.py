@@ -1,53 +1,47 @@
-"""GRPO: each answer is compared with the other answers to its prompt."""
+"""GRPO, which compares each answer with the other answers to its prompt."""
+
+from typing import cast
 
 from galley.algorithms.advantages import group_advantages, rank_last, shape_rewards, varies
-from galley.algorithms.base import Job, Metrics, Report
-from galley.algorithms.rollouts import Rollout, Rollouts
-from galley.algorithms.updates import PolicyUpdater
-from galley.recipe import algorithms
+from galley.algorithms.updates import counted_samples, minibatches, update_policy
+from galley.recipe.algorithms import DynamicSampling, Grpo
+from galley.rollout.episode import Rollout
+from galley.session import Session
 
 
-class Grpo:
-    def __init__(self, job: Job, settings: algorithms.Grpo) -> None:
-        self._settings, self._recipe = settings, job.recipe
-        self._updater = PolicyUpdater(job, settings)
-        self._rollouts = Rollouts(job, self._updater.policy)
+def train_step(session: Session) -> dict[str, float]:
+    rollout = session.sample()
+    dynamic = cast(Grpo, session.recipe.algorithm).dynamic_sampling
+    if dynamic is None:
+        return update(session, rollout)
 
-    def step(self, step: int, lr: float) -> Report:
-        dynamic = self._settings.dynamic_sampling
-        if dynamic is None:
-            rollout = self._rollouts.collect(step)
-            return rollout.report(self.update(rollout, step, lr))
-
-        wanted = self._recipe.rollout.prompts_per_step
-        sampled = self._rollouts.collect(
-            step, dynamic.max_rounds, enough=lambda so_far: len(_useful(so_far, dynamic)) >= wanted
-        )
-        if groups := _useful(sampled, dynamic)[:wanted]:
-            metrics = self.update(sampled.of_groups(groups), step, lr)
-        else:
-            metrics = self._updater.update(sampled, {}, [[]], lr)
-        counts = {"train/sampled_groups": len(sampled.rewards), "train/kept_groups": len(groups)}
-        return sampled.report(metrics | counts)
-
-    def validate(self, step: int) -> Report:
-        return self._rollouts.validate(step)
-
-    def update(self, rollout: Rollout, step: int, lr: float) -> Metrics:
-        settings, updater = self._settings, self._updater
-        rewards = shape_rewards(
-            rollout.rewards, rollout.lengths, settings, self._recipe.longest_response
-        )
-        by_sample = group_advantages(rank_last(rewards, rollout.unfinished), settings).flatten()
-        advantages = {
-            index: by_sample[index].repeat(rollout.trajectories[index].scored_tokens)
-            for index in updater.counted(rollout)
-        }
-        return updater.update(rollout, advantages, updater.minibatches(rollout, step), lr)
+    wanted = session.recipe.rollout.prompts_per_step
+    for _ in range(dynamic.max_rounds - 1):
+        if len(_useful_groups(rollout, dynamic)) >= wanted:
+            break
+        rollout += session.sample()
+    if groups := _useful_groups(rollout, dynamic)[:wanted]:
+        metrics = update(session, rollout.select(groups))
+    else:
+        metrics = update_policy(session, rollout, advantages={}, minibatches=[[]])
+    counts = {"train/sampled_groups": len(rollout.rewards), "train/kept_groups": len(groups)}
+    return metrics | counts
 
 
-def _useful(rollout: Rollout, settings: algorithms.DynamicSampling) -> list[int]:
-    """The groups that are neither too easy nor too hard to learn from."""
+def update(session: Session, rollout: Rollout) -> dict[str, float]:
+    """Gives all the tokens of an answer its advantage in the group, and updates the policy."""
+    recipe, settings = session.recipe, cast(Grpo, session.recipe.algorithm)
+    rewards = shape_rewards(rollout.rewards, rollout.lengths, settings, recipe.longest_response)
+    by_sample = group_advantages(rank_last(rewards, rollout.unfinished), settings).flatten()
+    advantages = {
+        index: by_sample[index].repeat(rollout.samples[index].scored_tokens)
+        for index in counted_samples(rollout, settings)
+    }
+    return update_policy(session, rollout, advantages, minibatches(session, rollout))
+
+
+def _useful_groups(rollout: Rollout, settings: DynamicSampling) -> list[int]:
+    """Returns the groups that are neither too easy nor too hard to learn from."""
     rewards = rollout.rewards
     useful = varies(rewards)
     if settings.min_reward is not None:

@@ -1,4 +1,4 @@
-"""The losses. docs/algorithms.md has their formulas."""
+"""The losses of the built-in algorithms. docs/algorithms.md has their formulas."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,21 +9,16 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from galley.recipe.algorithms import Dpo, PolicyGradient
-from galley.trainer.loss import Loss, TokenOutputs
+from galley.trainer.loss import Loss, TokenOutputs, k3
 
 # Keeps exp() finite; far outside any ratio that a healthy run sees.
 LARGEST_LOG_RATIO = 20.0
 
 
-def k3(log_ratio: Tensor) -> Tensor:
-    """Estimates KL(p || q) from log q - log p at samples of p; never negative."""
-    return log_ratio.expm1() - log_ratio
-
-
-def _joined(columns: Iterable[Tensor | None], scores: TokenOutputs) -> Tensor:
-    """The present outputs stand in for a column that the samples do not have."""
+def _joined(columns: Iterable[Tensor | None], batch: TokenOutputs) -> Tensor:
+    """Joins the samples' values of one field. If they have none, the present outputs stand in."""
     present = [column for column in columns if column is not None]
-    return torch.cat(present).to(scores.outputs) if present else scores.outputs.detach()
+    return torch.cat(present).to(batch.outputs) if present else batch.outputs.detach()
 
 
 def _log_ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
@@ -36,14 +31,14 @@ class PolicyTarget:
 
     advantages: Tensor
     old_log_probs: Tensor | None = None
-    """None on policy, where they are the present log-probabilities."""
+    """None for an on-policy update, where they equal the present log-probabilities."""
     reference_log_probs: Tensor | None = None
     sampler_log_probs: Tensor | None = None
 
 
 @dataclass(frozen=True)
 class UpdateSize:
-    """Of a whole update, samples that were skipped for having no advantage included."""
+    """The size of a whole update, including the samples that were skipped for zero advantage."""
 
     tokens: int
     samples: int
@@ -52,16 +47,18 @@ class UpdateSize:
 
 @dataclass(frozen=True)
 class PolicyLoss(Loss[PolicyTarget]):
+    """The clipped policy-gradient loss, with its optional KL and entropy terms."""
+
     settings: PolicyGradient
     size: UpdateSize
 
-    def __call__(self, scores: TokenOutputs) -> dict[str, Tensor]:
-        settings, log_probs = self.settings, scores.outputs
-        advantages = _joined((target.advantages for target in self.targets), scores)
-        old = _joined((target.old_log_probs for target in self.targets), scores)
+    def __call__(self, batch: TokenOutputs) -> dict[str, Tensor]:
+        settings, log_probs = self.settings, batch.outputs
+        advantages = _joined((target.advantages for target in self.targets), batch)
+        old = _joined((target.old_log_probs for target in self.targets), batch)
         log_ratio = _log_ratio(log_probs, old)
         if settings.ratio == "sequence":
-            log_ratio = scores.spread(scores.sums(log_ratio) / scores.lengths)
+            log_ratio = batch.spread(batch.sums(log_ratio) / batch.lengths)
         ratio = log_ratio.exp()
         bounded = ratio.clamp(1 - settings.clip, 1 + (settings.clip_high or settings.clip))
         loss = torch.maximum(-advantages * ratio, -advantages * bounded)
@@ -69,23 +66,23 @@ class PolicyLoss(Loss[PolicyTarget]):
             loss = torch.where(advantages < 0, loss.minimum(-advantages * settings.dual_clip), loss)
         means = {"clip_fraction": (loss != -advantages * ratio).float()}
         if settings.importance_cap:
-            sampled = _joined((target.sampler_log_probs for target in self.targets), scores)
+            sampled = _joined((target.sampler_log_probs for target in self.targets), batch)
             loss = loss * _log_ratio(old, sampled).exp().clamp(max=settings.importance_cap)
         if settings.kl_loss_coef:
-            reference = _joined((target.reference_log_probs for target in self.targets), scores)
+            reference = _joined((target.reference_log_probs for target in self.targets), batch)
             means["kl"] = k3(_log_ratio(reference, log_probs))
             loss = loss + settings.kl_loss_coef * means["kl"]
         if settings.entropy_coef:
-            loss = loss - settings.entropy_coef * scores.entropy
+            loss = loss - settings.entropy_coef * batch.entropy
         reported = {name: term.sum() / self.size.tokens for name, term in means.items()}
-        return {"loss": self._normalized(loss, scores), **reported}
+        return {"loss": self._normalized(loss, batch), **reported}
 
-    def _normalized(self, loss: Tensor, scores: TokenOutputs) -> Tensor:
+    def _normalized(self, loss: Tensor, batch: TokenOutputs) -> Tensor:
         match self.settings.loss_normalization:
             case "token":
                 return loss.sum() / self.size.tokens
             case "sequence":
-                return (loss / scores.spread(scores.lengths)).sum() / self.size.samples
+                return (loss / batch.spread(batch.lengths)).sum() / self.size.samples
             case "constant":
                 return loss.sum() / (self.size.samples * self.size.longest_possible)
 
@@ -101,30 +98,30 @@ class ValueLoss(Loss[ValueTarget]):
     clip: float | None
     tokens: int
 
-    def __call__(self, scores: TokenOutputs) -> dict[str, Tensor]:
-        returns = _joined((target.returns for target in self.targets), scores)
-        errors = (scores.outputs - returns).square()
+    def __call__(self, batch: TokenOutputs) -> dict[str, Tensor]:
+        returns = _joined((target.returns for target in self.targets), batch)
+        errors = (batch.outputs - returns).square()
         if self.clip is not None:
-            old = _joined((target.old_values for target in self.targets), scores)
-            bounded = scores.outputs.clamp(old - self.clip, old + self.clip)
+            old = _joined((target.old_values for target in self.targets), batch)
+            bounded = batch.outputs.clamp(old - self.clip, old + self.clip)
             errors = errors.maximum((bounded - returns).square())
         return {"loss": errors.sum() / (2 * self.tokens)}
 
 
 @dataclass(frozen=True)
 class PreferenceLoss(Loss[float]):
-    """Chosen and rejected samples alternate. A target is the reference's log-probability."""
+    """DPO's loss. Chosen and rejected samples alternate, with the reference's sums as targets."""
 
     settings: Dpo
     pairs: int
     unit: ClassVar[int] = 2
 
-    def __call__(self, scores: TokenOutputs) -> dict[str, Tensor]:
+    def __call__(self, batch: TokenOutputs) -> dict[str, Tensor]:
         beta, smoothing = self.settings.beta, self.settings.label_smoothing
-        gains = scores.sums(scores.outputs) - scores.outputs.new_tensor(self.targets)
+        gains = batch.sums(batch.outputs) - batch.outputs.new_tensor(self.targets)
         margins = beta * (gains[0::2] - gains[1::2])
         if self.settings.loss == "ipo":
-            per_token = gains / scores.lengths
+            per_token = gains / batch.lengths
             loss = (per_token[0::2] - per_token[1::2] - 1 / (2 * beta)).square()
         else:
             loss = -(1 - smoothing) * logsigmoid(margins) - smoothing * logsigmoid(-margins)
@@ -136,5 +133,5 @@ class PreferenceLoss(Loss[float]):
 class LikelihoodLoss(Loss[None]):
     tokens: int
 
-    def __call__(self, scores: TokenOutputs) -> dict[str, Tensor]:
-        return {"loss": -scores.outputs.sum() / self.tokens}
+    def __call__(self, batch: TokenOutputs) -> dict[str, Tensor]:
+        return {"loss": -batch.outputs.sum() / self.tokens}

@@ -1,105 +1,88 @@
-"""The policy's updates on one rollout, for any way of finding its advantages."""
+"""The policy's updates on one rollout, which GRPO and PPO share once they have advantages."""
 
 from collections.abc import Mapping, Sequence
-from statistics import fmean
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from galley.algorithms.base import POLICY, Job, Metrics
 from galley.algorithms.losses import PolicyLoss, PolicyTarget, UpdateSize
-from galley.algorithms.mismatch import sampler_mismatch
-from galley.algorithms.rollouts import Rollout
 from galley.data.prompts import permutation
 from galley.recipe.algorithms import PolicyGradient
+from galley.rollout.episode import Rollout
 from galley.seeds import derive_seed
-from galley.trainer.batch_result import BatchResult
+from galley.session import Session
 
 
-def mean_of_updates(prefix: str, updates: Sequence[Metrics]) -> Metrics:
-    names = dict.fromkeys(name for update in updates for name in update)
-    return {
-        f"{prefix}/{name}": fmean(update.get(name, 0.0) for update in updates) for name in names
+def counted_samples(rollout: Rollout, settings: PolicyGradient) -> list[int]:
+    """Returns the samples that are in the loss and its normalisers at all."""
+    has_reward = rollout.rewards.flatten().isfinite()
+    return [
+        index
+        for index, episode in enumerate(rollout.episodes)
+        if has_reward[index] and not (settings.mask_overlong and episode.is_truncated)
+    ]
+
+
+def minibatches(session: Session, rollout: Rollout) -> list[list[int]]:
+    """Returns the samples of each update. Groups stay whole, so that they still share a prompt."""
+    settings, (groups, size) = cast(PolicyGradient, session.recipe.algorithm), rollout.rewards.shape
+    seed = derive_seed(session.recipe.run.seed, "minibatches", session.step_number)
+    parts = min(settings.minibatches, groups)
+    return [
+        [group * size + index for group in sorted(part.tolist()) for index in range(size)]
+        for epoch in range(settings.epochs)
+        for part in np.array_split(permutation(groups, seed, epoch), parts)
+    ]
+
+
+def update_policy(
+    session: Session,
+    rollout: Rollout,
+    advantages: Mapping[int, Tensor],
+    minibatches: Sequence[list[int]],
+    log_probs: Sequence[Tensor] | None = None,
+) -> dict[str, float]:
+    """Makes one optimizer update for each minibatch.
+
+    `advantages` has an entry for each counted sample. `log_probs` are the policy's for all the
+    samples, if the caller has already scored them.
+    """
+    recipe, samples = session.recipe, rollout.samples
+    settings = cast(PolicyGradient, recipe.algorithm)
+    # A sample without advantage adds nothing to the gradient, unless the loss has other terms.
+    keeps_all = settings.kl_loss_coef or settings.entropy_coef or recipe.model.router_aux_loss_coef
+    kept = [index for index, row in advantages.items() if keeps_all or row.any()]
+
+    def score(indices: Sequence[int], model: str) -> dict[int, Tensor]:
+        return dict(zip(indices, session.score([samples[i] for i in indices], model), strict=True))
+
+    if log_probs is not None:
+        old = dict(enumerate(log_probs))
+    elif not kept:  # there is nothing to train on, but the step still logs entropy and mismatch
+        old = score(range(len(samples)), "policy")
+    elif len(minibatches) == 1 and session.is_on_policy(samples):
+        old = {}  # the ratio is 1, so no pass is needed for it
+    else:
+        old = score(kept, "policy")
+    reference = score(kept, "reference") if settings.kl_loss_coef else {}
+    targets = {
+        i: PolicyTarget(
+            advantages[i],
+            old.get(i),
+            reference.get(i),
+            torch.from_numpy(samples[i].log_probs[samples[i].loss_mask]),
+        )
+        for i in kept
     }
 
-
-class PolicyUpdater:
-    def __init__(self, job: Job, settings: PolicyGradient) -> None:
-        self._settings, self._recipe = settings, job.recipe
-        self.policy = job.start_trainer(POLICY)
-        needs_reference = settings.kl_coef and job.learns
-        self.reference = job.start_trainer("reference", frozen=True) if needs_reference else None
-
-    def counted(self, rollout: Rollout) -> list[int]:
-        """Returns the samples that are in the loss and its normalisers at all."""
-        masks, has_reward = self._settings.mask_overlong, rollout.rewards.flatten().isfinite()
-        return [
-            index
-            for index, trajectory in enumerate(rollout.trajectories)
-            if has_reward[index] and (not masks or trajectory.stop_reason == "stop")
-        ]
-
-    def minibatches(self, rollout: Rollout, step: int) -> list[list[int]]:
-        """The samples of each update. Groups stay whole, so that they go on sharing a prompt."""
-        groups, size = rollout.rewards.shape
-        seed = derive_seed(self._recipe.run.seed, "minibatches", step)
-        parts = min(self._settings.minibatches, groups)
-        return [
-            [group * size + index for group in sorted(part.tolist()) for index in range(size)]
-            for epoch in range(self._settings.epochs)
-            for part in np.array_split(permutation(groups, seed, epoch), parts)
-        ]
-
-    def update(
-        self,
-        rollout: Rollout,
-        advantages: Mapping[int, Tensor],
-        minibatches: Sequence[list[int]],
-        lr: float,
-        before: BatchResult | None = None,
-    ) -> Metrics:
-        """`advantages` has the counted samples; `before` may have the policy's scores of all."""
-        settings, policy, samples = self._settings, self.policy, rollout.trajectories
-        # A sample without advantage adds nothing to the gradient, unless the loss has other terms.
-        keeps_all = (
-            settings.kl_loss_coef or settings.entropy_coef or policy.spec.router_aux_loss_coef
-        )
-        kept = [index for index, row in advantages.items() if keeps_all or row.any()]
-        measured = kept if kept and before is None else list(range(len(samples)))
-        # One update on the sampled policy is its own "old" policy, and needs no pass for it.
-        if before is None and not (settings.on_policy and kept and minibatches):
-            before = policy.score([samples[index] for index in measured])
-        old = dict(zip(measured, before.outputs, strict=True)) if before else {}
-        reference: dict[int, Tensor] = {}
-        if self.reference and settings.kl_loss_coef:
-            scored = self.reference.score([samples[index] for index in kept])
-            reference = dict(zip(kept, scored.outputs, strict=True))
-        targets = {
-            i: PolicyTarget(
-                advantages[i],
-                old.get(i),
-                reference.get(i),
-                torch.from_numpy(samples[i].log_probs[samples[i].loss_mask]),
-            )
-            for i in kept
-        }
-
-        updates = []
-        for part in minibatches:
-            lengths = [samples[index].scored_tokens for index in part if index in advantages]
-            size = UpdateSize(sum(lengths), len(lengths), self._recipe.longest_response)
-            trained = [index for index in part if index in targets]
-            loss = PolicyLoss([targets[index] for index in trained], settings, size)
-            outcome = policy.accumulate([samples[index] for index in trained], loss)
-            before = before or outcome
-            updates.append({"loss": 0.0, **outcome.sums, "grad_norm": policy.step(lr)})
-
-        assert before is not None
-        trained_groups = len({index // rollout.group_size for index in kept})
-        return {
-            **mean_of_updates("train", updates),
-            **sampler_mismatch([samples[i] for i in measured], before.outputs, policy.dtype),
-            **before.observations,
-            "train/skipped_groups": 1 - trained_groups / len(rollout.rewards),
-        }
+    for part in minibatches:
+        lengths = [samples[index].scored_tokens for index in part if index in advantages]
+        size = UpdateSize(sum(lengths), len(lengths), recipe.longest_response)
+        trained = [index for index in part if index in targets]
+        loss = PolicyLoss([targets[index] for index in trained], settings, size)
+        session.accumulate([samples[index] for index in trained], loss)
+        session.step()
+    trained_groups = len({index // rollout.group_size for index in kept})
+    return {"train/skipped_groups": 1 - trained_groups / len(rollout.rewards)}

@@ -30,7 +30,7 @@ def evaluate(
                 typer.echo(f"The run has moved, so {new} stands for {old}.", err=True)
         arguments = [str(run.recipe_file), *arguments[1:]]
     recipe = recipe_from(arguments, family)
-    from galley.run.evaluate import evaluate_recipe
+    from galley.ops.evaluate import evaluate_recipe
 
     metrics = evaluate_recipe(recipe, run)
     if as_json:

@@ -1,1 +1,1 @@
-"""Samplers: token ids in, trajectories out."""
+"""Turns prompts into scored episodes: agents play them against the sampler."""

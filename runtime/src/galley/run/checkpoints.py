@@ -1,4 +1,4 @@
-"""The checkpoints of a run folder: which are whole, which stay, and loading one."""
+"""Lists the checkpoints of a run folder, checks that they are whole, and loads one."""
 
 import hashlib
 import json
@@ -27,11 +27,13 @@ STATE_FILE = "state.json"
 
 @dataclass(frozen=True)
 class Progress:
+    """Where a run stands after a step, apart from its models."""
+
     step: int = 0
     data_position: int = 0
     dropped_rows: int = 0
     score: float | None = None
-    """Of the validation at this step. Higher is better."""
+    """The validation's score at this step, if there was one. Higher is better."""
     bad_rows: int = 0
 
 
@@ -41,7 +43,7 @@ class Damaged(InputError):
 
 
 def saved_checkpoints(folder: Path) -> dict[int, Path]:
-    """By step, oldest first."""
+    """Returns the path of each checkpoint by its step, oldest first."""
     numbered = (p for p in folder.glob("step-*") if re.fullmatch(r"step-[0-9]{6,}", p.name))
     return dict(sorted((int(path.name[5:]), path) for path in numbered))
 
@@ -56,7 +58,7 @@ def saved_progress(folder: Path) -> list[Progress]:
 
 
 def best_checkpoint(folder: Path) -> Progress | None:
-    """The earliest of those with the highest score."""
+    """Returns the earliest of the checkpoints with the highest score."""
     scored = [progress for progress in saved_progress(folder) if progress.score is not None]
     return max(scored, key=lambda progress: progress.score or 0, default=None)
 
@@ -74,9 +76,11 @@ def write_state(checkpoint: Path, progress: Progress, digests: Mapping[str, str]
 def load_checkpoint(
     checkpoint: Path, workers: WorkerGroup, trainers: Mapping[str, Trainer]
 ) -> Progress:
-    """Changes nothing unless every file is as it was written."""
+    """Loads a checkpoint into the trainers, but only if every file is as it was written."""
     progress, files = _read_state(checkpoint)
     wanted = [name for name in files if name.partition("/")[0] in trainers]
+    if absent := trainers.keys() - {name.partition("/")[0] for name in files}:
+        raise InputError(f"{checkpoint} holds no {min(absent)}, and this session trains one.")
     for name, digest in _digests(workers, checkpoint, wanted).items():
         if digest != files[name]:
             raise Damaged(checkpoint, f"{name} {'has changed' if digest else 'is missing'}")
@@ -88,7 +92,7 @@ def load_checkpoint(
 def load_newest(
     folder: Path, workers: WorkerGroup, trainers: Mapping[str, Trainer]
 ) -> Progress | None:
-    """The newest whole one. Damaged ones after it are set aside."""
+    """Loads the newest whole checkpoint, and sets aside any damaged ones after it."""
     damaged: dict[Path, Damaged] = {}
     for checkpoint in reversed(saved_checkpoints(folder).values()):
         try:
@@ -125,7 +129,7 @@ def _checksum(state: Mapping[str, Any]) -> str:
 
 
 def _digests(workers: WorkerGroup, folder: Path, names: Sequence[str]) -> dict[str, str | None]:
-    """The ranks share the reading."""
+    """Returns each file's SHA-256, or None if it is missing. The ranks share the reading."""
     task = partial(_digest_own_share, folder.resolve(), names, workers.size)
     return {name: d for share in workers.call("checksums", task) for name, d in share.items()}
 

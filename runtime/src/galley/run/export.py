@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 
-from galley.algorithms.base import POLICY
 from galley.errors import InputError
 from galley.files import building
 from galley.model.source import SourceModel
@@ -18,6 +17,7 @@ from galley.recipe import schema
 from galley.run.checkpoints import load_checkpoint, saved_checkpoints
 from galley.run.folder import RunFolder
 from galley.run.inputs import open_source
+from galley.run.resources import POLICY
 from galley.run.trained import model_damage, with_trained_template
 from galley.trainer.backend import TrainerSpec
 from galley.trainer.trainer import Trainer
@@ -28,12 +28,15 @@ logger = logging.getLogger(__name__)
 
 
 def export_dtype(computed_in: torch.dtype, steps: int) -> torch.dtype | None:
-    """None keeps the source's. Rounding to bfloat16 would undo most of a float32 run's updates."""
+    """Returns the dtype of an export, or None to keep the starting model's.
+
+    Rounding to bfloat16 would undo most of a float32 run's updates.
+    """
     return torch.float32 if steps and computed_in == torch.float32 else None
 
 
 def export_run(run: Path, out: Path, step: int | None, dtype_name: str) -> int:
-    """Returns the step that it exported."""
+    """Writes the model of one step, by default the newest, to `out`. Returns that step."""
     folder = RunFolder(run)
     if not folder.has_begun:
         raise InputError(f"{run} holds no Galley run.")

@@ -1,4 +1,4 @@
-"""The run folder: what lies where, and whether a recipe may continue what is there."""
+"""Knows the files of a run folder, and decides whether a recipe may continue the run there."""
 
 import fcntl
 import logging
@@ -49,6 +49,8 @@ class RunRecord:
     exported_step: int | None = None
     exported_epochs: float | None = None
     """The `run.epochs` that the exported step completed, if the run was given one."""
+    algorithm: str | None = None
+    """The name of the user's own algorithm, or None if the run has the recipe's built-in one."""
 
 
 class RunFolder:
@@ -72,7 +74,7 @@ class RunFolder:
     @classmethod
     @contextmanager
     def claim(cls, recipe: Recipe, *, fresh: bool) -> Iterator[Self]:
-        """The folder of this recipe's run, for one process at a time. Refuses any other folder."""
+        """Locks and yields this recipe's run folder. It refuses one that holds anything else."""
         if recipe.run.dir is None:
             raise InputError("The recipe has no run.dir.")
         folder = cls(Path(recipe.run.dir).expanduser())
@@ -139,7 +141,9 @@ class RunFolder:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise InputError(f"Another process is running in {self.path}.") from None
+                raise InputError(
+                    f"Another process is running in {self.path}, or a Session there is still open."
+                ) from None
             except OSError as error:  # as on Lustre without its flock option
                 logger.warning("%s cannot be locked against other runs: %s.", self.path, error)
             yield
@@ -215,13 +219,29 @@ class RunFolder:
         is_whole = isinstance(tree, dict) and tree.keys() == Recipe.model_fields.keys()
         return is_whole and dump_yaml(tree).encode() == self.recipe_file.read_bytes()
 
+    def claim_for(self, algorithm: str | None) -> None:
+        """Records the run's algorithm, or refuses it if the run has begun with another."""
+        if (recorded := self.record.algorithm) == algorithm:
+            return
+        if self.has_begun:
+            old, new = (
+                f"the algorithm '{name}' of a Python program" if name else "the recipe's algorithm"
+                for name in (recorded, algorithm)
+            )
+            raise InputError(
+                f"{self.path} holds a run of {old}, and this is {new}. Choose another run.dir, or "
+                "pass --fresh (in Python, fresh=True) to set that run aside."
+            )
+        self._write_record(replace(self.record, algorithm=algorithm))
+
     def mark_exported(self, step: int | None, epochs: float | None = None) -> None:
         self._write_record(replace(self.record, exported_step=step, exported_epochs=epochs))
 
     def _write_record(self, record: RunRecord) -> None:
         content = asdict(record)
-        if record.exported_epochs is None:
-            del content["exported_epochs"]
+        for optional in ("exported_epochs", "algorithm"):
+            if content[optional] is None:
+                del content[optional]
         write_json(self._record_file, content)
 
     def _recipe_with_paths_of(self, recipe: Recipe, stored: StoredRecipe) -> Recipe:

@@ -1,4 +1,4 @@
-"""Traces of every trainer rank, for the steps in `run.profile`."""
+"""Writes a profiler trace of every trainer rank, for the steps in `run.profile`."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ class _Trace:
         self._recording.enter_context(worker.platform.tracing(folder, f"rank-{worker.rank:05d}"))
 
     def write(self) -> str | None:
-        """Says what went wrong, since a trace is not worth a run."""
+        """Writes the trace. An error is returned as text, since it should not end the run."""
         try:
             self._recording.close()
         except (OSError, RuntimeError) as error:

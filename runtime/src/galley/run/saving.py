@@ -1,4 +1,4 @@
-"""Takes a checkpoint from its first byte to its place in the run folder."""
+"""Saves checkpoints, in the background if asked, and puts each in place once it is whole."""
 
 import logging
 import time
@@ -29,7 +29,7 @@ class _Pending:
 
 
 class Saver:
-    """At most one checkpoint is under way."""
+    """Writes a run's checkpoints. At most one is under way at a time."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class Saver:
         settings: schema.Checkpoint,
         note_seconds: Callable[[float], None],
     ) -> None:
-        """`note_seconds` hears how long a save could keep the run from ending."""
+        """After each save, `note_seconds` is told how long one could keep the run from ending."""
         self._folder, self._trainers, self._settings = folder, trainers, settings
         self._ranks, self._note_seconds = ranks, note_seconds
         self._pruner = Pruner(folder, settings)
@@ -100,7 +100,7 @@ class Saver:
             trainer.finish_writing()
 
     def _salvage(self, pending: _Pending, error: BaseException) -> None:
-        """A failure may have ended the ranks, and does not spoil what they wrote."""
+        """Puts a checkpoint in place after a failure, if the ranks had finished writing it."""
         if not isinstance(error, Exception):
             pending.placing.__exit__(type(error), error, None)
             return

@@ -52,3 +52,8 @@ class Loss(ABC, Generic[Target]):
     @abstractmethod
     def __call__(self, outputs: TokenOutputs, /) -> dict[str, Tensor]:
         """Returns named sums. All are reported, and the one named `loss` is differentiated."""
+
+
+def k3(log_ratio: Tensor) -> Tensor:
+    """Estimates KL(p || q) from log q - log p at samples of p. It is never negative."""
+    return log_ratio.expm1() - log_ratio

@@ -6,8 +6,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from galley.algorithms.registry import run_builtin
 from galley.errors import InputError, RunError, suggest
-from galley.journal import read_journal
 from galley.model.source import SourceModel
 from galley.model.tokenizer import read_template
 from galley.ops.verify.reference import plain_model
@@ -22,12 +22,20 @@ from galley.recipe.reward import Reward
 from galley.rewards.pool import RewardPool
 from galley.run.display import Display
 from galley.run.folder import RunFolder
-from galley.run.loop import run_training
-from galley.run.stopping import Stopping
+from galley.run.python_inputs import PythonInputs
+from galley.run.training_run import TrainingRun
+from galley.session import Session
 
 STEPS_BEFORE_RESUMING, STEPS = 2, 3
 NEW_TOKENS, MOST_SAMPLES = 6, 4
 PLATFORM_VARIABLE = "GALLEY_REHEARSAL_PLATFORM"
+
+
+class _Rehearsal(Session):
+    """A session that stays on this host, whatever clusters are running."""
+
+    def __init__(self, recipe: Recipe, platform: Platform) -> None:
+        self._run = TrainingRun(recipe, PythonInputs(), rehearse_on=platform)
 
 
 def rehearse(recipe: Recipe) -> list[dict[str, float]]:
@@ -42,16 +50,16 @@ def rehearse(recipe: Recipe) -> list[dict[str, float]]:
     RewardPool(recipe.reward).close()  # it is not called, but it must load
     if recipe.data.chat_template:
         read_template(Path(recipe.data.chat_template))
-    with TemporaryDirectory(prefix="galley-rehearsal-") as scratch, Display() as display:
+    with TemporaryDirectory(prefix="galley-rehearsal-") as scratch:
         for steps in (STEPS_BEFORE_RESUMING, STEPS):
             shortened = _shortened(small, Path(scratch, "run"), steps)
-            with RunFolder.claim(shortened, fresh=False) as folder:
-                run_training(shortened, folder, display, Stopping(None), platform)
-        metrics = [step for step in read_journal(folder.metrics_file) if step["step"]]
+            with _Rehearsal(shortened, platform) as session:
+                result = run_builtin(session)
+        metrics, folder = [m for m in result.metrics if m["step"]], RunFolder(result.run_dir)
         _judge(metrics)
         plain_model(folder.model)
         model = SourceModel(folder.base_model)
-        display.say(_account(recipe, shortened, platform, model, metrics))
+        Display().say(_account(recipe, shortened, platform, model, metrics))
     return metrics
 
 

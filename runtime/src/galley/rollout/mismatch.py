@@ -1,4 +1,4 @@
-"""Whether the trainer scores the distribution that the sampler drew from."""
+"""Measures whether the trainer scores the distribution that the sampler drew from."""
 
 import logging
 from collections.abc import Sequence
@@ -7,21 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from galley.algorithms.base import Metrics
-from galley.algorithms.losses import k3
 from galley.sampler.base import Trajectory
+from galley.trainer.loss import k3
 
 logger = logging.getLogger(__name__)
 
-# On the mean of exp|error|. Rounding alone stays well below these.
+# These limit the mean of exp|error|. Rounding alone stays well below these.
 ALARM_LEVELS = {torch.float32: 1.001, torch.bfloat16: 1.05}
 CHUNK_TOKENS = 2**16  # stays in the processor's cache
 
 
 def sampler_mismatch(
     trajectories: Sequence[Trajectory], trainer_log_probs: Sequence[Tensor], dtype: torch.dtype
-) -> Metrics:
-    """`trainer_log_probs` are from before the step's first update."""
+) -> dict[str, float]:
+    """Returns the mismatch metrics. The trainer must have had the weights that the sampler had."""
     sampled = np.concatenate([t.log_probs[t.loss_mask] for t in trajectories])
     gaps = torch.cat(list(trainer_log_probs)) - torch.from_numpy(sampled)
     errors = (chunk.double() for chunk in gaps.split(CHUNK_TOKENS))

@@ -1,0 +1,30 @@
+"""GRPO written out by hand. It has the same gradient as Galley's built-in GRPO.
+
+python examples/grpo.py [key=value ...]
+"""
+
+import sys
+
+import galley
+
+
+def train_step(session):
+    rollout = session.sample()  # a group of scored answers for each of the next prompts
+    rewards = rollout.rewards  # [prompts, samples for each prompt]
+    advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-6)
+    tokens = sum(sample.scored_tokens for sample in rollout.samples)
+
+    def loss(log_probs, advantage):
+        # This runs on the ranks, once for each sample, and Galley adds the results up. Dividing
+        # by the whole batch's tokens makes the sum the same in every parallel layout.
+        ratio = (log_probs - log_probs.detach()).exp()
+        return -(advantage * ratio).sum() / tokens
+
+    session.accumulate(rollout.samples, loss, advantages.flatten())
+    session.step()
+    return {"largest_advantage": advantages.max()}  # logged as train/largest_advantage
+
+
+recipe = galley.load_recipe("qwen3/tiny", ["run.dir=runs/grpo-by-hand", *sys.argv[1:]])
+with galley.Session(recipe) as session:
+    session.run(train_step, name="grpo-by-hand")

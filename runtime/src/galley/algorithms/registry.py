@@ -1,0 +1,26 @@
+"""Maps `algorithm.name` to the functions of a built-in algorithm."""
+
+from typing import NamedTuple
+
+from galley.algorithms import dpo, grpo, ppo, sft
+from galley.run.training_run import TrainResult
+from galley.session import Session, StepFunction, default_validation
+
+
+class Builtin(NamedTuple):
+    train_step: StepFunction
+    validate: StepFunction = default_validation
+
+
+BUILTINS = {
+    "grpo": Builtin(grpo.train_step),
+    "ppo": Builtin(ppo.train_step),
+    "dpo": Builtin(dpo.train_step, dpo.validate),
+    "sft": Builtin(sft.train_step),
+}
+
+
+def run_builtin(session: Session) -> TrainResult:
+    """Runs the algorithm that the session's recipe names."""
+    name = session.recipe.algorithm.name
+    return session.run(*BUILTINS[name], name=name)

@@ -1,0 +1,128 @@
+"""Collects the metrics of one step from the calls that its algorithm makes to the session."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Real
+from statistics import fmean
+from typing import Any, Literal
+
+from galley.errors import InputError
+from galley.packing.batch import Sample
+from galley.rewards.metrics import reward_metrics
+from galley.rollout.episode import Rollout
+from galley.run.resources import POLICY
+
+Metrics = dict[str, float]
+Split = Literal["train", "val"]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """One line of samples.jsonl."""
+
+    prompt: str
+    response: str
+    reward: float
+    """NaN if the answer was left out."""
+    stop_reason: str
+    extra: dict[str, Any]
+    """The columns that a reward logged with TRL's `log_extra`."""
+
+
+@dataclass(frozen=True)
+class StepResult:
+    metrics: Metrics
+    answers: list[Answer]
+
+
+@dataclass
+class StepLog:
+    """What has happened so far in one training step, or in the validation after it."""
+
+    split: Split
+    number: int
+    is_in_run: bool = False
+    """False for the calls that a program makes outside `Session.run`, which are not logged."""
+    rollouts: list[Rollout] = field(default_factory=list)
+    training_metrics: Metrics = field(default_factory=dict)
+    """The metrics that only a training step reports."""
+    pending: dict[str, Metrics] = field(default_factory=dict)
+    """For each model with a gradient, the sums of its loss's terms since its last update."""
+    _updates: dict[str, list[Metrics]] = field(default_factory=lambda: defaultdict(list))
+    _trained_tokens: int = 0
+
+    def add_rollout(self, rollout: Rollout, seconds: float, sync_seconds: float) -> None:
+        self.rollouts.append(rollout)
+        added = {
+            "time/rollout": seconds,
+            "time/sync": sync_seconds,
+            "train/sampled_tokens": int(rollout.lengths.sum()),
+            "train/tokens": _count_tokens(rollout.samples),
+        }
+        _add(self.training_metrics, added)
+
+    def add_loss(self, model: str, samples: Sequence[Sample], terms: Metrics) -> None:
+        _add(self.pending.setdefault(model, {}), terms)
+        self._trained_tokens += _count_tokens(samples) if model == POLICY else 0
+
+    def add_update(self, model: str, grad_norm: float) -> None:
+        terms = self.pending.pop(model, {})
+        self._updates[model].append({"loss": 0.0, **terms, "grad_norm": grad_norm})
+
+    def result(self, returned: Mapping[str, Any] | None, lowest_reward: float) -> StepResult:
+        """Puts together the step's metrics, with those that the algorithm `returned`."""
+        metrics, answers = {}, []
+        if self.rollouts:
+            episodes = [episode for rollout in self.rollouts for episode in rollout.episodes]
+            whole = replace(self.rollouts[-1], episodes=episodes, group_size=1)
+            metrics = {f"{self.split}/{k}": v for k, v in _rollout_metrics(whole).items()}
+            answers = _answers(whole)
+        for model, updates in self._updates.items():
+            prefix = "train" if model == POLICY else model
+            for name in dict.fromkeys(name for update in updates for name in update):
+                metrics[f"{prefix}/{name}"] = fmean(update.get(name, 0.0) for update in updates)
+        if self.split == "train":
+            metrics |= {"train/tokens": self._trained_tokens} | self.training_metrics
+            if math.isfinite(lowest_reward):  # a resumed run reads it back
+                metrics["train/lowest_reward"] = lowest_reward
+        return StepResult(metrics | _as_metrics(returned, self.split), answers)
+
+
+def _add(totals: Metrics, more: Metrics) -> None:
+    totals |= {name: totals.get(name, 0) + value for name, value in more.items()}
+
+
+def _count_tokens(samples: Sequence[Sample]) -> int:
+    """Counts each sample with its prompt, as other trainers do."""
+    return sum(len(sample.prompt) + len(sample.response) for sample in samples)
+
+
+def _rollout_metrics(rollout: Rollout) -> Metrics:
+    return {
+        "reward": rollout.rewards.nanmean().item(),
+        "response_tokens": rollout.lengths.double().mean().item(),
+        "truncated": fmean(episode.is_truncated for episode in rollout.episodes),
+        **reward_metrics([episode.reward for episode in rollout.episodes]),
+    }
+
+
+def _answers(rollout: Rollout) -> list[Answer]:
+    return [
+        Answer(e.prompt.question, e.response, reward, e.samples[-1].stop_reason, e.reward.extra)
+        for e, reward in zip(rollout.episodes, rollout.rewards.flatten().tolist(), strict=True)
+    ]
+
+
+def _as_metrics(returned: Mapping[str, Any] | None, split: Split) -> Metrics:
+    """Checks an algorithm's own metrics, and puts a name that has no section under the split."""
+    if not isinstance(returned, Mapping | None):
+        raise InputError(f"A step returns a dict of metrics or None, not {returned!r:.80}.")
+    metrics: dict[str, Any] = {}
+    for name, value in (returned or {}).items():
+        number = value.item() if getattr(value, "shape", None) == () else value
+        if not (isinstance(name, str) and isinstance(number, Real)):
+            raise InputError(f"A metric is a name and one number, not {name!r}: {value!r:.80}.")
+        metrics[name if "/" in name else f"{split}/{name}"] = number
+    return metrics

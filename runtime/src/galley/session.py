@@ -1,0 +1,287 @@
+"""The Session, which is the public API that algorithms are written against, ours and users'."""
+
+import time
+import weakref
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Self, cast
+
+import torch
+from torch import Tensor
+
+from galley.data.encoding import Prompt
+from galley.errors import InputError, suggest
+from galley.packing.batch import Sample
+from galley.processes import refuse_in_reward_worker
+from galley.recipe import Recipe
+from galley.rewards.loading import TrainerState
+from galley.rollout.episode import Rollout
+from galley.rollout.mismatch import sampler_mismatch
+from galley.run.loop import Algorithm
+from galley.run.python_inputs import PythonInputs
+from galley.run.reference import sample_key
+from galley.run.resources import CRITIC, POLICY, REFERENCE, Resources
+from galley.run.step_log import Metrics, Split, StepLog, StepResult
+from galley.run.training_run import TrainingRun, TrainResult
+from galley.sampler.base import SamplingParams, Trajectory
+from galley.seeds import derive_seed
+from galley.trainer.batch_result import BatchResult
+from galley.trainer.function_loss import SampleLoss, as_loss
+from galley.trainer.loss import Loss
+from galley.trainer.schedule import learning_rate
+from galley.trainer.trainer import Trainer
+
+StepFunction = Callable[["Session"], Mapping[str, Any] | None]
+"""Does one training step or one validation with a session, and may return metrics to log."""
+
+
+class Session:
+    """Owns a run's folder, workers, models and rollouts. docs/api.md teaches its use.
+
+    The workers start at the first call that needs them, from the newest checkpoint if there is one.
+    """
+
+    _step_log: StepLog | None = None
+    _has_unsaved_training = False
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        *,
+        data: Any = None,
+        validation: Any = None,
+        reward: Any = None,
+        models: Collection[str] = (),
+        fresh: bool = False,
+    ) -> None:
+        """Claims the run folder. `fresh` first renames an existing one.
+
+        `data`, `validation` and `reward` take the place of the recipe's own. `models` adds a
+        "reference" or a "critic" to the models that the recipe's algorithm needs.
+        """
+        refuse_in_reward_worker()
+        if not isinstance(recipe, Recipe):
+            raise TypeError(f"This takes a Recipe: write galley.load_recipe({recipe!r})")
+        if isinstance(models, str) or not {*models} <= {REFERENCE, CRITIC}:
+            raise InputError(f"models is a list of '{REFERENCE}' and '{CRITIC}', not {models!r}.")
+        self._run = TrainingRun(recipe, PythonInputs(data, validation, reward), models, fresh=fresh)
+        weakref.finalize(self, self._run.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Ends the workers, and releases the run folder."""
+        self._run.close()
+
+    @property
+    def recipe(self) -> Recipe:
+        return self._run.recipe
+
+    @property
+    def step_number(self) -> int:
+        """The training step that is under way, from 1. In a validation, the steps done so far."""
+        return self._log.number
+
+    @property
+    def lr(self) -> float:
+        """The learning rate that the recipe's schedule gives this step."""
+        step, steps = max(self.step_number, 1), max(self.recipe.run.steps, 1)
+        return learning_rate(self.recipe.optimizer, min(step, steps), steps)
+
+    @property
+    def validation_rows(self) -> list[Prompt]:
+        return list(self._resources.inputs.validation)
+
+    def next_rows(self, count: int | None = None) -> list[Prompt]:
+        """Returns the next training rows: by default, as many as the recipe gives a step."""
+        return self._resources.stream.take(self.recipe.rows_per_step if count is None else count)
+
+    def sample(self, rows: Sequence[Prompt] | None = None, *, greedy: bool = False) -> Rollout:
+        """Samples a group of episodes for each row with the policy, and scores them.
+
+        The rows are `next_rows()` by default. `greedy` takes only the likeliest answer to each.
+        """
+        resources, log, settings = self._resources, self._log, self.recipe.rollout
+        if not (resources.buffer and resources.sync):
+            raise InputError("This recipe's algorithm has no rollouts, so there is no sampler.")
+        started, stream = time.perf_counter(), resources.stream
+        if rows is None:
+            rows, place = self.next_rows(), ("rollout", stream.position)
+        else:
+            place = (f"{log.split} rows {log.number}", len(log.rollouts))
+        if not rows:
+            raise InputError("There are no rows to sample from.")
+        limits = settings.max_new_tokens, resources.inputs.tokenizer.stop_ids
+        randomness = (0.0,) if greedy else (settings.temperature, settings.top_k, settings.top_p)
+        sync_seconds = resources.sync.wake_sampler()
+        resources.buffer.put(
+            rows,
+            1 if greedy else settings.samples_per_prompt,
+            SamplingParams(*limits, *randomness),
+            derive_seed(self.recipe.run.seed, *place),
+        )
+        training = log.split == "train"
+        state = TrainerState(log.number - training, self.recipe.run.steps, stream.epochs)
+        rollout = resources.buffer.take(state, training=training)
+        log.add_rollout(rollout, time.perf_counter() - started, sync_seconds)
+        return rollout
+
+    def is_on_policy(self, samples: Sequence[Sample]) -> bool:
+        """Returns True if the policy's present weights drew every token of these samples."""
+        sync = self._resources.sync
+        return sync is not None and sync.is_on_policy(samples)
+
+    def score(self, samples: Sequence[Sample], model: str = POLICY) -> list[Tensor]:
+        """Returns the log-probability of each sample's scored tokens, or the critic's values."""
+        result = self._trainer(model).score(_checked(samples))
+        self._observe(model, samples, result)
+        return result.outputs
+
+    def reference_log_probs(self, samples: Sequence[Sample]) -> list[float]:
+        """Returns the log-probability of each whole sample under the starting model."""
+        known, keys = self._resources.reference_log_probs, list(map(sample_key, _checked(samples)))
+        if all(key in known for key in keys):
+            return [known[key] for key in keys]
+        return [log_probs.sum().item() for log_probs in self.score(samples, REFERENCE)]
+
+    def accumulate(
+        self,
+        samples: Sequence[Sample],
+        loss: SampleLoss | Loss,
+        targets: Iterable[Any] | None = None,
+        model: str = POLICY,
+    ) -> Metrics:
+        """Adds a loss's gradient to the model's, and returns the sums of the loss's terms.
+
+        A function is called as `loss(log_probs, target)` for each sample, on the ranks, and its
+        results are added up. So it must normalise by itself, for the whole update.
+        """
+        trainer = self._trainer(model, to_train=True)
+        result = trainer.accumulate(_checked(samples), as_loss(loss, targets, len(samples)))
+        self._observe(model, samples, result)
+        self._log.add_loss(model, samples, result.sums)
+        return result.sums
+
+    def step(self, model: str = POLICY, lr: float | None = None) -> float:
+        """Clips and applies the accumulated gradient, clears it, and returns its norm."""
+        norm = self._trainer(model, to_train=True).step(self.lr if lr is None else lr)
+        self._log.add_update(model, norm)
+        if model == POLICY and self._resources.sync:
+            self._resources.sync.note_update()
+        if model == POLICY and not self._log.is_in_run:
+            self._step_log = StepLog("train", self.step_number + 1, pending=self._log.pending)
+        return norm
+
+    def run(
+        self,
+        train_step: StepFunction,
+        validate: StepFunction | None = None,
+        *,
+        name: str | None = None,
+    ) -> TrainResult:
+        """Calls `train_step` for each step, and resumes, validates, logs, saves and exports.
+
+        `name` is the algorithm's, and by default the function's. A run folder holds one algorithm.
+        """
+        if self._has_unsaved_training:
+            raise InputError(
+                "This session has trained outside run(), which no checkpoint could repeat. "
+                "Close it, and call run() on a new one."
+            )
+        algorithm = Algorithm(
+            name or getattr(train_step, "__name__", type(train_step).__name__),
+            partial(self._perform, train_step, "train"),
+            partial(self._perform, validate or default_validation, "val"),
+        )
+        return self._run.train(algorithm)
+
+    @property
+    def _resources(self) -> Resources:
+        return self._run.resources
+
+    @property
+    def _log(self) -> StepLog:
+        if self._step_log is None:  # outside `run`, the step follows the newest checkpoint's
+            self._resources  # noqa: B018 - this loads that checkpoint
+            self._step_log = StepLog("train", self._run.progress.step + 1)
+        return self._step_log
+
+    def _perform(self, function: StepFunction, split: Split, number: int) -> StepResult:
+        """Calls one of an algorithm's functions, and returns all that is to be logged of it."""
+        self._step_log = log = StepLog(split, number, is_in_run=True)
+        try:
+            returned = function(self)
+        finally:
+            self._step_log = None
+        if log.pending:
+            raise InputError(
+                f"Step {number} left a gradient in the {', '.join(log.pending)}, and a checkpoint "
+                "holds none. Call session.step() after session.accumulate()."
+            )
+        if self._resources.sync:  # a save may follow
+            self._resources.sync.sleep_sampler()
+        return log.result(returned, self._resources.inputs.scorer.lowest_reward)
+
+    def _trainer(self, model: str, *, to_train: bool = False) -> Trainer:
+        """Returns a model's trainer, once the sampler has left the devices that they share."""
+        resources = self._resources
+        if model not in resources.trainers:
+            can_add = model in (REFERENCE, CRITIC)
+            hint = f"Pass models=['{model}']." if can_add else suggest(model, resources.trainers)
+            raise InputError(f"This session has no model '{model}'. {hint}")
+        if to_train and model not in resources.trained:
+            raise InputError(f"The {model} is frozen, so it cannot be trained.")
+        self._has_unsaved_training |= to_train and not self._log.is_in_run
+        if resources.sync:
+            resources.sync.sleep_sampler()
+        return resources.trainers[model]
+
+    def _observe(self, model: str, samples: Sequence[Sample], result: BatchResult) -> None:
+        """Logs what the policy's first pass of a step shows: entropy, expert load and mismatch."""
+        metrics = self._log.training_metrics
+        if model == POLICY and samples and "train/entropy" not in metrics:
+            metrics |= result.observations
+            if self.is_on_policy(samples):
+                sampled, dtype = cast(list[Trajectory], samples), self._trainer(model).dtype
+                metrics |= sampler_mismatch(sampled, result.outputs, dtype)
+
+
+def default_validation(session: Session) -> Metrics | None:
+    """Scores the greedy answer to each held-out prompt, or the likelihood of held-out answers."""
+    rows = session.validation_rows
+    if session.recipe.algorithm.needs.rollouts:
+        session.sample(rows, greedy=True)
+        return None
+    log_probs = session.score([sample for row in rows for sample in row.samples])
+    return {"val/loss": -torch.cat(log_probs).mean().item()}
+
+
+def _checked(samples: Sequence[Sample]) -> Sequence[Sample]:
+    if not (isinstance(samples, Sequence) and all(isinstance(s, Sample) for s in samples)):
+        raise InputError("Pass a list of samples, such as rollout.samples or a row's samples.")
+    return samples
+
+
+class AttachedSession(Session):
+    """A session on resources that the caller has started, with no run folder. It cannot `run`."""
+
+    def __init__(self, resources: Resources) -> None:
+        self._attached, self._step_log = resources, StepLog("train", 1)
+
+    @property
+    def recipe(self) -> Recipe:
+        return self._attached.inputs.recipe
+
+    @property
+    def _resources(self) -> Resources:
+        return self._attached
+
+    def perform(self, function: StepFunction, split: Split, number: int) -> StepResult:
+        """Calls one of an algorithm's functions as `run` would at that step."""
+        result = self._perform(function, split, number)
+        self._step_log = StepLog("train", number + 1)
+        return result
