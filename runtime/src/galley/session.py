@@ -115,6 +115,8 @@ class Session:
             place = (f"{log.split} rows {log.number}", len(log.rollouts))
         if not rows:
             raise InputError("There are no rows to sample from.")
+        if not all(isinstance(row, Prompt) for row in rows):
+            raise InputError("The rows to sample from come from next_rows() or validation_rows.")
         limits = settings.max_new_tokens, resources.inputs.tokenizer.stop_ids
         randomness = (0.0,) if greedy else (settings.temperature, settings.top_k, settings.top_p)
         sync_seconds = resources.sync.wake_sampler()
