@@ -49,3 +49,9 @@ def test_one_import_reaches_the_public_submodules():
     program = "import galley; print(galley.family.ModelFamily, galley.rewards.math_answer)"
     run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "math_answer" in run.stdout, run.stderr
+
+
+def test_every_file_that_the_design_page_names_exists():
+    named = re.findall(r"`([\w/]+/(?:\w+\.py)?)`", (ROOT / "docs/design.md").read_text())
+    assert len(named) > 50
+    assert not [name for name in named if not {*SOURCE.glob(f"**/{name}"), *ROOT.glob(name)}]
