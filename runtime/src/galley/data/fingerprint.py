@@ -49,7 +49,7 @@ def table_changes(before: dict[str, Any], now: dict[str, Any], part: PromptSet) 
                 *(len(mended), part.rows.where(mended[0]), len(indices), now["count"]),
             )
         elif before["bytes"] != now["bytes"]:
-            yield "its bytes differ"
+            yield "its bytes differ" if part.rows.files else "its rows differ"
 
 
 def _checksum(part: PromptSet, index: int, *, legacy: bool = False) -> int | None:

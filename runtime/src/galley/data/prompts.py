@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from galley.data.bad_rows import BadRowLog
 from galley.data.encoding import Prompt, RowEncoder
 from galley.data.layouts import known_fields
-from galley.data.rows import JoinedRows
+from galley.data.rows import JoinedRows, Rows
 from galley.data.sources import open_rows
 from galley.errors import InputError
 from galley.model.tokenizer import ChatTokenizer
@@ -150,11 +150,14 @@ def open_prompts(
     tokenizer: ChatTokenizer,
     check: Callable[[Prompt], None] | None = None,
     bad_rows_file: Path | None = None,
+    tables: Mapping[str, Rows] | None = None,
 ) -> tuple[list[PromptSet], list[PromptSet]]:
     """Opens the parts of the training mixture, and those of the validation set.
 
     `check` raises InputError for a row that the reward cannot use, which makes it a bad row.
+    `tables` holds the rows that a program passed, by their name in the recipe.
     """
+    recipe.data.require_python_tables(tables or ())
     data, bad_rows = recipe.data, BadRowLog(bad_rows_file)
 
     def opened(source: Source, *, held_out: bool) -> PromptSet:
@@ -163,6 +166,7 @@ def open_prompts(
             validation=held_out,
             known_fields=known_fields(source.columns),
             revisions=data.revisions,
+            tables=tables,
         )
         indices, encoder = np.arange(len(rows)), RowEncoder(source.columns, recipe, tokenizer)
         return PromptSet(source, rows, indices, recipe, tokenizer, encoder, check, bad_rows)

@@ -76,8 +76,9 @@ class JoinedRows:
 
     @cached_property
     def digest(self) -> str | None:
-        """The SHA-256 of the local file, or of the digests of several. None if there is none."""
+        """The SHA-256 of the local files and the rows from Python. None if there are none."""
         digests = [file_digest(path) for path in self.files]
+        digests += [shard.digest() for shard in self.shards if hasattr(shard, "digest")]
         if len(digests) > 1:
             return hashlib.sha256("".join(digests).encode()).hexdigest()
         return digests[0] if digests else None

@@ -32,10 +32,12 @@ def open_rows(
     validation: bool,
     known_fields: Collection[str] = (),
     revisions: Mapping[str, str | None] | None = None,
+    tables: Mapping[str, Rows] | None = None,
 ) -> JoinedRows:
     """Opens a built-in task, a file, a folder, a glob or a Hub dataset, or a list as one table.
 
     `known_fields` tell a table's header from the titles above it. `revisions` are by dataset name.
+    `tables` holds the rows that a program passed, by their name in the recipe.
     """
     names = [source] if isinstance(source, str) else source
     known_fields = known_fields or layouts.known_fields(Columns())
@@ -44,7 +46,9 @@ def open_rows(
     scratch = Scratch()
     for name in names:
         try:
-            if name in TASKS:
+            if tables and name in tables:
+                shards.append(tables[name])
+            elif name in TASKS:
                 shards.append(task_rows(name, held_out=validation))
             elif not Path(name).exists() and (dataset := parse_hub_dataset(name)):
                 from galley.data.hub import hub_rows

@@ -1,5 +1,6 @@
 """The `data` section of a recipe."""
 
+from collections.abc import Collection
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -13,8 +14,16 @@ from pydantic import (
     model_validator,
 )
 
+from galley.errors import InputError
 from galley.recipe.columns import Columns
-from galley.recipe.hub_names import HOLDOUT, TASK_NAMES, hub_dataset_names, parse_hub_dataset
+from galley.recipe.hub_names import (
+    HOLDOUT,
+    PYTHON_PREFIX,
+    PYTHON_TABLES,
+    TASK_NAMES,
+    hub_dataset_names,
+    parse_hub_dataset,
+)
 from galley.recipe.section import Fraction, Section, Text
 
 
@@ -64,7 +73,8 @@ class Data(Section):
         Annotated[Text, Tag("[one]")] | NameList | Mixture, Discriminator(_kind_of_data)
     ]
     """A file, a folder, a glob, a Hub dataset (`owner/name[:config][@split]`) or a built-in task;
-    a list of them, read as one table; or a list of `{source, weight}` to mix."""
+    a list of them, read as one table; or a list of `{source, weight}` to mix. `python:data`
+    stands for the rows that a program passes as `data=`."""
     revision: Annotated[
         Annotated[Text | None, Tag("[one]")] | Annotated[dict[Text, Text], Tag("[by name]")],
         Discriminator(_kind_of_revision),
@@ -110,8 +120,19 @@ class Data(Section):
             for key, parts in keys.items()
             for part in parts
             for name in part.names
-            if name not in TASK_NAMES and not parse_hub_dataset(name)
+            if name not in (*TASK_NAMES, *PYTHON_TABLES) and not parse_hub_dataset(name)
         ]
+
+    def require_python_tables(self, passed: Collection[str] = ()) -> None:
+        """Raises InputError if the recipe takes rows from Python that were not `passed`."""
+        for key, parts in (("train", self.sources), ("validation", self.validation_sources)):
+            for name in (name for part in parts for name in part.names):
+                if name in PYTHON_TABLES and name not in passed:
+                    raise InputError(
+                        f"data.{key} names the rows that a program passes as "
+                        f"{name.removeprefix(PYTHON_PREFIX)}=, and a run folder does not store "
+                        f"them. Run that program, or set data.{key} to a file or a Hub dataset."
+                    )
 
     def _parts(self, value: str | list[str] | list[Source]) -> list[Source]:
         mixed = [item for item in value if isinstance(item, Source)]

@@ -8,7 +8,10 @@ from typing import NamedTuple
 
 HOLDOUT = "holdout"
 TASK_NAMES = ("addition", "first_digit")
-BUILT_IN_NAMES = (*TASK_NAMES, HOLDOUT)
+# A recipe names the objects that a program passes as `python:data`, `python:my_reward` and so on.
+PYTHON_PREFIX = "python:"
+PYTHON_TABLES = ("python:data", "python:validation")
+BUILT_IN_NAMES = (*TASK_NAMES, *PYTHON_TABLES, HOLDOUT)
 
 HUB_DATASET = re.compile(r"(?P<name>\w[\w.-]*/[\w.-]+)(:(?P<config>[^@]+))?(@(?P<split>.+))?")
 FILE_ENDING = re.compile(

@@ -35,6 +35,8 @@ def _describe(problem: ErrorDetails, key: str, algorithm: str | None) -> str:
             ]:
                 return f"this is a key of {' and '.join(owners)}, not of {algorithm}."
             return f"unknown key. {_suggest_key(key)}"
+        case "missing" if key in ("data", "data.train"):
+            return "this key is required. For rows from Python, set data.train to python:data."
         case "missing":
             return "this key is required."
         case "literal_error":

@@ -4,6 +4,7 @@ from typing import Self
 
 from pydantic import JsonValue, PositiveFloat, PositiveInt, model_validator
 
+from galley.recipe.hub_names import PYTHON_PREFIX
 from galley.recipe.section import Fraction, Section, Text
 
 
@@ -23,10 +24,15 @@ class RewardTerm(Section):
     def is_built_in(self) -> bool:
         return ":" not in self.function
 
+    @property
+    def is_from_python(self) -> bool:
+        return self.function.startswith(PYTHON_PREFIX)
+
 
 class Reward(Section):
     function: Text = "math_answer"
-    """A built-in name, or `file.py:name`: a function of `(response, row)`, verl's or TRL's."""
+    """A built-in name, or `file.py:name`: a function of `(response, row)`, verl's or TRL's.
+    `python:name` is a function that a program passes as `reward=`."""
     weight: float = 1.0
     """The weight of `function` in the sum of rewards."""
     arguments: dict[str, JsonValue] = {}

@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 from galley import rewards
 from galley.errors import InputError, suggest
+from galley.rewards.pickling import Functions
 
 TRL_PARAMETERS = {"prompts", "completions", "completion_ids"}
 
@@ -44,9 +45,16 @@ class Call:
 class RewardFunction:
     """Calls a function that was written for Galley, verl or TRL with the arguments it expects."""
 
-    def __init__(self, reference: str, arguments: Mapping[str, Any]) -> None:
-        self._function, self._arguments = _find(reference), arguments
-        signature = inspect.signature(self._function)
+    def __init__(self, reference: str, arguments: Mapping[str, Any], passed: Functions) -> None:
+        """`passed` holds the functions that a program passed, by their name in the recipe."""
+        self._function = passed[reference] if reference in passed else _find(reference)
+        self._arguments = arguments
+        try:
+            signature = inspect.signature(self._function)
+        except ValueError:
+            raise InputError(
+                f"The reward {reference} has no signature. Wrap it in a Python function."
+            ) from None
         self._names = signature.parameters.keys()
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
         self._convention = self._find_convention(signature)
@@ -130,6 +138,11 @@ def local_files(module_names: Collection[str]) -> list[Path]:
 
 def _find(reference: str) -> Callable[..., Any]:
     file, separator, name = reference.rpartition(":")
+    if file == "python":
+        raise InputError(
+            f"The reward {reference} is a function that a program passes as reward=, and a run "
+            "folder does not store it. Run that program, or name the function as file.py:name."
+        )
     if not separator:
         if reference not in rewards.__all__:
             raise InputError(

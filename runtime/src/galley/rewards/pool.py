@@ -49,8 +49,10 @@ class RewardPool:
     process is killed.
     """
 
-    def __init__(self, settings: Reward) -> None:
+    def __init__(self, settings: Reward, pickled: bytes | None = None) -> None:
+        """`pickled` holds the functions that a program passed as `reward=`."""
         refuse_in_reward_worker()
+        self._pickled = pickled
         self._terms, self._timeout = settings.terms, settings.timeout_seconds
         self._is_closed = False
         self._waiting: deque[_Request] = deque()
@@ -90,8 +92,8 @@ class RewardPool:
 
     def _new_worker(self) -> ProcessPool:
         terms = [(term.function, term.arguments) for term in self._terms]
-        context = worker.WorkerContext()
-        return ProcessPool(1, initializer=worker.initialize, initargs=[terms], context=context)
+        arguments, context = [terms, self._pickled], worker.WorkerContext()
+        return ProcessPool(1, initializer=worker.initialize, initargs=arguments, context=context)
 
     def _replace_worker(self, slot: int) -> None:
         with self._changed:

@@ -42,8 +42,9 @@ class Completion(NamedTuple):
 
 
 class Scorer:
-    def __init__(self, settings: Reward) -> None:
-        self._settings, self._terms = settings, settings.terms
+    def __init__(self, settings: Reward, pickled: bytes | None = None) -> None:
+        """`pickled` holds the functions that a program passed as `reward=`."""
+        self._settings, self._terms, self._pickled = settings, settings.terms, pickled
         self._pool: RewardPool | None = None
         self._failures = FailureMonitor(settings.max_failure_rate)
         self._columns: dict[str, None] = {}
@@ -52,7 +53,7 @@ class Scorer:
 
     def start(self) -> None:
         """Loads the functions, so that a fault in one shows before any model is loaded."""
-        self._pool = self._pool or RewardPool(self._settings)
+        self._pool = self._pool or RewardPool(self._settings, self._pickled)
 
     def close(self) -> None:
         if self._pool:

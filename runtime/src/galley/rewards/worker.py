@@ -25,6 +25,7 @@ from galley.environment import environment
 from galley.errors import InputError
 from galley.processes import REWARD_WORKER_VARIABLE, main_hidden
 from galley.rewards.loading import Call, RewardFunction, local_files
+from galley.rewards.pickling import unpickle_functions
 from galley.rewards.results import TIMED_OUT, RewardResult, read_group_results, read_result
 
 POLL_SECONDS = 0.05
@@ -80,7 +81,7 @@ _runner = asyncio.Runner()
 _running: dict[int, asyncio.Task[Outcome]] = {}
 
 
-def initialize(terms: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
+def initialize(terms: Sequence[tuple[str, Mapping[str, Any]]], pickled: bytes | None) -> None:
     """Prepares a new worker, and loads each function with its arguments."""
     global _loaded
     os.setsid()  # Ctrl-C is the driver's to handle
@@ -97,7 +98,8 @@ def initialize(terms: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
     _runner.get_loop().set_default_executor(ThreadPoolExecutor(MOST_THREADS))
     imported = set(sys.modules)
     try:
-        _functions[:] = [RewardFunction(*term) for term in terms]
+        passed = unpickle_functions(pickled) if pickled else {}
+        _functions[:] = [RewardFunction(*term, passed) for term in terms]
     except InputError as error:
         _loaded = error
         return

@@ -14,6 +14,7 @@ from galley.errors import InputError
 from galley.files import file_digest, read_json, write_text
 from galley.model.source import SourceModel
 from galley.recipe import Recipe
+from galley.recipe.hub_names import PYTHON_PREFIX
 from galley.run.folder import read_template
 from galley.run.revisions import Pins
 
@@ -23,26 +24,26 @@ SAMPLED_TENSORS = 16
 MODEL_FILES = ("config.json", "generation_config.json", "tokenizer*", "chat_template*")
 
 
-def hold_inputs(
+def check_and_record_inputs(
     file: Path,
     resumes: bool,
     recipe: Recipe,
     source: SourceModel,
     parts: Sequence[PromptSet],
     pins: Pins,
-    reward_modules: Sequence[Path] = (),
+    rewards: Mapping[str, str],
 ) -> None:
     """Refuses inputs that differ from those in `file`, if the run resumes; then records them."""
     tables, template = _tables(parts), recipe.data.chat_template
     now: dict[str, Any] = {
-        "model": _of_model(source),
+        "model": _fingerprint_weights(source),
         "model_files": {p.name: file_digest(p) for g in MODEL_FILES for p in source.folder.glob(g)},
         **{
             key: {name: fingerprint_table(part) for name, part in named.items()}
             for key, named in tables.items()
         },
         "chat_template": read_template(template) if template else None,
-        "rewards": _of_rewards(recipe, reward_modules),
+        "rewards": rewards,
         "hub": pins.as_json(),
     }
     if resumes and file.exists():
@@ -77,7 +78,8 @@ def hold_inputs(
         for name in (
             name for name, old in before["rewards"].items() if now["rewards"].get(name) != old
         ):
-            logger.warning("The reward's file %s has changed since the run last went on.", name)
+            kind = "reward" if name.startswith(PYTHON_PREFIX) else "reward's file"
+            logger.warning("The %s %s has changed since the run last went on.", kind, name)
     write_text(file, json.dumps(now) + "\n")
 
 
@@ -99,9 +101,15 @@ def _paired(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[tuple
     yield from zip(gone, new, strict=False)
 
 
-def _of_rewards(recipe: Recipe, modules: Sequence[Path]) -> dict[str, str]:
-    """Returns the digests of the rewards' files and modules, by their path from a reward's file."""
-    named = (Path(term.function.rpartition(":")[0]) for term in recipe.reward.terms)
+def fingerprint_rewards(
+    recipe: Recipe, modules: Sequence[Path], sources: Mapping[str, str]
+) -> dict[str, str]:
+    """Returns the digests of the rewards' files and modules, by their path from a reward's file.
+
+    `sources` holds the code of the functions that a program passed, by their name in the recipe.
+    """
+    terms = (term for term in recipe.reward.terms if not term.is_from_python)
+    named = (Path(term.function.rpartition(":")[0]) for term in terms)
     files = [path.resolve() for path in named if path.is_file()]
     digests = {path.name: file_digest(path) for path in files}
     for path in modules if files else ():
@@ -109,11 +117,11 @@ def _of_rewards(recipe: Recipe, modules: Sequence[Path]) -> dict[str, str]:
         # Two rewards in different folders may each have a utils.py.
         while digests.setdefault(name, digest := file_digest(path)) != digest:
             name += "'"
-    return digests
+    return digests | {n: hashlib.sha256(code.encode()).hexdigest() for n, code in sources.items()}
 
 
-def _of_model(source: SourceModel) -> str:
-    """Any training changes nearly every tensor, so the first row of a few tells."""
+def _fingerprint_weights(source: SourceModel) -> str:
+    """Hashes the first row of a few tensors, since any training changes nearly all of them."""
     names, digest = sorted(source.tensors), hashlib.sha256()
     for name in names[:: -(-len(names) // SAMPLED_TENSORS)]:
         digest.update(source.read(name, slice(1)).float().numpy().tobytes())

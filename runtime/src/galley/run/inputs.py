@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from galley.plan.checks import check_recipe
 from galley.recipe import Recipe
 from galley.rewards.scorer import Scorer
 from galley.run.checkpoints import saved_checkpoints
-from galley.run.fingerprints import hold_inputs
+from galley.run.fingerprints import check_and_record_inputs, fingerprint_rewards
 from galley.run.folder import RunFolder
 from galley.run.python_inputs import PythonInputs
 from galley.run.revisions import Pins
@@ -61,8 +61,9 @@ def open_inputs(
     objects: PythonInputs | None = None,
 ) -> Iterator[Inputs]:
     """Opens the inputs, the cheapest checks first. With a `folder`, it checks them against it."""
-    with ExitStack() as stack:
-        scorer = stack.enter_context(closing(Scorer(recipe.reward)))
+    objects = objects or PythonInputs()
+    recipe.data.require_python_tables(objects.tables)
+    with closing(Scorer(recipe.reward, objects.pickled_rewards)) as scorer:
         if recipe.algorithm.needs.rollouts:
             scorer.start()
         recorded = folder.pins if folder else Pins()
@@ -79,14 +80,19 @@ def open_inputs(
         source = open_source(pinned, trimmed_folder)
         tokenizer = ChatTokenizer.open(source, recipe.data)
         bad_rows_file = folder.bad_rows_file if folder else None
-        train, held_out = open_prompts(pinned, tokenizer, scorer.check, bad_rows_file)
+        train, held_out = open_prompts(
+            pinned, tokenizer, scorer.check, bad_rows_file, objects.tables
+        )
         parts, validation = [*train, *held_out], audit(train, held_out)
         scorer.warn_of_failing_references(_spread_prompts(parts))
         if folder:
             resumes = bool(saved_checkpoints(folder.checkpoints))
             if not resumes:  # it starts again, perhaps from another model
                 folder.reference_file.unlink(missing_ok=True)
-            hold_inputs(folder.inputs_file, resumes, recipe, source, parts, pins, scorer.files)
+            rewards = fingerprint_rewards(recipe, scorer.files, objects.reward_sources)
+            check_and_record_inputs(
+                folder.inputs_file, resumes, recipe, source, parts, pins, rewards
+            )
         yield Inputs(with_steps(recipe, train), source, tokenizer, train, validation, scorer)
 
 
