@@ -9,6 +9,7 @@ from typing import Any
 
 from galley.cluster.pool import Result, WorkerPool
 from galley.cluster.worker import Task, Worker
+from galley.errors import RunError
 from galley.exhaustion import exhaustion
 from galley.plan.placement import WorkerSpec
 from galley.platform import Platform
@@ -64,3 +65,6 @@ class InProcessPool(WorkerPool):
             if plain:
                 plain.__cause__ = error
             future.set_exception(plain or error)
+        except BaseException:  # Ctrl-C, which must not leave the sampler's loop waiting
+            future.set_exception(RunError(f"The driver was interrupted during {phase}."))
+            raise

@@ -109,13 +109,13 @@ class TrainingRun:
 
     def _start(self, display: Display, algorithm: Algorithm | None) -> Resources:
         self._refuse_if_closed()
-        folder = self._folder
+        folder, name = self._folder, algorithm.name if algorithm else None
         with ExitStack() as stack:
             opening = open_inputs(self._recipe, folder.base_model, folder, self._objects)
             inputs = stack.enter_context(opening)
             starting = open_workers(inputs, self._rehearse_on, folder.path)
             workers, adaptation = stack.enter_context(starting)
-            announce(inputs, workers, adaptation, algorithm and algorithm.name, folder, display)
+            announce(inputs, workers, adaptation, name, folder, display)
             specs = training_specs(inputs, self._models)
             loading = open_resources(inputs, workers, specs, adaptation.quirks)
             resources = stack.enter_context(loading)

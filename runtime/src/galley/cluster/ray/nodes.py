@@ -52,11 +52,10 @@ def reserve(
                 f"The Ray cluster had no room within cluster.wait_minutes="
                 f"{cluster.wait_minutes:g}. {_shortage(platform, cluster)}"
             )
-    node_class: Any = ray.remote(
-        **as_ray_options({platform.ray_resource: cluster.devices_per_node}),
-        # A call waits for each worker's exit, and a device has at most a rank and a replica.
-        max_concurrency=2 * cluster.devices_per_node + 1,
-    )(Node)
+    options = as_ray_options({platform.ray_resource: cluster.devices_per_node})
+    # A call waits for each worker's exit, and a device has at most a rank and a replica.
+    options["max_concurrency"] = 2 * cluster.devices_per_node + 1
+    node_class: Any = ray.remote(**options)(Node)
     bundles = [PlacementGroupSchedulingStrategy(group, n) for n in range(cluster.nodes)]
     actors = [node_class.options(scheduling_strategy=bundle).remote() for bundle in bundles]
     identities = answers([actor.identity.remote() for actor in actors])
