@@ -31,21 +31,21 @@ def mix_heads(
     mixer: Mixer,
     layer: int,
 ) -> Tensor:
-    """Computes all between the input and output projections, for any number of heads."""
+    """Computes the layer between its input and output projections, for any number of heads."""
     heads, value_width = beta.shape[1], gate.shape[1]
     key_width = (qkv.shape[1] - value_width) // 2
     qkv = silu(mixer.convolve(layer, qkv, conv_weight))
     query, key, value = qkv.split([key_width, key_width, value_width], 1)
 
-    def unit_heads(flat: Tensor) -> Tensor:
+    def l2_normalized(flat: Tensor) -> Tensor:
         vectors: Tensor = flat.unflatten(1, (-1, module.head_k_dim)).float()
         vectors = vectors * torch.rsqrt(vectors.square().sum(-1, keepdim=True) + L2_EPSILON)
         return vectors.repeat_interleave(heads // vectors.shape[1], 1)
 
     output = mixer.delta_rule(
         layer,
-        unit_heads(query) * module.head_k_dim**-0.5,
-        unit_heads(key),
+        l2_normalized(query) * module.head_k_dim**-0.5,
+        l2_normalized(key),
         value.unflatten(1, (heads, -1)),
         log_decay=-module.A_log.float().exp() * softplus(step.float() + module.dt_bias),
         beta=beta.float().sigmoid(),

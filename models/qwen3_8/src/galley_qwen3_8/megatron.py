@@ -1,4 +1,4 @@
-"""Builds the hybrid on Megatron, whose own GatedDeltaNet lacks packing and context parallelism."""
+"""Implements Gated DeltaNet for Megatron, whose own lacks packing and context parallelism."""
 
 from typing import Any
 
@@ -22,19 +22,17 @@ DIMENSIONS = (
 
 
 class GatedDeltaNet(MegatronModule):  # type: ignore[misc]
-    """Groups its rows by key head, so that tensor parallelism always cuts between whole heads."""
+    """Orders its weights' rows by key head, so that tensor parallelism never splits a head."""
 
     def __init__(self, config: Any, layer_number: int, pg_collection: Any, **unused: Any) -> None:
         super().__init__(config)
         self._layer, self.tp_group = layer_number - 1, pg_collection.tp
-        self.head_k_dim, self.layer_norm_epsilon = (
-            config.linear_key_head_dim,
-            config.layernorm_epsilon,
-        )
+        self.head_k_dim = config.linear_key_head_dim
+        self.layer_norm_epsilon = config.layernorm_epsilon
         key_heads, heads = config.linear_num_key_heads, config.linear_num_value_heads
-        served = heads // key_heads
-        values = served * config.linear_value_head_dim
-        self._widths = [self.head_k_dim, self.head_k_dim, values, values, served, served]
+        per_key = heads // key_heads
+        values = per_key * config.linear_value_head_dim
+        self._widths = [self.head_k_dim, self.head_k_dim, values, values, per_key, per_key]
 
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, dtype=config.params_dtype))
@@ -64,7 +62,7 @@ class GatedDeltaNet(MegatronModule):  # type: ignore[misc]
     def forward(self, hidden: Tensor, packed_seq_params: Any, **unused: Any) -> tuple[Tensor, None]:
         *qkv, gate, beta, step = _ungroup(self.in_proj(hidden)[0][:, 0], self._widths)
         conv = torch.cat(_ungroup(self.conv[:, 0].T, self._widths[:3]), 1).T
-        # Each rank's heads add to the gradient of the one norm that they all use.
+        # All heads share this norm, so its gradient must be summed over the TP ranks.
         norm = tensor_parallel.copy_to_tensor_model_parallel_region(self.norm)
         mixer = packed_seq_params.mixer
         mixed = mix_heads(self, conv, norm, torch.cat(qkv, 1), gate, beta, step, mixer, self._layer)

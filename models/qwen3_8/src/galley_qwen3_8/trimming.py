@@ -4,7 +4,7 @@ from typing import Any
 
 from galley.family import Config, Trimming
 
-# Nothing here uses the tower, but vLLM and transformers expect one of this architecture.
+# Galley never runs the vision tower, but vLLM and transformers expect the model to have one.
 MINIMAL_VISION_TOWER = {
     "depth": 1,
     "hidden_size": 8,
@@ -14,7 +14,7 @@ MINIMAL_VISION_TOWER = {
 }
 
 
-def _finish(config: Config) -> dict[str, Any]:
+def _derive_config(config: Config) -> dict[str, Any]:
     text: dict[str, Any] = dict(config.get("text_config", config), mtp_num_hidden_layers=0)
     rope = text["rope_parameters"]
     pairs = int(text["head_dim"] * rope.get("partial_rotary_factor", 0.25)) // 2
@@ -37,5 +37,5 @@ TRIMMING = Trimming(
         "linear_key_head_dim": 8,
         "linear_value_head_dim": 8,
     },
-    finish=_finish,
+    finish=_derive_config,
 )

@@ -7,7 +7,7 @@ from galley.family import Config, TensorSpec, WeightMap, decoder_tensors
 
 WEIGHTS = WeightMap(prefixes={"model.": "model.language_model."})
 
-# A random model forgets slowly, so that it can use its prompt and a lost state shows.
+# With slow decay, a random model can use its prompt, and tests notice a lost recurrent state.
 SLOW_DECAY = 0.05
 
 

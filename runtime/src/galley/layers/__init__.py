@@ -1,4 +1,4 @@
-"""Exports what a family's own layers are written against. Importing this imports torch."""
+"""Exports the interface that a family's own layers call. This module imports torch."""
 
 from galley.packing.mixer import Mixer
 

@@ -1,4 +1,4 @@
-"""Exports what a family declares for Megatron. Importing this imports megatron-core."""
+"""Exports what a family declares for Megatron. This module imports megatron-core."""
 
 from galley.trainer.megatron.fusions import Fusion
 from galley.trainer.megatron.layers import MegatronLayers

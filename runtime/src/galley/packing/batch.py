@@ -1,4 +1,4 @@
-"""Packs samples into the row that a trainer computes. The token shift is defined here alone."""
+"""Packs samples into one row of tokens. This is the only place that shifts tokens to targets."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,12 +15,14 @@ from galley.platform.kernels.segments import Segments
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Sample:
+    """A prompt and one response to it, as token ids."""
+
     prompt: tuple[int, ...]
     response: NDArray[np.int64]
     loss_mask: NDArray[np.bool_]
-    """Marks the response tokens that are scored. Per-token results cover these tokens only."""
+    """True at the response tokens that are scored. Per-token results cover these tokens only."""
     support: NDArray[np.int64] | None = None
-    """Counts, for each response token, the candidates that top-k and top-p left."""
+    """The number of candidates that top-k and top-p left for each response token."""
 
     @property
     def scored_tokens(self) -> int:
@@ -34,18 +36,20 @@ class Sample:
 
 @dataclass(frozen=True)
 class PackedBatch:
+    """A micro-batch as one row of segments, in which responses may share their prompt."""
+
     tokens: Tensor
     segments: Segments
     targets: Tensor
-    """Holds the scored tokens, one sample after another."""
+    """The scored tokens, one sample after another."""
     sources: Tensor
-    """Holds, for each target, the index in `tokens` whose output predicts it."""
+    """The index in `tokens` whose output predicts each target."""
     support: Tensor | None
     target_counts: tuple[int, ...]
     real: Tensor
-    """This is False at padding."""
+    """True at every token that is not padding."""
     sample_segments: Tensor
-    """Holds each sample's prompt and response segment as [samples, 2], or -1 for none."""
+    """Each sample's prompt segment and response segment, as [samples, 2], or -1 for none."""
 
     def to(self, device: torch.device) -> Self:
         tensors = {k: v.to(device) for k, v in vars(self).items() if isinstance(v, Tensor)}

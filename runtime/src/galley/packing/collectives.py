@@ -26,17 +26,17 @@ def stacked(tensor: Tensor, group: Group) -> Tensor:
 
 
 def exchange(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """Runs a differentiable all-to-all: the i-th part of the first axis goes to rank i."""
-    output: Tensor = _Exchange.apply(tensor, group)
+    """Runs a differentiable all-to-all, which sends part i of the first axis to rank i."""
+    output: Tensor = _AllToAll.apply(tensor, group)
     return output
 
 
 def gather_rows(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-    output: Tensor = _GatherRows.apply(tensor, group)
+    output: Tensor = _AllGather.apply(tensor, group)
     return output
 
 
-class _Exchange(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
         ctx.group, output = group, tensor.new_empty(tensor.shape)
@@ -48,7 +48,7 @@ class _Exchange(torch.autograd.Function):
         return exchange(grad, ctx.group), None
 
 
-class _GatherRows(torch.autograd.Function):
+class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
         ctx.group, ctx.shape = group, tensor.shape

@@ -10,12 +10,12 @@ from galley.packing.collectives import Group, stacked, summed
 from galley.plan.memory import DEVICE_LOGIT_CHUNK, HOST_LOGIT_CHUNK
 from galley.platform import Platform
 
-# This stands for minus infinity, whose product with a probability of zero would be NaN.
+# Minus infinity would give NaN when it is multiplied by a probability of zero.
 EXCLUDED = -1e30
 
 
 def scaled_logits(head_output: Tensor, temperature: float) -> Tensor:
-    """Returns float32 logits over the temperature, for the sampler and the trainer alike."""
+    """Returns float32 logits divided by the temperature. The sampler and trainer both use it."""
     logits = head_output.float()
     return logits if temperature == 1 else logits.div_(temperature)
 
@@ -45,14 +45,14 @@ def token_log_probs(
 ) -> tuple[Tensor, Tensor]:
     """Returns each target's log-probability and its distribution's entropy, both differentiable.
 
-    With `support`, a distribution holds only the target and that many likeliest tokens (or those
-    that a Cutoff leaves). With a group, `weight` is this rank's part of the head, and `hidden` gets
-    that part's gradient.
+    With `support`, each distribution is truncated to its target and its likeliest tokens. A tensor
+    gives their number, and a `Cutoff` computes it. With `vocabulary_group`, `weight` is this rank's
+    shard of the output head, and `hidden` gets only that shard's gradient.
     """
     columns = targets[:, None] - (vocabulary_group.rank() * len(weight) if vocabulary_group else 0)
-    own_columns = columns.clamp(0, len(weight) - 1)
-    holds_target = columns == own_columns
-    head = _Head(platform, own_columns, holds_target, support, temperature, vocabulary_group)
+    local_columns = columns.clamp(0, len(weight) - 1)
+    holds_target = columns == local_columns
+    head = _Head(platform, local_columns, holds_target, support, temperature, vocabulary_group)
     log_probs, entropy = _ChunkedLogProbs.apply(hidden, weight, head)
     return log_probs, entropy
 
@@ -67,7 +67,7 @@ class _Head:
     group: Group
 
     def log_probs(self, hidden: Tensor, weight: Tensor, rows: slice) -> Tensor:
-        """Returns the log-probabilities of this rank's part of the vocabulary."""
+        """Returns the log-probabilities of this rank's shard of the vocabulary."""
         logits = scaled_logits(self.platform.linear(hidden[rows], weight), self.temperature)
         if self.support is not None:
             self._truncate(logits, rows, self.support)
@@ -99,7 +99,7 @@ def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
 
 
 class _ChunkedLogProbs(torch.autograd.Function):
-    """Keeps the last chunk of the forward pass for the backward pass, which recomputes the rest."""
+    """Saves one chunk of log-probabilities for the backward pass, which recomputes the others."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, head: _Head) -> tuple[Tensor, Tensor]:
@@ -133,8 +133,8 @@ class _ChunkedLogProbs(torch.autograd.Function):
             to_target = log_prob_grad[rows, None] / head.temperature
             to_all = to_target
             if entropy_grad is not None:
-                surprise = (log_probs + entropy[rows]) / head.temperature
-                to_all = surprise.mul_(entropy_grad[rows, None]).add_(to_target)
+                centered = (log_probs + entropy[rows]) / head.temperature
+                to_all = centered.mul_(entropy_grad[rows, None]).add_(to_target)
             grad = log_probs.exp_().mul_(-to_all)
             grad.scatter_add_(1, head.columns[rows], to_target * head.holds_target[rows])
             grad = grad.to(hidden.dtype)

@@ -10,7 +10,7 @@ from galley.packing.batch import Sample
 
 @dataclass(frozen=True)
 class Part:
-    """Holds samples that must share a micro-batch."""
+    """Lists the indices of samples that must share a micro-batch, and counts their tokens."""
 
     samples: list[int]
     tokens: int
@@ -31,9 +31,9 @@ def plan_microbatches(
 ) -> list[list[list[int]]]:
     """Returns, for each rank, the indices of each micro-batch's samples.
 
-    Ranks get nearly equal tokens. Their collectives run in step, so all get equally many
-    micro-batches, some perhaps empty, and at least `min_count` if there are samples to fill them.
-    Each `unit` consecutive samples, which have one prompt, stay together.
+    Ranks get nearly equal numbers of tokens. Their collectives must match, so all get the same
+    number of micro-batches, even if some are empty. That number is at least `min_count` if there
+    are enough samples. Each run of `unit` samples has one prompt and stays together.
     """
     units = [list(range(start, start + unit)) for start in range(0, len(samples), unit)]
     if packing:
@@ -42,18 +42,18 @@ def plan_microbatches(
         rows = [len(sample.prompt) + sample.own_tokens for sample in samples]
         parts = [Part(members, max(rows[index] for index in members)) for members in units]
     shares = _spread(parts, ranks)
-    plan = [(_first_fit if packing else _padded_rows)(share, budget) for share in shares]
+    plan = [(_first_fit if packing else _fill_padded)(share, budget) for share in shares]
     count = max(*map(len, plan), min(min_count, max(map(len, shares))))
     count += -count % count_multiple
 
-    def balanced(share: Bin, fullest: list[Bin]) -> list[Bin]:
+    def balanced(share: Bin, fitted: list[Bin]) -> list[Bin]:
         """Balances a rank's micro-batches, since a pipeline runs at the pace of the largest."""
         bins = _spread(share, count)
         size = _tokens if packing else _padded_tokens
-        plans = [fullest + [[]] * (count - len(fullest))]
+        plans = [fitted + [[]] * (count - len(fitted))]
         if all(len(bin) < 2 or size(bin) <= budget for bin in bins):
             plans.insert(0, bins)
-        # Balanced bins may cost more in padding than they save in waiting.
+        # Balancing may add more padding than it saves in pipeline bubbles.
         return min(plans, key=lambda p: sum(map(size, p)) + (min_count - 1) * max(map(size, p)))
 
     return [list(map(_samples, balanced(*pair))) for pair in zip(shares, plan, strict=True)]
@@ -67,14 +67,14 @@ def _group_parts(
         (len(prompt), [Part(unit, sum(samples[i].own_tokens for i in unit)) for unit in members])
         for prompt, members in groupby(units, key=lambda unit: samples[unit[0]].prompt)
     ]
-    total = sum(prompt + _tokens(answers) for prompt, answers in groups)
+    total = sum(prompt + _tokens(responses) for prompt, responses in groups)
     parts = []
-    for prompt, answers in groups:
-        count = max(ranks * (prompt + _tokens(answers)) // total, 1)
-        count = max(count, len(_first_fit(answers, budget - prompt)))
-        bins = _spread(answers, count)
+    for prompt, responses in groups:
+        count = max(ranks * (prompt + _tokens(responses)) // total, 1)
+        count = max(count, len(_first_fit(responses, budget - prompt)))
+        bins = _spread(responses, count)
         if not all(_fits(bin, budget - prompt) for bin in bins):
-            bins = _first_fit(answers, budget - prompt)
+            bins = _first_fit(responses, budget - prompt)
         parts += [Part(sorted(_samples(bin)), prompt + _tokens(bin)) for bin in bins if bin]
     return parts
 
@@ -92,18 +92,18 @@ def _spread(parts: Iterable[Part], count: int) -> list[Bin]:
 
 def _first_fit(parts: Iterable[Part], budget: int) -> list[Bin]:
     bins: list[Bin] = []
-    rooms: list[int] = []
+    spaces: list[int] = []
     for part in _longest_first(parts):
-        home = next((n for n, room in enumerate(rooms) if part.tokens <= max(room, 0)), len(bins))
-        if home == len(bins):
+        index = next((n for n, left in enumerate(spaces) if part.tokens <= max(left, 0)), len(bins))
+        if index == len(bins):
             bins.append([])
-            rooms.append(budget)
-        bins[home].append(part)
-        rooms[home] -= part.tokens
+            spaces.append(budget)
+        bins[index].append(part)
+        spaces[index] -= part.tokens
     return bins
 
 
-def _padded_rows(parts: Iterable[Part], budget: int) -> list[Bin]:
+def _fill_padded(parts: Iterable[Part], budget: int) -> list[Bin]:
     bins: list[Bin] = []
     for part in _longest_first(parts):
         if bins and _padded_tokens([*bins[-1], part]) <= budget:
@@ -118,7 +118,7 @@ def _longest_first(parts: Iterable[Part]) -> list[Part]:
 
 
 def _fits(bin: Bin, budget: int) -> bool:
-    """True if the bin is within the budget, or no larger than its first part."""
+    """Returns True if the bin is within the budget, or no larger than its first part."""
     return not bin or _tokens(bin) <= max(budget, bin[0].tokens)
 
 

@@ -1,4 +1,4 @@
-"""Defines the operations in which tokens see each other: attention, convolution, delta rule."""
+"""Defines the operations across tokens: attention, convolution and the delta rule."""
 
 from abc import ABC, abstractmethod
 
@@ -10,7 +10,7 @@ from galley.platform.kernels.segments import Segments
 
 
 class Mixer(ABC):
-    """Mixes tokens on a layer's behalf, so that one model serves training, prefill and decoding."""
+    """Runs a layer's operations across tokens, so that one model can train, prefill and decode."""
 
     def __init__(self, platform: Platform, routing: RoutingMonitor | None = None) -> None:
         self._platform, self._routing = platform, routing
@@ -27,10 +27,10 @@ class Mixer(ABC):
     def delta_rule(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor
     ) -> Tensor:
-        """Runs the gated delta rule on [tokens, heads, dim]. `log_decay` and `beta` lack dim."""
+        """Runs the gated delta rule on [tokens, heads, dim]. The two gates are [tokens, heads]."""
 
     def watch_router(self, layer: int, logits: Tensor, top_k: int) -> Tensor:
-        """Counts expert load. Route with the logits returned, which carry any auxiliary loss."""
+        """Records expert load, and returns the logits to route by, which carry any router loss."""
         return self._routing.watch(layer, logits, top_k) if self._routing else logits
 
     def experts(

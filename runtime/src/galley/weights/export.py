@@ -23,26 +23,26 @@ SHARD_BYTES = 2 * 2**30
 def export_model(
     source: SourceModel, weights: NamedTensors, folder: Path, dtype: torch.dtype | None
 ) -> None:
-    """Writes the source model with these weights. A `dtype` of None keeps the stored one."""
-    write_shards(_stored_form(source, weights, dtype), folder)
+    """Writes the starting model with these weights. With no `dtype`, each keeps its stored one."""
+    write_shards(_as_stored(source, weights, dtype), folder)
     copy_companions(source.folder, folder)
     if dtype is not None:
         write_json(folder / "config.json", with_dtype(source.config, dtype))
 
 
-def _stored_form(
+def _as_stored(
     source: SourceModel, weights: NamedTensors, dtype: torch.dtype | None
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    untouched = dict.fromkeys(source.stored)
+    untrained = dict.fromkeys(source.stored)
     for name, tensor in weights:
         pieces = source.pieces(name)
         if name == EMBEDDING and HEAD not in source.tensors and HEAD in source.stored:
             pieces.append(Piece(HEAD, pieces[0].shape))  # the source stores its tied head too
         for stored_name, part in split_into(pieces, tensor):
-            del untouched[stored_name]
+            del untrained[stored_name]
             stored_dtype = FLOAT_DTYPES[source.stored[stored_name].dtype]
             yield stored_name, part.to("cpu", dtype or stored_dtype, copy=True)
-    for stored_name in untouched:
+    for stored_name in untrained:
         yield stored_name, source.read_stored(stored_name)
 
 
@@ -90,9 +90,8 @@ def copy_companions(source: Path, target: Path) -> None:
 def with_dtype(config: Config, dtype: torch.dtype) -> dict[str, Any]:
     """Returns the config with `dtype`, which transformers will load the model in."""
     name = str(dtype).removeprefix("torch.")
-    updated = {key: value for key, value in config.items() if key != "torch_dtype"} | {
-        "dtype": name
-    }
+    updated = {key: value for key, value in config.items() if key != "torch_dtype"}
+    updated["dtype"] = name
     if "text_config" in config:
         updated["text_config"] = with_dtype(config["text_config"], dtype)
     return updated

@@ -1,7 +1,7 @@
 """Saves and loads a trainer's state, in one format for both backends and every layout.
 
-Each rank writes a safetensors file with its range of every tensor's rows. The keys are `kind/name`,
-with the model's names, and the values are float32.
+Each rank writes a safetensors file with its range of every tensor's rows. The tensors are float32.
+Each key is `kind/name`, where the kind is the weight or one of Adam's moments.
 """
 
 import hashlib

@@ -21,7 +21,7 @@ QUIRKS = (
 
 
 def restore_expert_layout(model: Any) -> None:
-    """Transposes the experts back. Waking leaves views, so strides reveal even square ones."""
+    """Undoes the transpose that waking applies. Strides detect it even in a square weight."""
     for module in model.modules():
         for name, weight in module.named_parameters(recurse=False):
             if name in ("w13_weight", "w2_weight") and not weight.is_contiguous():
