@@ -19,7 +19,7 @@ from galley.platform import PLATFORMS
 from galley.run.available_hardware import default_recipe, device_named, fit_of
 from galley.run.resources import POLICY
 from galley.run.survey import survey_data
-from galley.sampler.base import Request, SamplingParams
+from galley.sampler.base import SamplingParams
 from galley.sampler.builtin import engine
 from galley.sampler.builtin.sampler import BuiltinSampler
 from support.memory import TensorPeak
@@ -236,10 +236,12 @@ def test_the_built_in_samplers_cache_is_as_planned(tmp_path, monkeypatch):
     caches, make = [], engine.Cache
     monkeypatch.setattr(engine, "Cache", lambda shape: caches.append(make(shape)) or caches[-1])
     recipe = small_recipe(tmp_path, "validation.rows=1", recipe="qwen3_8/tiny")
-    requests = [Request((5,) * recipe.data.max_prompt_tokens, 4, seed) for seed in range(4)]
+    prompts = [(5,) * recipe.data.max_prompt_tokens] * 4
     with open_job(recipe, tmp_path / "base") as job:
         sampler = BuiltinSampler(job.workers, job.start_trainer(POLICY), recipe.rollout.cache_gib)
-        list(sampler.generate(requests, SamplingParams(recipe.rollout.max_new_tokens, frozenset())))
+        sampler.load_weights(0)
+        sampler.generate(prompts, SamplingParams(recipe.rollout.max_new_tokens, frozenset()), 4)
+        sampler.close()
     planned = fit_of(recipe, Device("any", 2**40, is_host=True)).phases["sampling"]
     assert planned["sampler cache"] == caches[-1].bytes_at(caches[-1].shape)
 

@@ -1,17 +1,21 @@
 from collections import Counter
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from galley import InputError
+from galley import InputError, load_recipe
 from galley.ops.verify.reference import make_samples, plain_model
+from galley.run.inputs import open_source
+from galley.sampler import router
 from galley.sampler.base import SamplingParams
 from galley.sampler.builtin import engine
 from galley.sampler.builtin.draw import draw
 from galley.sampler.builtin.sampler import BuiltinSampler
-from support import faults
+from galley.seeds import derive_seed
+from support import engines, faults
 from support.models import OPEN_GROUPS, padded_log_probs, start_trainer
 
 STOPS = frozenset(range(0, 273, 9))
@@ -143,6 +147,48 @@ def test_a_small_cache_gives_the_same_samples(checkpoint, cached_tokens, monkeyp
     assert sum(map(len, batches)) == sum(t.own_tokens for t in cramped), "finished samples leave"
     if cached_tokens > 52:
         assert any(len(set(ages)) > 1 for ages in batches), "waiting samples join running ones"
+
+
+@pytest.mark.parametrize(
+    ("family", "cache_bytes"), [("qwen3", 2**30), ("qwen3", 2**16), ("qwen3_8", 2**30)]
+)
+def test_requests_that_come_and_go_draw_what_each_draws_alone(family, cache_bytes, tmp_path):
+    source = open_source(load_recipe(f"{family}/tiny"), tmp_path / "model")
+    workers, _ = start_trainer(source.folder)
+    (model,) = workers.call("asking", lambda worker: worker.objects["policy"].model)
+    builtin = engine.BuiltinEngine(model, workers.platform, cache_bytes, 64)
+    engines.assert_each_is_as_if_alone(engines.serve_at_random(builtin, seed=0), builtin)
+
+
+def test_a_pause_changes_no_token(checkpoint, monkeypatch):
+    sampling = SamplingParams(40, frozenset(), top_k=50)
+    _, unbroken = generate(checkpoint, sampling, samples=1)
+    monkeypatch.setattr(router, "SECONDS_PER_CALL", 0)  # each call is one step
+    trainer, sampler = start(checkpoint)
+    futures = sampler.loop.start(
+        sampler.sample(prompt, sampling, seed=derive_seed(seed, 0))
+        for seed, prompt in enumerate(PROMPTS)
+    )
+    pool = trainer._ranks.workers.pool
+    pool.wait(*sampler.loop.start([sampler.sample((1,), SamplingParams(2, STOPS), seed=0)]))
+    sampler.load_weights(1)
+    paused = [pool.wait(future) for future in futures]
+    assert [set(trajectory.policy_versions) for trajectory in paused] == [{0, 1}] * len(PROMPTS)
+    assert responses(paused) == responses(unbroken)
+    assert largest_error(paused, trainer.score(paused).outputs) < 2e-5
+
+
+@pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
+def test_one_rank_serves_again_after_a_step_is_cut_short(checkpoint, error, monkeypatch):
+    sampling = SamplingParams(8, STOPS)
+    _, sampler = start(checkpoint)
+    expected = responses(sampler.generate(PROMPTS, sampling))
+    with monkeypatch.context() as patch:
+        patch.setattr(engine, "draw_batch", Mock(side_effect=error))
+        for _ in range(router.CALLS_IN_FLIGHT):
+            with pytest.raises(error):
+                sampler.generate(PROMPTS, sampling)
+    assert responses(sampler.generate(PROMPTS, sampling)) == expected
 
 
 def test_a_cache_too_small_for_one_sample_is_refused(checkpoint):

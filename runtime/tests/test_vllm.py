@@ -8,15 +8,13 @@ import subprocess
 import sys
 import zipfile
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from importlib import metadata
 
 import numpy as np
 import pytest
 import torch
 import transformers
-from galley.algorithms.base import POLICY
-from galley.run.job import open_job
 
 from galley.cluster.group import WorkerGroup
 from galley.environment import environment
@@ -25,12 +23,17 @@ from galley.family import Quirk
 from galley.plan.dimensions import Dimensions
 from galley.plan.sampler_memory import MARGIN
 from galley.platform import PLATFORMS
-from galley.sampler.base import Request, SamplingParams
+from galley.rollout.buffer import RolloutBuffer
+from galley.run.resources import POLICY
+from galley.sampler.base import SamplingParams
+from galley.sampler.start import start_sampler
 from galley.sampler.vllm import sampler as vllm_sampler
 from galley.sampler.vllm.sampler import VllmSampler
 from galley.trainer.trainer import Trainer
 from support import faults, vllm_workers
+from support.models import OPEN_GROUPS
 from support.runs import cli, small_recipe, train
+from support.sessions import open_job
 
 pytestmark = pytest.mark.vllm
 full = pytest.mark.full
@@ -49,6 +52,11 @@ SPLIT = "rollout.placement=split"
 @pytest.fixture(autouse=True)
 def many_buckets(monkeypatch):
     monkeypatch.setattr(vllm_sampler, "SYNC_BUCKET_BYTES", 2**17)
+
+
+def start(job, recipe, quirks=()):
+    OPEN_GROUPS.append(start_sampler(job.workers, job.start_trainer(POLICY), recipe, quirks))
+    return OPEN_GROUPS[-1]
 
 
 @pytest.mark.parametrize(
@@ -98,10 +106,23 @@ def test_yarn_reaches_past_the_stated_positions(family, tmp_path):
 
 @full
 def test_the_alarm_fires_without_the_sync(tmp_path, monkeypatch):
-    sync = VllmSampler.load_weights
-    monkeypatch.setattr(VllmSampler, "load_weights", lambda sampler, version: sync(sampler, 0))
+    monkeypatch.setattr(VllmSampler, "_load_weights", cache(VllmSampler._load_weights))  # once
     steps = train(tmp_path, *HOT, SPLIT, "cluster.devices_per_node=2").metrics[1:]
     assert [step["train/mismatch_alarm"] for step in steps] == [0, 1, 1]
+
+
+@full
+@pytest.mark.parametrize("keys", [[], [SPLIT, "cluster.devices_per_node=2"]], ids=str)
+def test_a_resumed_run_samples_from_the_checkpoints_weights(keys, tmp_path, capsys):
+    """A validation follows each step, so a colocated sampler wakes twice with each version."""
+    keys = [*HOT, *keys, "checkpoint={every: 2, keep: 2}", "validation.every=1"]
+    unbroken = train(tmp_path, *keys)
+    (tmp_path / "checkpoints/step-000003").rename(tmp_path / "last checkpoint")
+    unbroken.model_dir.rename(tmp_path / "unbroken model")
+    resumed = train(tmp_path, *keys)
+    assert "Resuming after step 2" in capsys.readouterr().out
+    assert max(step["train/max_logprob_error"] for step in resumed.metrics[1:]) < 2e-4
+    assert resumed.metrics[3]["train/reward"] == unbroken.metrics[3]["train/reward"]
 
 
 @full
@@ -111,14 +132,15 @@ def test_colocated_phases_come_in_the_order_that_saves_memory(tmp_path, monkeypa
     def record(owner, name):
         original = getattr(owner, name)
 
-        def recorded(self, *arguments):
+        def recorded(self, *arguments, **keys):
             calls.append(" ".join([name, *(a for a in arguments if isinstance(a, str))]))
-            return original(self, *arguments)
+            return original(self, *arguments, **keys)
 
         monkeypatch.setattr(owner, name, recorded)
 
     record(Trainer, "offload")
-    for name in ("wake_weights", "load_weights", "wake_cache", "generate", "sleep"):
+    record(RolloutBuffer, "take")
+    for name in ("wake_weights", "load_weights", "wake_cache", "sleep"):
         record(VllmSampler, name)
     train(tmp_path, *HOT, "run.steps=1")
     assert calls[-9:] == [
@@ -127,7 +149,7 @@ def test_colocated_phases_come_in_the_order_that_saves_memory(tmp_path, monkeypa
         "load_weights",
         "offload weights",
         "wake_cache",
-        "generate",
+        "take",
         "sleep",
         "offload gradients",  # for the last step's checkpoint
         "offload gradients",  # and for the export
@@ -139,14 +161,13 @@ def test_seeds_stops_settings_and_a_tensor_that_does_not_arrive(tmp_path):
     keys = [SPLIT, "rollout.memory_fraction=0.3", "rollout.vllm_arguments={max_num_seqs: 7}"]
     recipe = small_recipe(tmp_path, *HOT, *keys, "cluster.devices_per_node=2")
     with open_job(recipe, tmp_path / "base") as job:
-        sampler = VllmSampler(job.workers, job.start_trainer(POLICY), recipe)
+        sampler = start(job, recipe)
         replicas = WorkerGroup(job.workers.pool, "replica")
         assert replicas.call("asking", faults.vllm_settings) == [(0.3, 7)]
         sampler.load_weights(4)
 
         def drawn(sampling):
-            found = sampler.generate([Request((5, 6, 7), 6, seed) for seed in (1, 2)], sampling)
-            return sorted(found, key=lambda trajectory: (trajectory.request, trajectory.index))
+            return sampler.generate([(5, 6, 7)] * 2, sampling, 6, seeds=(1, 2))
 
         endless = SamplingParams(8, frozenset())
         answers = [tuple(trajectory.response) for trajectory in drawn(endless)]
@@ -156,7 +177,7 @@ def test_seeds_stops_settings_and_a_tensor_that_does_not_arrive(tmp_path):
         for whole, cut in zip(answers, drawn(replace(endless, stop_ids=stops)), strict=True):
             end = next((n + 1 for n, token in enumerate(whole) if token in stops), None)
             assert tuple(cut.response) == whole[:end]
-            assert (cut.stop_reason, cut.policy_version) == ("stop" if end else "length", 4)
+            assert (cut.stop_reason, *set(cut.policy_versions)) == ("stop" if end else "length", 4)
 
         job.workers.call("planting", faults.withhold_a_tensor)
         with pytest.raises(RunError, match=r"left out 1: model.layers.1.self_attn.k_proj.weight"):
@@ -175,7 +196,7 @@ def test_quirks_reach_the_engine(tmp_path):
     )
     recipe = small_recipe(tmp_path, *HOT)
     with open_job(recipe, tmp_path / "base") as job:
-        sampler = VllmSampler(job.workers, job.start_trainer(POLICY), recipe, [quirk])
+        sampler = start(job, recipe, [quirk])
         replicas = WorkerGroup(job.workers.pool, "replica")
         sampler.wake_weights()
         assert replicas.call("asking", faults.vllm_norm) == [[7]]
@@ -187,7 +208,7 @@ def test_quirks_reach_the_engine(tmp_path):
 def test_a_killed_vllm_worker_ends_the_run_while_the_trainer_works(tmp_path):
     recipe = small_recipe(tmp_path, *HOT, "rollout.tp=2", "cluster.devices_per_node=2")
     with open_job(recipe, tmp_path / "base") as job:
-        VllmSampler(job.workers, job.start_trainer(POLICY), recipe)
+        start(job, recipe)
         (workers,) = WorkerGroup(job.workers.pool, "replica").call("?", faults.vllm_processes)
         os.kill(workers[0], signal.SIGKILL)
         job.workers.pool.timeout_seconds = 60
@@ -203,16 +224,15 @@ def test_samples_beyond_the_recurrent_states_wait_their_turn(tmp_path):
         size = Dimensions.of(job.source.family, job.source.text_config)
         share = (4 * size.parameters + 5.5 * size.state_bytes(4)) / (1 - MARGIN)
         job.workers.call("planting", partial(vllm_workers.claim_memory, share / 0.6))
-        sampler = VllmSampler(job.workers, job.start_trainer(POLICY), recipe)
+        sampler = start(job, recipe)
         replicas = WorkerGroup(job.workers.pool, "replica")
         assert replicas.call("asking", faults.vllm_settings) == [(0.6, 5)]
         assert replicas.call("asking", vllm_workers.state_bytes) == [size.state_bytes(4)]
         sampler.wake_weights()
         sampler.load_weights(0)
         sampler.wake_cache()
-        requests = [Request((5, 6, 7), 8, seed) for seed in range(4)]
-        found = sampler.generate(requests, SamplingParams(4, frozenset()))
-        assert len({(trajectory.request, trajectory.index) for trajectory in found}) == 32
+        found = sampler.generate([(5, 6, 7)] * 4, SamplingParams(4, frozenset()), 8)
+        assert len({tuple(trajectory.response) for trajectory in found}) == 32
 
 
 @full
@@ -224,7 +244,7 @@ def test_flashinfers_warning_reaches_the_user(level, others_show, tmp_path, monk
         monkeypatch.setenv("VLLM_LOGGING_LEVEL", level)
     recipe = small_recipe(tmp_path, *HOT, "rollout.tp=2", "cluster.devices_per_node=2")
     with open_job(recipe, tmp_path / "base") as job:
-        VllmSampler(job.workers, job.start_trainer(POLICY), recipe)
+        start(job, recipe)
         checking = partial(vllm_workers.in_workers, "miss_flashinfers_kernels")
         WorkerGroup(job.workers.pool, "replica").call("checking", checking)
     output = "".join(capfd.readouterr())
@@ -237,15 +257,15 @@ def test_one_seed_a_replica_repeats_itself_and_no_other_replica(tmp_path):
     keys = ["rollout.per_sample_seeds=false", "cluster.devices_per_node=2"]
     recipe = small_recipe(tmp_path, *HOT, *keys)
     with open_job(recipe, tmp_path / "base") as job:
-        sampler = VllmSampler(job.workers, job.start_trainer(POLICY), recipe)
+        sampler = start(job, recipe)
         sampler.wake_weights()
         sampler.load_weights(0)
         sampler.wake_cache()
 
         def drawn(*seeds):
-            requests = [Request((5, 6, 7), 6, seed) for seed in seeds]
-            found = sampler.generate(requests, SamplingParams(8, frozenset()))
-            return {(t.request, t.index): tuple(t.response) for t in found}
+            prompts = [(5, 6, 7)] * len(seeds)
+            found = sampler.generate(prompts, SamplingParams(8, frozenset()), 6, seeds)
+            return {divmod(place, 6): tuple(t.response) for place, t in enumerate(found)}
 
         first, second = drawn(1, 2), drawn(3, 4)
         assert len({*first.values(), *second.values()}) == 24
@@ -285,10 +305,10 @@ def test_vllm_ascends_sampler_reports_what_it_sampled_from(
     with open_job(recipe, tmp_path / "base") as job:
         replicas = WorkerGroup(job.workers.pool, "replica")
         replicas.call("planting", partial(vllm_workers.use_platform, platform))
-        sampler = VllmSampler(job.workers, job.start_trainer(POLICY), recipe)
+        sampler = start(job, recipe)
         sampler.load_weights(0)
         sampling = SamplingParams(8, frozenset(), temperature=0.7, top_k=40, top_p=0.9)
-        found = list(sampler.generate([Request((5, 6, 7), 6, 1)], sampling))
+        found = sampler.generate([(5, 6, 7)], sampling, 6, seeds=[1])
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base").double()
     processing = transformers.LogitsProcessorList(
         [
@@ -326,7 +346,7 @@ def test_a_workers_refusal_is_an_input_error(tmp_path):
         planting = partial(vllm_workers.use_platform, vllm_workers.RefusingAsAscend())
         WorkerGroup(job.workers.pool, "replica").call("planting", planting)
         with pytest.raises(InputError, match="enable_reduce_sample"):
-            VllmSampler(job.workers, job.start_trainer(POLICY), recipe)
+            start(job, recipe)
 
 
 @full

@@ -17,6 +17,7 @@ from galley.platform.base import Transport
 from galley.platform.kernels.recurrent import packed_delta_rule
 from galley.platform.kernels.segments import Segments
 from galley.run.inputs import open_source
+from galley.sampler.builtin.engine import BuiltinEngine
 from galley.sampler.vllm.sender import Sender
 from galley.trainer import offloading
 from galley.trainer.fsdp.backend import FsdpBackend
@@ -25,6 +26,7 @@ from galley.trainer.trainer import Trainer
 from strict_device import flash_attention, runtime
 from strict_device.graphs import Graph
 from strict_device.state import Refused
+from support import engines
 from support.models import start_trainer
 from support.runs import train
 
@@ -208,6 +210,18 @@ def test_recorded_decoding_draws_the_same_tokens(platform, family, tmp_path, mon
     assert recorded["train/reward"] == eager["train/reward"]
     assert recorded["train/max_logprob_error"] < 2e-5
     assert len(replays) > 60
+
+
+@gpu
+def test_recorded_decoding_follows_a_cache_that_grows(platform, checkpoint, monkeypatch):
+    workers, _ = start_trainer(checkpoint, dtype="float32")
+    (model,) = workers.call("asking", lambda worker: worker.objects["policy"].model)
+    engine, replays, replay = BuiltinEngine(model, platform, 2**30, 64), [], Graph.replay
+    monkeypatch.setattr(Graph, "replay", lambda graph: replays.append(replay(graph)))
+    served = engines.serve_at_random(engine, seed=0)
+    assert len(replays) > 10
+    monkeypatch.setattr(platform, "can_capture_graph", lambda dtype, has_experts: False)
+    engines.assert_each_is_as_if_alone(served, engine)
 
 
 @gpu
