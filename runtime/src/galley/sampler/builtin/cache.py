@@ -62,7 +62,7 @@ class Cache:
         self._prompt_hidden[slots] = new
 
     def fork(self, prompt_slots: list[int], first_slot: int) -> Tensor:
-        """Starts samples from `first_slot` on with their prompts' states. Returns the hidden ones."""
+        """Gives new samples their prompts' states, and returns the prompts' last hidden states."""
         assert self._prompt_hidden is not None
         for name, states in self.sample_states.items():
             states[first_slot:][: len(prompt_slots)] = self.prompt_states[name][prompt_slots]

@@ -69,7 +69,7 @@ class _RowIndices(NamedTuple):
 
 
 class DecodeMixer(Mixer):
-    """Computes one new token for each sample. A group's queries meet their prompt in one product."""
+    """Computes a new token for each sample. A group's queries meet their prompt in one product."""
 
     def __init__(self, platform: Platform, cache: Cache, shape: DecodeShape, rows: Tensor) -> None:
         """A sample's row has its prompt's slot, its place in the group, and both their lengths."""
