@@ -48,7 +48,7 @@ def _show_prompt(prompt: Prompt, part: PromptSet) -> str:
         answer = f"Reference answer: {prompt.row['answer']!r}\n" if "answer" in prompt.row else ""
         return f"{heading}: {len(prompt.tokens)} tokens\n{text}{_marked('...')}\n{answer}"
     names = [f", sample {number}" for number in range(1, len(prompt.samples) + 1)]
-    if part.recipe.algorithm.name == "dpo":
+    if part.recipe.algorithm.needs.data == "preferences":
         names = [", chosen", ", rejected"]
     return "\n".join(
         f"{heading}{name * (len(names) > 1)}: {len(sample.prompt) + len(sample.response)} tokens, "

@@ -50,14 +50,14 @@ class RowEncoder:
 
     def __init__(self, columns: Columns, recipe: Recipe, tokenizer: ChatTokenizer) -> None:
         self._columns, self._tokenizer = columns, tokenizer
-        self._algorithm, self._system_prompt = recipe.algorithm.name, recipe.data.system_prompt
+        self._kind, self._system_prompt = recipe.algorithm.needs.data, recipe.data.system_prompt
         self.report = FieldReport(columns.ignore)
 
     def encode(self, row: Row, where: str) -> Prompt:
         layout = Layout(row, self._columns)
-        if self._algorithm not in ("sft", "dpo"):
+        if self._kind == "prompts":
             return self._question(row, layout, where)
-        is_pair = self._algorithm == "dpo"
+        is_pair = self._kind == "preferences"
         sides = layout.preference() if is_pair else [self._demonstration(layout, where)]
         samples = [self._samples(side, layout.fields, where) for side in sides]
         if is_pair and any(len(side) > 1 for side in samples):

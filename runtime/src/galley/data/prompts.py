@@ -17,7 +17,6 @@ from galley.data.sources import open_rows
 from galley.errors import InputError
 from galley.model.tokenizer import ChatTokenizer
 from galley.recipe import Recipe
-from galley.recipe.algorithms import Offline
 from galley.recipe.data import Source
 from galley.recipe.hub_names import HOLDOUT
 from galley.seeds import derive_seed
@@ -129,7 +128,7 @@ class PromptSet:
     @property
     def limits(self) -> str:
         limits = f"data.max_prompt_tokens={self.recipe.data.max_prompt_tokens}"
-        if isinstance(self.recipe.algorithm, Offline):
+        if not self.recipe.algorithm.needs.rollouts:
             limits += f" or algorithm.max_response_tokens={self.recipe.longest_response}"
         return limits
 

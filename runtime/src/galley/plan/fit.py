@@ -14,7 +14,6 @@ from galley.plan.memory import Parts, largest_bucket, memory_by_phase
 from galley.plan.placement import Placement
 from galley.plan.sampler_memory import MARGIN, SamplerMemory
 from galley.recipe import Recipe
-from galley.recipe.algorithms import Offline
 
 USABLE_SHARE = 0.9  # the rest goes to the runtime, communication buffers and fragmentation
 MOST_SUGGESTIONS = 4
@@ -176,7 +175,7 @@ class Fit:
         if rollout.placement == "split":  # vLLM keeps its cache while a bucket arrives
             bucket, room = largest_bucket(self.dimensions, self._width), memory - share
             yield _Demand("vLLM's end of the sync", bucket, room, "rollout.memory_fraction leaves")
-        if rollout.engine == "builtin" and not isinstance(recipe.algorithm, Offline):
+        if rollout.engine == "builtin" and recipe.algorithm.needs.rollouts:
             budget = rollout.cache_gib * 2**30
             yield _Demand("one sample's cache", sampler.least_cache, budget, "rollout.cache_gib is")
 

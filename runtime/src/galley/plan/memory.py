@@ -6,7 +6,6 @@ from galley.plan.dimensions import FLOAT32, Dimensions
 from galley.plan.placement import Placement
 from galley.plan.sampler_memory import SamplerMemory
 from galley.recipe import Recipe
-from galley.recipe.algorithms import Offline, PolicyGradient, Ppo
 
 # Each chunk of logits adds to the whole head's gradient, so a device needs hundreds of rows in one.
 HOST_LOGIT_CHUNK, DEVICE_LOGIT_CHUNK, LOGIT_COPIES = 2**25, 2**27, 2
@@ -29,22 +28,22 @@ def memory_by_phase(
     recipe: Recipe, model: Dimensions, width: int, device_bytes: float, is_host: bool
 ) -> dict[str, Parts]:
     """`width` is the bytes of the dtype that the model computes in."""
-    settings, algorithm, rollout = recipe.trainer, recipe.algorithm, recipe.rollout
+    settings, needs, rollout = recipe.trainer, recipe.algorithm.needs, recipe.rollout
     ranks = Placement.of(recipe).trainer_devices
     held = (_megatron if settings.backend == "megatron" else _fsdp)(recipe, model, width, ranks)
-    samples = not isinstance(algorithm, Offline)
     has_copy = rollout.engine == "vllm" or ranks > 1 or settings.backend == "megatron"
-    takes_turns = samples and (has_copy or settings.offload_params) and rollout.placement != "split"
+    is_colocated = needs.rollouts and rollout.placement != "split"
+    takes_turns = is_colocated and (has_copy or settings.offload_params)
     others: Parts = {}
-    if isinstance(algorithm, PolicyGradient) and algorithm.kl_coef:
+    if "reference" in needs.models:
         others["reference"] = held.frozen
-    if isinstance(algorithm, Ppo):
+    if "critic" in needs.models:
         others["critic"] = (
             held.weights + held.gradients + held.optimizer * (not settings.offload_optimizer)
         )
     resting = {"weights": held.weights, "gradients": held.gradients, "optimizer": held.optimizer}
     # After sampling the optimizer stays on the host until the step's first update needs it.
-    returns_late = takes_turns and isinstance(algorithm, PolicyGradient) and algorithm.on_policy
+    returns_late = takes_turns and needs.updates == 1
     passing = (
         resting
         | {"weights": held.weights + held.gathered}
@@ -57,7 +56,7 @@ def memory_by_phase(
     saving = {"weights": held.weights, "optimizer": held.optimizer}
     gathered = FLOAT32 * _gathered_values(recipe, model, ranks)
     checkpoint = {"checkpoint": saving | others | {"gathered": gathered}}
-    if not samples:
+    if not needs.rollouts:
         return phases | checkpoint
 
     sampler = SamplerMemory(recipe, model, width, device_bytes)
@@ -139,13 +138,10 @@ def _stage_layers(recipe: Recipe, model: Dimensions) -> float:
 
 def _passing(recipe: Recipe, model: Dimensions, width: int, ranks: int, is_host: bool) -> Parts:
     """What a micro-batch adds while it goes through the model."""
-    t, algorithm, prompt = recipe.trainer, recipe.algorithm, recipe.data.max_prompt_tokens
-    if isinstance(algorithm, Offline):
-        groups, size = algorithm.rows_per_step, 2 if algorithm.name == "dpo" else 1
-    else:
-        groups, size = recipe.rollout.prompts_per_step, recipe.rollout.samples_per_prompt
-    response = recipe.longest_response
-    unit = prompt + response * (2 if algorithm.name == "dpo" else 1)
+    t, prompt, response = recipe.trainer, recipe.data.max_prompt_tokens, recipe.longest_response
+    groups, size = recipe.rows_per_step, recipe.samples_per_row
+    # A preference pair is never divided between micro-batches.
+    unit = prompt + response * (size if recipe.algorithm.needs.data == "preferences" else 1)
     share = (
         groups * (prompt * (1 if t.packing else size) + size * response) * t.replica_size / ranks
     )

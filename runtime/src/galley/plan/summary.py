@@ -7,7 +7,6 @@ from galley.plan.fit import Fit
 from galley.plan.layout import describe_layout
 from galley.plan.placement import Placement, WorkerSpec
 from galley.recipe import Recipe
-from galley.recipe.algorithms import Offline
 
 
 def summarise(fit: Fit) -> dict[str, Any]:
@@ -34,17 +33,12 @@ def summarise(fit: Fit) -> dict[str, Any]:
 
 
 def _batch(recipe: Recipe, data_ranks: int) -> dict[str, int]:
-    algorithm, rollout = recipe.algorithm, recipe.rollout
-    if isinstance(algorithm, Offline):
-        prompts, size, updates = algorithm.rows_per_step, 2 if algorithm.name == "dpo" else 1, 1
-    else:
-        prompts, size = rollout.prompts_per_step, rollout.samples_per_prompt
-        updates = algorithm.epochs * algorithm.minibatches
+    prompts, size = recipe.rows_per_step, recipe.samples_per_row
     return {
         "prompts": prompts,
         "samples_per_prompt": size,
         "samples": prompts * size,
-        "updates": updates,
+        "updates": recipe.algorithm.needs.updates,
         "data_ranks": data_ranks,
         "longest_sample_tokens": recipe.data.max_prompt_tokens + recipe.longest_response,
         "tokens_per_microbatch": recipe.trainer.tokens_per_microbatch,

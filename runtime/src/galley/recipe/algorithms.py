@@ -1,6 +1,6 @@
 """The `algorithm` section, whose keys depend on its `name`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -26,6 +26,8 @@ class Needs:
     """The models that it keeps on the devices beside the policy."""
     precomputed_reference: bool = False
     """True if the starting model scores all the rows before the first step, and is not kept."""
+    updates: int = 1
+    """The number of optimizer updates that the policy gets in one step."""
 
     @property
     def rollouts(self) -> bool:
@@ -34,6 +36,8 @@ class Needs:
 
 
 class PolicyGradient(Section):
+    """Holds the keys that every algorithm with rollouts has."""
+
     clip: Annotated[float, Field(gt=0, lt=1)] = 0.2
     """The probability ratio is clipped to 1 ± this, which binds with several updates a rollout."""
     clip_high: PositiveFloat | None = None
@@ -67,19 +71,29 @@ class PolicyGradient(Section):
 
     @property
     def needs(self) -> Needs:
-        return Needs("prompts", ("reference",) if self.kl_coef else ())
-
-    @property
-    def on_policy(self) -> bool:
-        return self.epochs * self.minibatches == 1
+        updates = self.epochs * self.minibatches
+        return Needs("prompts", ("reference",) if self.kl_coef else (), updates=updates)
 
     @property
     def kl_loss_coef(self) -> float:
         return self.kl_coef
 
+    def check_rollout(self, prompts: int, samples_per_prompt: int, max_new_tokens: int) -> None:
+        """Raises ValueError if these keys cannot work with a rollout of that size."""
+        if self.minibatches > prompts:
+            raise ValueError(
+                f"algorithm.minibatches ({self.minibatches}) is above "
+                f"rollout.prompts_per_step ({prompts}): each needs a prompt"
+            )
+        if self.overlong_tokens > max_new_tokens:
+            raise ValueError(
+                f"algorithm.overlong_tokens ({self.overlong_tokens}) is above "
+                f"rollout.max_new_tokens ({max_new_tokens})"
+            )
+
     @model_validator(mode="after")
     def _keys_can_bind(self) -> Self:
-        if self.on_policy:
+        if self.needs.updates == 1:
             because = "with one update a rollout, where the ratio is 1: raise epochs or minibatches"
             self.refuse_changed("clip", "clip_high", "dual_clip", "ratio", because=because)
         if not self.overlong_tokens:
@@ -121,10 +135,11 @@ class Grpo(PolicyGradient):
             )
         return self
 
-    @property
-    def needs_groups(self) -> bool:
-        compares = self.baseline in ("group_mean", "leave_one_out")
-        return compares or self.dynamic_sampling is not None
+    def check_rollout(self, prompts: int, samples_per_prompt: int, max_new_tokens: int) -> None:
+        compares = self.baseline in ("group_mean", "leave_one_out") or self.dynamic_sampling
+        if compares and samples_per_prompt < 2:
+            raise ValueError("GRPO compares answers: rollout.samples_per_prompt must be 2 or more")
+        super().check_rollout(prompts, samples_per_prompt, max_new_tokens)
 
 
 class Ppo(PolicyGradient):
@@ -146,7 +161,7 @@ class Ppo(PolicyGradient):
 
     @property
     def needs(self) -> Needs:
-        return Needs("prompts", (*super().needs.models, "critic"))
+        return replace(super().needs, models=(*super().needs.models, "critic"))
 
     @property
     def kl_loss_coef(self) -> float:
@@ -156,12 +171,14 @@ class Ppo(PolicyGradient):
     def _critic_keys_can_bind(self) -> Self:
         if not self.kl_coef:
             self.refuse_changed("kl_in", because="without kl_coef")
-        if self.on_policy:
+        if self.needs.updates == 1:
             self.refuse_changed("value_clip", because="with one update a rollout")
         return self
 
 
 class Offline(Section):
+    """Holds the keys that every algorithm without rollouts has."""
+
     rows_per_step: PositiveInt = 32
     """Rows of data in a step."""
     max_response_tokens: PositiveInt = 1024
@@ -197,8 +214,10 @@ class Sft(Offline):
 
 
 def _named(section: Any) -> Any:
-    return {"name": "grpo", **section} if isinstance(section, dict) else section
+    return {"name": DEFAULT_ALGORITHM, **section} if isinstance(section, dict) else section
 
 
-ALGORITHMS: dict[str, type[Section]] = {"grpo": Grpo, "ppo": Ppo, "dpo": Dpo, "sft": Sft}
-Algorithm = Annotated[Grpo | Ppo | Dpo | Sft, Field(discriminator="name"), BeforeValidator(_named)]
+AlgorithmSection = Grpo | Ppo | Dpo | Sft
+ALGORITHMS: dict[str, type[AlgorithmSection]] = {"grpo": Grpo, "ppo": Ppo, "dpo": Dpo, "sft": Sft}
+DEFAULT_ALGORITHM = "grpo"
+Algorithm = Annotated[AlgorithmSection, Field(discriminator="name"), BeforeValidator(_named)]

@@ -2,6 +2,13 @@
 
 from galley.recipe.section import Section, Text
 
+# The columns that have no meaning for each kind of data that an algorithm may need.
+UNREAD_COLUMNS = {
+    "prompts": ("response", "chosen", "rejected"),
+    "demonstrations": ("answer", "chosen", "rejected"),
+    "preferences": ("answer", "response"),
+}
+
 
 class Columns(Section):
     prompt: Text | None = None

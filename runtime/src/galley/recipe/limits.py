@@ -1,7 +1,6 @@
 """Refuses sizes that no host could hold, before a run begins to fill its memory with them."""
 
 from galley.errors import InputError
-from galley.recipe.algorithms import Offline
 from galley.recipe.schema import Recipe
 
 # The driver holds all of a step's samples. Large runs have tens of thousands.
@@ -11,11 +10,10 @@ MOST_REWARD_WORKERS = 2**12
 
 
 def check_limits(recipe: Recipe) -> None:
-    if isinstance(recipe.algorithm, Offline):
-        batch, samples = "algorithm.rows_per_step", recipe.algorithm.rows_per_step
-    else:
+    batch, samples = "algorithm.rows_per_step", recipe.rows_per_step
+    if recipe.algorithm.needs.rollouts:
         batch = "rollout.prompts_per_step x rollout.samples_per_prompt"
-        samples = recipe.rollout.prompts_per_step * recipe.rollout.samples_per_prompt
+        samples *= recipe.samples_per_row
     for keys, size, limit in (
         (batch, samples, MOST_SAMPLES_PER_STEP),
         ("cluster.nodes x cluster.devices_per_node", recipe.cluster.devices, MOST_DEVICES),

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from galley.errors import InputError
+from galley.recipe.algorithms import ALGORITHMS, DEFAULT_ALGORITHM
 from galley.recipe.files import MOST_LEVELS, find_recipe, parse_yaml
 from galley.recipe.hub_names import hub_dataset_names
 from galley.recipe.overrides import parse_value
@@ -103,10 +104,10 @@ def _outdated_by(values: dict[str, Any], inherited: dict[str, Any]) -> Iterator[
         yield "run.steps"
     if "run.steps" in values:
         yield "run.epochs"
-    algorithm = inherited.get("algorithm.name", "grpo")
-    if values.get("algorithm.name", algorithm) != algorithm:
+    algorithm = inherited.get("algorithm.name", DEFAULT_ALGORITHM)
+    if (name := values.get("algorithm.name", algorithm)) != algorithm:
         yield "algorithm"
-        if values["algorithm.name"] in ("dpo", "sft"):
+        if (section := ALGORITHMS.get(str(name))) and not section().needs.rollouts:
             yield from ("rollout", "reward")
     for engine, keys in ENGINE_KEYS.items():
         if values.get("rollout.engine", engine) != engine:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import (
     BeforeValidator,
@@ -19,7 +19,14 @@ from pydantic import (
 
 from galley.family.shrink import Division
 from galley.hardware import AcceleratorPlatform
-from galley.recipe.algorithms import Algorithm, Grpo, Offline
+from galley.recipe.algorithms import (
+    ALGORITHMS,
+    DEFAULT_ALGORITHM,
+    Algorithm,
+    Offline,
+    PolicyGradient,
+)
+from galley.recipe.columns import UNREAD_COLUMNS
 from galley.recipe.data import Data
 from galley.recipe.hub_names import is_hub_model
 from galley.recipe.reward import Reward
@@ -345,7 +352,7 @@ class Logging(Section):
 class Recipe(Section):
     """A whole, validated training job. Make one with `galley.load_recipe`."""
 
-    algorithm: Algorithm = Grpo()
+    algorithm: Algorithm = ALGORITHMS[DEFAULT_ALGORITHM]()
     model: Model
     data: Data
     reward: Reward = Reward()
@@ -364,34 +371,20 @@ class Recipe(Section):
             self.validation.refuse_changed("every", "rows", because="with data.validation: null")
             self.checkpoint.refuse_changed("keep_best", because="with data.validation: null")
         algorithm, rollout = self.algorithm, self.rollout
-        unread = {"sft": ("answer", "chosen", "rejected"), "dpo": ("answer", "response")}
         sources = self.data.sources + self.data.validation_sources
         for columns in (self.data.columns, *(source.columns for source in sources)):
-            keys = unread.get(algorithm.name, ("response", "chosen", "rejected"))
+            keys = UNREAD_COLUMNS[algorithm.needs.data]
             columns.refuse_changed(*keys, because=f"in data.columns under {algorithm.name}")
-        if isinstance(algorithm, Offline):
-            for name, section in (("rollout", rollout), ("reward", self.reward)):
-                section.refuse_changed(because=f"in {name}: {algorithm.name} samples nothing")
-            self.logging.refuse_changed(
-                "samples", because=f"in logging: {algorithm.name} samples nothing"
+        if algorithm.needs.rollouts:
+            cast(PolicyGradient, algorithm).check_rollout(
+                rollout.prompts_per_step, rollout.samples_per_prompt, rollout.max_new_tokens
             )
             return self
-        if (
-            isinstance(algorithm, Grpo)
-            and algorithm.needs_groups
-            and rollout.samples_per_prompt < 2
-        ):
-            raise ValueError("GRPO compares answers: rollout.samples_per_prompt must be 2 or more")
-        if algorithm.minibatches > rollout.prompts_per_step:
-            raise ValueError(
-                f"algorithm.minibatches ({algorithm.minibatches}) is above "
-                f"rollout.prompts_per_step ({rollout.prompts_per_step}): each needs a prompt"
-            )
-        if algorithm.overlong_tokens > rollout.max_new_tokens:
-            raise ValueError(
-                f"algorithm.overlong_tokens ({algorithm.overlong_tokens}) is above "
-                f"rollout.max_new_tokens ({rollout.max_new_tokens})"
-            )
+        for name, section in (("rollout", rollout), ("reward", self.reward)):
+            section.refuse_changed(because=f"in {name}: {algorithm.name} samples nothing")
+        self.logging.refuse_changed(
+            "samples", because=f"in logging: {algorithm.name} samples nothing"
+        )
         return self
 
     @property
@@ -404,12 +397,18 @@ class Recipe(Section):
 
     @property
     def rows_per_step(self) -> int:
-        if isinstance(self.algorithm, Offline):
-            return self.algorithm.rows_per_step
-        return self.rollout.prompts_per_step
+        if self.algorithm.needs.rollouts:
+            return self.rollout.prompts_per_step
+        return cast(Offline, self.algorithm).rows_per_step
+
+    @property
+    def samples_per_row(self) -> int:
+        if self.algorithm.needs.rollouts:
+            return self.rollout.samples_per_prompt
+        return 2 if self.algorithm.needs.data == "preferences" else 1
 
     @property
     def longest_response(self) -> int:
-        if isinstance(self.algorithm, Offline):
-            return self.algorithm.max_response_tokens
-        return self.rollout.max_new_tokens
+        if self.algorithm.needs.rollouts:
+            return self.rollout.max_new_tokens
+        return cast(Offline, self.algorithm).max_response_tokens

@@ -1,6 +1,7 @@
 """For each algorithm, a batch on which every term of its losses has a gradient."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 
@@ -18,7 +19,7 @@ from galley.model.source import SourceModel
 from galley.ops.verify.reference import make_samples, plain_model_of, plain_scores
 from galley.packing.batch import Sample
 from galley.recipe import Recipe
-from galley.recipe.algorithms import Dpo, Ppo, Sft
+from galley.recipe.algorithms import Dpo, PolicyGradient, Ppo
 from galley.trainer.loss import Loss
 
 RESPONSE_LENGTHS = (1, 2, 30, 60)
@@ -45,13 +46,12 @@ def cases(recipe: Recipe, source: SourceModel) -> list[Case]:
         scores = plain_scores(plain_model_of(model), samples, recipe.rollout.temperature)
         return tuple(scores.outputs.float().split(list(scores.counts)))
 
-    if isinstance(algorithm, Sft):
+    if algorithm.needs.data == "demonstrations":
         return [Case("policy", source, samples, LikelihoodLoss([None] * len(samples), tokens))]
-    if isinstance(algorithm, Dpo):
+    if algorithm.needs.data == "preferences":
         reference = [float((row + noise(row)).sum()) for row in outputs(source)]
-        return [
-            Case("policy", source, samples, PreferenceLoss(reference, algorithm, len(samples) // 2))
-        ]
+        loss = PreferenceLoss(reference, cast(Dpo, algorithm), len(samples) // 2)
+        return [Case("policy", source, samples, loss)]
 
     # Whole numbers lie well inside or well outside a clip, where rounding cannot change the side.
     targets = [
@@ -61,14 +61,13 @@ def cases(recipe: Recipe, source: SourceModel) -> list[Case]:
         for row in outputs(source)
     ]
     size = UpdateSize(tokens, len(samples), max(RESPONSE_LENGTHS))
-    found = [Case("policy", source, samples, PolicyLoss(targets, algorithm, size))]
-    if isinstance(algorithm, Ppo):
-        critic = CriticModel(source.folder)
+    policy_loss = PolicyLoss(targets, cast(PolicyGradient, algorithm), size)
+    found = [Case("policy", source, samples, policy_loss)]
+    if "critic" in algorithm.needs.models:
+        critic, clip = CriticModel(source.folder), cast(Ppo, algorithm).value_clip
         values = [
             ValueTarget(row + 3 * noise(row).sign(), row + noise(row).round())
             for row in outputs(critic)
         ]
-        found.append(
-            Case("critic", critic, samples, ValueLoss(values, algorithm.value_clip, tokens))
-        )
+        found.append(Case("critic", critic, samples, ValueLoss(values, clip, tokens)))
     return found

@@ -16,7 +16,7 @@ from galley.plan.layout import describe_layout
 from galley.plan.placement import Placement
 from galley.platform import PLATFORMS, Platform
 from galley.recipe import Recipe, schema
-from galley.recipe.algorithms import DynamicSampling, Offline, Ppo
+from galley.recipe.algorithms import DynamicSampling
 from galley.recipe.data import Data
 from galley.recipe.reward import Reward
 from galley.rewards.pool import RewardPool
@@ -90,30 +90,25 @@ def _shortened(recipe: Recipe, folder: Path, steps: int) -> Recipe:
         "checkpoint": schema.Checkpoint(background=recipe.checkpoint.background),
         "logging": schema.Logging(),
     }
-    if isinstance(algorithm, Offline):
-        changes["algorithm"] = algorithm.model_copy(update={"rows_per_step": rows})
-        return recipe.model_copy(update=changes)
-    rollout = {
-        "prompts_per_step": rows * algorithm.minibatches,
-        "samples_per_prompt": min(recipe.rollout.samples_per_prompt, MOST_SAMPLES),
-        "max_new_tokens": NEW_TOKENS,
-    }
-    # These would leave a few short, cut-off answers with a hashed reward no gradient at all.
-    eased: dict[str, Any] = {
+    keys = dict(algorithm)
+    oversampling = keys.get("dynamic_sampling")
+    eased = {
+        "rows_per_step": rows,
+        # These would leave a few short, cut-off answers with a hashed reward no gradient at all.
         "mask_overlong": False,
-        "overlong_tokens": min(algorithm.overlong_tokens, 2),
+        "overlong_tokens": min(keys.get("overlong_tokens", 0), 2),
+        "critic_warmup_steps": 0,
+        "dynamic_sampling": oversampling and DynamicSampling(max_rounds=oversampling.max_rounds),
     }
-    if isinstance(algorithm, Ppo):
-        eased["critic_warmup_steps"] = 0
-    elif algorithm.dynamic_sampling:
-        eased["dynamic_sampling"] = DynamicSampling(
-            max_rounds=algorithm.dynamic_sampling.max_rounds
-        )
-    changes |= {
-        "algorithm": algorithm.model_copy(update=eased),
-        "reward": Reward(function="hashed"),
-        "rollout": recipe.rollout.model_copy(update=rollout),
-    }
+    changes["algorithm"] = algorithm.model_copy(update={k: eased[k] for k in eased if k in keys})
+    if algorithm.needs.rollouts:
+        rollout = {
+            "prompts_per_step": rows * keys["minibatches"],
+            "samples_per_prompt": min(recipe.rollout.samples_per_prompt, MOST_SAMPLES),
+            "max_new_tokens": NEW_TOKENS,
+        }
+        changes["reward"] = Reward(function="hashed")
+        changes["rollout"] = recipe.rollout.model_copy(update=rollout)
     return recipe.model_copy(update=changes)
 
 
@@ -159,8 +154,8 @@ def _account(
         substituted.append("local processes for Ray, which is not installed")
     if recipe.rollout.engine != rollout.engine:
         substituted.append(f"the built-in sampler for vLLM: {_why_not_vllm(platform)}")
-    if isinstance(algorithm, Offline):
-        substituted.append(f"{algorithm.rows_per_step} rows a step")
+    if not algorithm.needs.rollouts:
+        substituted.append(f"{small.rows_per_step} rows a step")
     else:
         error = max(step["train/max_logprob_error"] for step in metrics)
         replicas = len(Placement.of(small).replicas)
