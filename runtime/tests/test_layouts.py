@@ -1,14 +1,19 @@
 import re
+import shutil
 
 import pytest
 
 import galley
+from galley.model.critic import CriticModel
 from galley.model.locate import model_config
+from galley.model.source import SourceModel
 from galley.ops.verify import comparison
 from galley.ops.verify.reference import plain_model, worst_relative_error
 from galley.ops.verify.rehearsal import rehearse
 from galley.plan.checks import check_recipe
 from galley.run.export import export_run
+from galley.run.folder import RunFolder
+from galley.weights.state_files import MOMENTS, SavedState
 from support import faults
 from support.runs import cli, train
 
@@ -197,6 +202,51 @@ def test_a_checkpoint_resumes_in_another_layout(family, first, second, tmp_path)
     assert worst_relative_error(moved(resumed), moved(unbroken)) < 1e-2
     export_run(resumed.run_dir, tmp_path / "second", 2, "auto")
     assert all((w == halfway[name]).all() for name, w in weights(tmp_path / "second").items())
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second"),
+    [
+        ("qwen3/tiny", "fsdp 2", "megatron 2 tp=2"),
+        ("qwen3/tiny", "megatron 2 pp=2", "fsdp 2"),
+        ("qwen3_moe/tiny-ppo", "fsdp 1", "megatron 1"),
+        ("qwen3_8/tiny-ppo", "megatron 1", "fsdp 1"),
+    ],
+)
+@pytest.mark.slow
+def test_a_checkpoint_resumes_on_the_other_backend(name, first, second, tmp_path, capsys):
+    def run(folder, layout, steps):
+        keys = [f"run.steps={steps}", "optimizer.eps=1e-4", "checkpoint.every=2"]
+        keys += ["algorithm.critic_warmup_steps=0"] * ("ppo" in name)
+        return train(tmp_path / folder, *overrides(layout), *keys, recipe=name)
+
+    def state(run, role, step):
+        model = (CriticModel if role == "critic" else SourceModel)(run.run_dir / "base")
+        saved = SavedState(run.run_dir / f"checkpoints/step-{step:06d}" / role, model.tensors)
+        kinds = {k: {n: saved.read(k, n) for n in model.tensors} for k in ("weight", *MOMENTS)}
+        return saved.updates, kinds
+
+    unbroken = run("unbroken", first, 4)
+    shutil.copytree(unbroken.run_dir, tmp_path / "resumed")
+    shutil.rmtree(tmp_path / "resumed/checkpoints/step-000004")
+    RunFolder(tmp_path / "resumed").mark_exported(None)
+    resumed = run("resumed", second, 4)
+    assert "Resuming after step 2" in capsys.readouterr().out
+    assert RunFolder(resumed.run_dir).read_recipe().trainer.backend == second.split()[0]
+    for ours, theirs in zip(resumed.metrics[1:], unbroken.metrics[1:], strict=True):
+        assert ours["train/reward"] == theirs["train/reward"]
+        assert ours["train/grad_norm"] == pytest.approx(theirs["train/grad_norm"], rel=1e-4)
+    for role in ("policy", "critic") if "ppo" in name else ("policy",):
+        (updates, ours), (expected, theirs) = state(resumed, role, 4), state(unbroken, role, 4)
+        assert updates == expected
+        for kind in MOMENTS:
+            assert worst_relative_error(ours[kind], theirs[kind]) < 1e-3
+        halfway = state(unbroken, role, 2)[1]["weight"]
+        moved = (
+            {n: w - halfway[n] for n, w in end["weight"].items() if w.ndim > 1}
+            for end in (ours, theirs)
+        )
+        assert worst_relative_error(*moved) < 1e-2
 
 
 @pytest.mark.full

@@ -131,6 +131,11 @@ def test_another_file_of_the_same_name_gets_another_run(run):
         galley.train(load("data.train=other/rows.jsonl", f"run.dir={run}", "run.steps=3"))
 
 
+def test_the_other_backend_takes_over_a_run_only_if_it_is_named(run):
+    assert Path(load().run.dir) == run
+    assert Path(load("trainer.backend=megatron").run.dir) != run
+
+
 def test_data_that_moved_alone_may_resume(run):
     settle(run)
     Path("data").rename("other")

@@ -151,6 +151,12 @@ def test_a_mixtures_run_folder_keeps_its_name_of_the_first_release():
     assert load_recipe("qwen3/tiny", [mixture]).run.dir == "runs/qwen3-tiny-ed611d"
 
 
+def test_each_backend_keeps_its_run_folder_of_the_first_release():
+    assert load_recipe("qwen3/tiny", ["trainer.backend=fsdp"]).run.dir == "runs/qwen3-tiny"
+    megatron = load_recipe("qwen3/tiny", ["trainer.backend=megatron"])
+    assert megatron.run.dir == "runs/qwen3-tiny-e78066"
+
+
 def test_a_family_that_cannot_be_imported_is_named_and_stops_no_other(tmp_path):
     info = tmp_path / "galley_broken-1.0.dist-info"
     info.mkdir()

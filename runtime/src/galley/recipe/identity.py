@@ -1,4 +1,4 @@
-"""Which keys make a run the run that it is, and which may change when it resumes."""
+"""Decides which keys identify a run, and which may change when it resumes."""
 
 import hashlib
 import json
@@ -27,19 +27,23 @@ FREE_KEYS = (
     "reward.workers",
     "reward.max_failure_rate",
     "reward.timeout_seconds",
-    *(f"trainer.{key}" for key in Trainer.model_fields if key not in ("backend", "dtype")),
+    *(f"trainer.{key}" for key in Trainer.model_fields if key != "dtype"),
 )
+# A run resumes on either backend, but each gets a default run folder of its own.
+UNNAMED_KEYS = tuple(key for key in FREE_KEYS if key != "trainer.backend")
 # A mixture is hashed whole. Any other column counts only where it is set, so that no name changes.
 HASHED_COLUMNS = ("prompt", "answer", "response", "chosen", "rejected")
 
 
-def differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
-    """The keys that matter and differ, each with its old and new value."""
+def differences(
+    old: Recipe, new: Recipe, ignored: tuple[str, ...] = FREE_KEYS
+) -> dict[str, tuple[Any, Any]]:
+    """Returns the old and the new value of each key that differs and is not `ignored`."""
     before, after = (dict(leaves(_comparable(recipe))) for recipe in (old, new))
     return {
         key: (before.get(key), after.get(key))
         for key in sorted(before.keys() | after.keys())
-        if not key.startswith(FREE_KEYS) and before.get(key) != after.get(key)
+        if not key.startswith(ignored) and before.get(key) != after.get(key)
     }
 
 
@@ -74,7 +78,7 @@ def _with_real_paths(tree: dict[str, Any]) -> dict[str, Any]:
 
 
 def default_run_dir(name: str, as_written: Recipe | None, recipe: Recipe) -> str:
-    """Overrides that matter get a folder of their own, so each command resumes its own run."""
+    """Names the folder for the recipe and its overrides, so each command resumes its own run."""
     name = SHAPE.sub(recipe.cluster.shape, name)
     folder = f"runs/{name.replace('/', '-')}"
     if as_written is None:
@@ -82,7 +86,7 @@ def default_run_dir(name: str, as_written: Recipe | None, recipe: Recipe) -> str
         given["data"].pop("max_bad_fraction", None)
         changes = _with_real_paths(given)
     else:
-        changes = {key: new for key, (_, new) in differences(as_written, recipe).items()}
+        changes = {key: new for key, (_, new) in differences(as_written, recipe, UNNAMED_KEYS).items()}
     if not changes:
         return folder
     return f"{folder}-{hashlib.sha256(json.dumps(changes).encode()).hexdigest()[:6]}"

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from galley.credentials import looks_secret
 from galley.errors import InputError
 from galley.recipe.files import find_recipe, recipe_name
-from galley.recipe.identity import default_run_dir, differences
+from galley.recipe.identity import UNNAMED_KEYS, default_run_dir, differences
 from galley.recipe.limits import check_limits
 from galley.recipe.messages import explain
 from galley.recipe.overlays import Layer, file_layers, merge, override_layer
@@ -39,7 +39,7 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = ()) -
     except InputError:  # the file is whole only with its overrides
         as_written = None
     run_dir = default_run_dir(recipe_name(path), as_written, loaded)
-    if as_written is None or differences(as_written, loaded):
+    if as_written is None or differences(as_written, loaded, UNNAMED_KEYS):
         run_dir = _moved_run(Path(run_dir), loaded) or run_dir
     return loaded.model_copy(update={"run": loaded.run.model_copy(update={"dir": run_dir})})
 
@@ -53,7 +53,7 @@ def _moved_run(default: Path, recipe: Recipe) -> str | None:
         if re.fullmatch(rf"{re.escape(name)}-[0-9a-f]{{6}}", file.parent.name):
             with suppress(InputError):  # another run's fault is not this one's
                 stored = validate(file_layers(file), str(file))
-                if is_stored_recipe(file) and not differences(stored, recipe):
+                if is_stored_recipe(file) and not differences(stored, recipe, UNNAMED_KEYS):
                     return str(file.parent)
     return None
 
