@@ -27,7 +27,8 @@ class PythonRows:
     """Holds the table that was passed as the keyword argument `keyword`."""
 
     def __init__(self, keyword: str, table: Any) -> None:
-        self._keyword, self._row_type = keyword, dict[str, Any]
+        self._keyword = keyword
+        self._row_type: type[dict[str, Any]] = dict
         self._table: Sequence[Any]
         datasets = sys.modules.get("datasets")  # whoever has a Dataset has imported it
         if datasets and isinstance(table, datasets.Dataset):
