@@ -76,6 +76,6 @@ def test_overlap_with_a_part_of_training_is_not_stated_as_whole(
     audit(train, validation)
     assert "also in training: at least 5 " in caplog.text
     assert "of 10001 training rows were compared" in caplog.text
-    monkeypatch.setattr(survey_module, "MOST_READ", 50)
+    monkeypatch.setattr(survey_module, "MAX_READ", 50)
     found = survey(train, validation, lambda prompts: [True] * len(prompts))
     assert found["validation rows also in training"]["among"] == "50 of 10001 training rows"

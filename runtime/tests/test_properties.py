@@ -18,7 +18,7 @@ from galley.packing.batch import Sample, pack, pad
 from galley.packing.microbatches import plan_microbatches
 from galley.recipe.files import dump_yaml, parse_yaml
 from galley.recipe.minimize import minimize
-from galley.recipe.overlays import Layer, leaves, merge
+from galley.recipe.overlays import Overlay, leaves, merge
 from galley.trainer.megatron.fusions import Fusion
 from galley.weights.export import split_into
 
@@ -146,7 +146,7 @@ def nested(flat):
 @seeded
 @given(st.lists(settings_of_a_file, max_size=4))
 def test_the_last_layer_that_sets_a_key_wins(files):
-    layers = [Layer("", nested(flat)) for flat in files]
+    layers = [Overlay("", nested(flat)) for flat in files]
     assert dict(leaves(merge(layers))) == {
         key: value for flat in files for key, value in flat.items()
     }

@@ -9,7 +9,7 @@ import pytest
 from galley import InputError, load_recipe
 from galley.family.discovery import shipped_recipes
 from galley.recipe.files import dump_yaml
-from galley.recipe.overlays import override_layer
+from galley.recipe.overlays import parse_overrides
 from support.runs import cli
 
 
@@ -60,14 +60,14 @@ def test_prose_in_an_override_stays_as_typed():
     ],
 )
 def test_text_in_an_override_is_not_changed_by_yaml(text):
-    tree = override_layer([f"data.system_prompt={text}", f"reward.arguments.pattern={text}"]).tree
+    tree = parse_overrides([f"data.system_prompt={text}", f"reward.arguments.pattern={text}"]).tree
     assert tree["data"]["system_prompt"] == tree["reward"]["arguments"]["pattern"] == text
 
 
 def test_an_override_is_read_by_the_type_of_its_key():
     values = {"1e-3": 0.001, "-2": -2, "true": True, "null": None, "'3'": "3", "[1, a]": [1, "a"]}
     for text, value in values.items():
-        assert override_layer([f"reward.arguments.x={text}"]).tree["reward"]["arguments"] == {
+        assert parse_overrides([f"reward.arguments.x={text}"]).tree["reward"]["arguments"] == {
             "x": value
         }
     keys = ["model.revision=1234e56", "data.system_prompt=[INST] Be brief", "run.dir=2024"]

@@ -296,7 +296,7 @@ def test_references_that_fail_against_themselves_are_named(caplog, monkeypatch):
         scorer.warn_of_failing_references(prompts)
         assert "under exact_match" in caplog.text
         assert "1 of 3 checked (row 1: '<think>8')" in caplog.text
-        monkeypatch.setattr("galley.rewards.scorer.MOST_REFERENCES_SCORED", 2)
+        monkeypatch.setattr("galley.rewards.scorer.MAX_REFERENCES_SCORED", 2)
         scorer.warn_of_failing_references(prompts_of({"answer": f"<think>{n}"} for n in range(9)))
         assert "2 of 2 checked" in caplog.text
     with pytest.raises(InputError, match=r"row 0: .*'Paris' is no letter"):

@@ -26,14 +26,14 @@ def show(arguments: RecipeArguments = None) -> None:
     """Print every value of a recipe, with the file that set it."""
     from galley.family.discovery import shipped_recipes
     from galley.recipe.files import find_recipe
-    from galley.recipe.overlays import file_layers, leaves, origin_of, override_layer
+    from galley.recipe.overlays import file_overlays, leaves, origin_of, parse_overrides
 
     recipe = recipe_from(arguments, None)
     name, *overrides = arguments or []
-    layers = [*file_layers(find_recipe(name)), override_layer(overrides)]
+    overlays = [*file_overlays(find_recipe(name)), parse_overrides(overrides)]
     names = {str(path.resolve()): shipped for shipped, path in shipped_recipes().items()}
     for key, value in leaves(recipe.model_dump(mode="json")):
-        origin = origin_of(key, layers) or "default"
+        origin = origin_of(key, overlays) or "default"
         typer.echo(
             f"{f'{key}: {json.dumps(value, ensure_ascii=False)}':60} # {names.get(origin, origin)}"
         )

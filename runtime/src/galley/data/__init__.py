@@ -1,1 +1,1 @@
-"""From rows of data to prompts of token ids."""
+"""Reads rows of data, and turns them into prompts of token ids."""

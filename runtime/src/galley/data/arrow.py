@@ -1,4 +1,4 @@
-"""Parquet files, and the Arrow files of `save_to_disk`, of any size and one row at a time.
+"""Reads Parquet files and the Arrow files of `save_to_disk`, of any size, a row at a time.
 
 pyarrow reaches a row of Parquet by decoding its row group, which may hold a million. So its batches
 are copied once, as a stream, into small ones in a temporary file. `datasets` makes the same copy,

@@ -9,14 +9,14 @@ from galley.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-MOST_WARNINGS = 10
+MAX_WARNINGS = 10
 # A share of fewer rows says little of a large source, so it is taken of at least this many.
-LEAST_ROWS_JUDGED = 1000
+MIN_ROWS_JUDGED = 1000
 
 
 def check_bad_share(bad: int, rows: int, limit: float, example: str, *, whole: bool) -> None:
     """Raises if too many of the rows read are bad. `whole` says that the source has no others."""
-    if bad > limit * (rows if whole else max(rows, LEAST_ROWS_JUDGED)):
+    if bad > limit * (rows if whole else max(rows, MIN_ROWS_JUDGED)):
         raise InputError(
             f"{example}\nBad rows: {bad} of the {rows} read, which is above "
             f"data.max_bad_fraction={limit:g}. Mend them where they stand, or raise that key to "
@@ -25,7 +25,7 @@ def check_bad_share(bad: int, rows: int, limit: float, example: str, *, whole: b
 
 
 class BadRowLog:
-    """The bad rows that training has met. `file` keeps them from one start of a run to the next."""
+    """Records the bad rows that training has met. `file` keeps them across restarts."""
 
     def __init__(self, file: Path | None = None) -> None:
         self._file = file
@@ -40,9 +40,9 @@ class BadRowLog:
         """Records a row by its index and the digest of its source, and warns of the first few."""
         if problem not in self._named:
             self._named.add(problem)
-            if len(self._named) <= MOST_WARNINGS:
+            if len(self._named) <= MAX_WARNINGS:
                 logger.warning("A bad row is skipped. %s", problem)
-            if len(self._named) == MOST_WARNINGS + 1:
+            if len(self._named) == MAX_WARNINGS + 1:
                 listed = f", and listed in {self._file}" if self._file else ""
                 logger.warning("Further bad rows are counted in data/bad_rows%s.", listed)
         if self._file and (digest, row, problem) not in self._recorded:

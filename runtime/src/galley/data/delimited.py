@@ -1,4 +1,4 @@
-"""CSV and TSV files as spreadsheets and scripts save them. Every cell stays text, as written.
+"""Reads CSV and TSV files as spreadsheets and scripts save them. Every cell stays text.
 
 The standard library's csv parses them. pyarrow's reader refuses a row that ends early and a space
 before an opening quote, and counts rows where a message has to name the line.
@@ -19,7 +19,7 @@ from galley.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-MOST_TITLE_LINES = 20
+MAX_TITLE_LINES = 20
 LONGEST_FIELD = 2**30
 MARKDOWN_FENCE = ["```"]
 
@@ -42,7 +42,7 @@ class DelimitedRows(TextRows):
         csv.field_size_limit(LONGEST_FIELD)
         super().__init__(content)
         with content.open() as file:
-            head = [raw.decode("utf-8-sig", "replace") for raw in islice(file, MOST_TITLE_LINES)]
+            head = [raw.decode("utf-8-sig", "replace") for raw in islice(file, MAX_TITLE_LINES)]
         self._header = _find_header(head, "\t,;|" if is_tsv else ",;\t|", known_fields)
         line, delimiter, names = self._header
         self._check_header(head)

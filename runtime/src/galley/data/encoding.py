@@ -24,17 +24,17 @@ THINKING_SWITCHES = {*SWITCHES, "on", "off", "yes", "no", "none", "low", "medium
 
 @dataclass(frozen=True)
 class Prompt:
-    """A row in tokens: a prompt to sample from, or samples to train on."""
+    """Holds a row in tokens, as a prompt to sample from or as samples to train on."""
 
     tokens: tuple[int, ...]
     question: str
     row: Row
-    """As in the data, with the reference answer under `answer` wherever it stood."""
+    """The row as it is in the data, with its reference answer copied to `answer`."""
     where: str
     opens_thinking: bool = False
     """True if the template began a thinking block, which the response has yet to end."""
     samples: tuple[Sample, ...] = ()
-    """For SFT the assistant's turns; for DPO the chosen and the rejected answer."""
+    """The assistant's turns of a demonstration, or the chosen and the rejected answer of a pair."""
     messages: Messages = field(default_factory=list)
     """The conversation that the model is to answer, as the chat template was given it."""
     is_conversational: bool = False
@@ -105,7 +105,7 @@ class RowEncoder:
         return turns
 
     def _with_row_thinking(self, turn: Turn, fields: Fields) -> Turn:
-        """Gives an answer that has no thinking of its own that in a field of its row."""
+        """Takes the turn's thinking from a field of its row, if the turn has none of its own."""
         thinking = fields.get(name := fields.first(THINKING_KEYS))
         if not isinstance(thinking, str) or thinking.strip().lower() in THINKING_SWITCHES:
             return turn

@@ -10,7 +10,7 @@ from galley.data.rows import field_key
 
 logger = logging.getLogger(__name__)
 
-MOST_NAMED = 40
+MAX_NAMED = 40
 
 
 class FieldReport:
@@ -39,7 +39,7 @@ class FieldReport:
 
     def add_left_out(self, names: Iterable[str], where: str) -> None:
         for name in names:
-            if name not in self._left_out and len(self._left_out) < MOST_NAMED:
+            if name not in self._left_out and len(self._left_out) < MAX_NAMED:
                 self._left_out[name] = None
                 if self._was_described:  # large data is not read through at the start
                     self.warn_once(f"The field '{name}' is not shown to the model", where)
@@ -57,6 +57,6 @@ class FieldReport:
         )
         used = [name if name == use else f"{name} ({use})" for name, use in uses]
         left_out = [name + " (in some rows)" * (name in self._used) for name in self._left_out]
-        if len(left_out) == MOST_NAMED:
+        if len(left_out) == MAX_NAMED:
             left_out.append("...")
         return f"uses {', '.join(used)}; leaves out {', '.join(left_out) or 'nothing'}"

@@ -1,4 +1,4 @@
-"""Fingerprints of a source's rows, so that a run does not resume on other data."""
+"""Fingerprints a source's rows, so that a run does not resume on other data."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""Brings the many spellings of messages and tools into the one that chat templates expect."""
+"""Converts the many formats of messages and tools to the one that chat templates expect."""
 
 import json
 import re
@@ -208,7 +208,7 @@ class _Parts:
 
 
 def _is_part(item: Any) -> bool:
-    """A tool may return a list of objects that are no parts, such as search results."""
+    """Returns True for a typed part of a message. A tool's own objects are not parts."""
     kinds = (*TEXT_PARTS, *THINKING_KEYS, "tool_", "image", "input_", "audio", "video", "file")
     if not isinstance(item, dict):
         return False

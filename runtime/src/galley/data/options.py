@@ -142,7 +142,7 @@ def _without_own_letters(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_text(options: Mapping[Any, Any]) -> dict[str, str]:
-    """A table pads short questions with blank options at the end. Any other blank is a fault."""
+    """Returns the options as text. Blanks at the end are padding, and any other is an error."""
     pairs = list(options.items())
     while pairs and is_blank(pairs[-1][1]):
         pairs.pop()

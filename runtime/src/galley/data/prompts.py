@@ -1,4 +1,4 @@
-"""The training and validation rows of a recipe, tokenised as they are needed."""
+"""Opens a recipe's training and validation rows, and tokenises them as they are needed."""
 
 import math
 from collections import Counter
@@ -24,12 +24,12 @@ from galley.seeds import derive_seed
 # A start reads a small source whole. Of a larger one it reads the first rows and an even sample.
 WHOLE_UP_TO_ROWS, FIRST_ROWS, SAMPLED_ROWS = 10_000, 200, 1000
 # What a holdout may cost training, with the rows that repeat its prompts; and its first prompt.
-MOST_WITHHELD, MOST_WITHHELD_FOR_ONE = 0.2, 0.5
+MAX_WITHHELD, MAX_WITHHELD_FOR_ONE = 0.2, 0.5
 
 
 @dataclass(frozen=True, slots=True)
 class RowSummary:
-    """What checks need of a row that has been read, without the memory that its tokens take."""
+    """Keeps what the checks need to know of a row, without the memory that its tokens take."""
 
     where: str
     problem: str | None = None
@@ -41,7 +41,7 @@ class RowSummary:
 
 @dataclass(frozen=True)
 class PromptSet:
-    """Some rows of a source. A holdout and its training rows share all but their `indices`."""
+    """Holds some rows of a source. A holdout and its training set differ in their `indices`."""
 
     source: Source
     rows: JoinedRows
@@ -209,7 +209,7 @@ def _hold_out(
         if row.problem or row.prompt_hash in withheld:
             return True
         for count, sample, so_far in zip(counts, samples, lost, strict=True):
-            most = MOST_WITHHELD if so_far else MOST_WITHHELD_FOR_ONE
+            most = MAX_WITHHELD if so_far else MAX_WITHHELD_FOR_ONE
             if count[row.prompt_hash] and so_far + count[row.prompt_hash] > most * len(sample):
                 return False
         withheld.add(row.prompt_hash)

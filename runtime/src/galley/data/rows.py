@@ -1,4 +1,4 @@
-"""Tables of rows, read one row at a time."""
+"""Defines the tables that give one row at a time, whatever their format."""
 
 import hashlib
 import re
@@ -35,7 +35,7 @@ class Rows(Protocol):
 
 @dataclass(frozen=True)
 class TableRows:
-    """Rows that a list or a `datasets.Dataset` holds."""
+    """Reads the rows of a list or a `datasets.Dataset`."""
 
     name: str
     table: Sequence[Any]
@@ -52,7 +52,7 @@ class TableRows:
 
 
 class JoinedRows:
-    """The shards of a source as one table. Each shard is read by its own columns."""
+    """Joins the shards of a source into one table. Each shard is read by its own columns."""
 
     def __init__(self, shards: Sequence[Rows], files: Sequence[Path]) -> None:
         self.shards, self.files = shards, files

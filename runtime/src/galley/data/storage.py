@@ -1,4 +1,4 @@
-"""Random access to the bytes of a data file, whether it is plain or compressed."""
+"""Gives random access to the bytes of a data file, whether it is plain or compressed."""
 
 import bz2
 import gzip
@@ -43,7 +43,7 @@ DAMAGE = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.B
 
 
 class Scratch:
-    """A temporary file that a table's shards are unpacked into, one after another.
+    """Holds a temporary file into which a table's shards are unpacked, one after another.
 
     It has no name, so that a killed run leaves nothing behind, and is shared, so that a thousand
     shards need one descriptor.
@@ -64,7 +64,7 @@ class Scratch:
 
 
 class Content:
-    """A file's uncompressed bytes, which lie from `start` to `end` of what `open` gives."""
+    """Locates a file's uncompressed bytes, from `start` to `end` of what `open` returns."""
 
     def __init__(self, path: Path, scratch: Scratch) -> None:
         self.path = path
@@ -81,7 +81,7 @@ class Content:
             self.end = scratch.seek_end()
 
     def open(self) -> AbstractContextManager[IO[bytes]]:
-        """Opens the bytes at `start`. Reading to the end is right until the next is unpacked."""
+        """Opens the bytes at `start`. Once another shard is unpacked, its bytes follow `end`."""
         return self._unpacked(self._scratch) if self._scratch else self.path.open("rb")
 
     def read(self, start: int, end: int) -> bytes:

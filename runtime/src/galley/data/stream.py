@@ -1,4 +1,4 @@
-"""An endless, repeatable order of training rows."""
+"""Draws training rows in an endless, repeatable order."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -8,7 +8,7 @@ from galley.data.encoding import Prompt
 from galley.data.prompts import PromptSet, permutation
 from galley.errors import InputError
 
-MOST_SKIPPED_IN_A_ROW = 20_000
+MAX_SKIPPED_IN_A_ROW = 20_000
 
 
 class _Part:
@@ -74,7 +74,7 @@ class PromptStream:
                 continue
             part.skipped_in_a_row += 1
             # Twice the rows hold a whole pass, wherever they begin.
-            if part.skipped_in_a_row >= min(2 * len(part.prompts), MOST_SKIPPED_IN_A_ROW):
+            if part.skipped_in_a_row >= min(2 * len(part.prompts), MAX_SKIPPED_IN_A_ROW):
                 raise InputError(
                     f"{part.skipped_in_a_row} rows of {part.prompts.source.name} in a row are "
                     f"longer than {part.prompts.limits}, or bad, or in the holdout."

@@ -1,4 +1,4 @@
-"""What a recipe's rows are like: lengths, faults, repeats, overlap, and how their answers score."""
+"""Measures a recipe's rows: their lengths, faults, repeats, overlap and reference scores."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from galley.data.encoding import Prompt
 from galley.data.epochs import with_steps
 from galley.data.prompts import PromptSet, RowSummary, permutation
 
-MOST_READ, MOST_SCORED = 100_000, 500
+MAX_READ, MAX_SCORED = 100_000, 500
 
 
 def survey(
@@ -26,11 +26,11 @@ def survey(
     answered: list[Prompt] = []
     prompt_tokens, response_tokens = [], []
     for part in train:
-        for position in np.sort(permutation(len(part), "survey")[:MOST_READ]).tolist():
+        for position in np.sort(permutation(len(part), "survey")[:MAX_READ]).tolist():
             if prompt := part.read(position):
                 prompt_tokens.append(len(prompt.tokens))
                 response_tokens += [len(sample.response) for sample in prompt.samples]
-                if "answer" in prompt.row and not prompt.samples and len(answered) < MOST_SCORED:
+                if "answer" in prompt.row and not prompt.samples and len(answered) < MAX_SCORED:
                     answered.append(prompt)
             trained.append(part.summary(int(part.indices[position])))
     validated = [part.summary(index) for part in validation for index in part.indices.tolist()]

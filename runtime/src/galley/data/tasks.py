@@ -1,4 +1,4 @@
-"""Generated tasks that need no download. A fifth of each is held out, whatever the run's seed."""
+"""Generates tasks that need no download. A fifth of each is held out, whatever the seed."""
 
 from collections.abc import Callable, Iterator
 from itertools import product
@@ -7,7 +7,7 @@ from galley.data.rows import Row, TableRows
 from galley.seeds import derive_seed
 
 Problems = Iterator[tuple[str, Row]]
-"""Rows, each with a key. Rows that give each other away share a key, and so a split."""
+"""A task yields rows with keys. Rows that give each other away share a key, and so a split."""
 
 
 def _addition() -> Problems:

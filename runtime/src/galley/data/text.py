@@ -1,4 +1,4 @@
-"""Rows of JSON files, and the index of lines that they share with tables.
+"""Reads the rows of JSON files, with an index of lines that CSV and TSV files use too.
 
 The standard library parses each row when it is drawn. pyarrow and datasets would give a column one
 type: they refuse a file whose answers are 7 and "1/2", or turn 7 into 7.0 and a date into a

@@ -1,1 +1,1 @@
-"""Checks of a recipe against its model that need no torch."""
+"""Checks a recipe against its model and its devices. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""What a model's config alone can refuse of a recipe, before its weights are fetched."""
+"""Checks a recipe against its model's config, before any weights are fetched."""
 
 import logging
 
@@ -8,7 +8,7 @@ from galley.family.discovery import family_serving
 from galley.family.shrink import shrink
 from galley.family.tensors import context_length, text_config
 from galley.plan.layout import check_layout
-from galley.plan.parameter_groups import treatments
+from galley.plan.parameter_groups import param_groups
 from galley.plan.placement import Placement
 from galley.recipe import Recipe
 
@@ -25,7 +25,7 @@ def check_recipe(recipe: Recipe, full_config: Config) -> tuple[ModelFamily, Conf
                 family, config, layers=trim.layers, params=trim.params, division=division
             )
         _check_text_model(recipe, config)
-        treatments(recipe.optimizer, family.tensors(config))
+        param_groups(recipe.optimizer, family.tensors(config))
     except KeyError as key:
         raise InputError(f"The config.json of {recipe.model.path} lacks the key {key}.") from None
     return family, config

@@ -1,4 +1,4 @@
-"""The sizes of a model that its memory and arithmetic follow from."""
+"""Works out the sizes of a model from which its memory and its FLOPs follow."""
 
 import math
 import re
@@ -21,7 +21,7 @@ LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
 
 @dataclass(frozen=True)
 class Dimensions:
-    """Those of a layer are means over all layers."""
+    """Holds a model's sizes. Each `layer_` field is a mean over all the layers."""
 
     layers: int
     hidden: int
@@ -31,10 +31,10 @@ class Dimensions:
     layer_dense: float
     layer_experts: float
     layer_activations: float
-    """Values a token, with the CPU's float32 kernels."""
+    """The number of values that a layer keeps for each token, with the CPU's float32 kernels."""
     layer_spare_activations: float
     active_weights: float
-    """In all layers: those that multiply one token."""
+    """The number of weights that multiply one token, over all the layers."""
     attention_layers: int
     query_heads: int
     key_heads: int
@@ -43,9 +43,9 @@ class Dimensions:
     largest_in_layer: int
     """The values of a layer's largest parameter, with gate and up joined as in Megatron."""
     recurrent_state: int
-    """In all layers: the values of the delta rule's state for one sample."""
+    """The number of values in one sample's delta-rule state, over all the layers."""
     convolution_state: int
-    """In all layers: the last inputs that the convolutions keep for one sample."""
+    """The number of inputs that the convolutions keep for one sample, over all the layers."""
 
     @classmethod
     def of(cls, family: ModelFamily, config: Config) -> Self:
@@ -108,7 +108,7 @@ class Dimensions:
         return self.vocabulary * self.hidden
 
     def cache_values(self, tp: int) -> int:
-        """For one token, on one of a replica's devices."""
+        """Returns the size of one token's keys and values on one of a replica's devices."""
         return 2 * self.attention_layers * max(self.key_heads // tp, 1) * self.head_width
 
     def state_bytes(self, width: int) -> int:

@@ -1,4 +1,4 @@
-"""Whether a recipe fits a kind of device, and which layouts would."""
+"""Estimates whether a recipe fits a kind of device, and suggests layouts that would."""
 
 import math
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from galley.plan.sampler_memory import MARGIN, SamplerMemory
 from galley.recipe import Recipe
 
 USABLE_SHARE = 0.9  # the rest goes to the runtime, communication buffers and fragmentation
-MOST_SUGGESTIONS = 4
+MAX_SUGGESTIONS = 4
 DEGREES = (1, 2, 4, 8, 16)
 
 
@@ -25,17 +25,17 @@ class Device:
     name: str
     memory_bytes: float
     is_host: bool = False
-    """A CPU, which computes in float32 unless told otherwise."""
+    """True for a CPU, which computes in float32 by default."""
 
     def shared_by(self, recipe: Recipe) -> "Device":
-        """A host's ranks have one memory between them."""
+        """Returns one rank's share of the device, since CPU ranks share their host's memory."""
         sharers = recipe.cluster.devices_per_node if self.is_host else 1
         return replace(self, memory_bytes=self.memory_bytes / sharers)
 
 
 @dataclass(frozen=True)
 class _Demand:
-    """The bytes that something needs of a device, and the most that it can have."""
+    """Compares the bytes that something needs on a device with the most that it can have."""
 
     subject: str
     needed: float
@@ -58,7 +58,7 @@ class Fit:
     recipe: Recipe
     family: ModelFamily
     config: Config
-    """Of the text model, after any trimming."""
+    """The config of the text model, after any trimming."""
     device: Device
 
     @cached_property
@@ -79,14 +79,14 @@ class Fit:
 
     @cached_property
     def warnings(self) -> list[str]:
-        """What fits by this estimate, but so narrowly that it may fail on a device."""
+        """Describes what fits by this estimate, but so narrowly that it may fail on a device."""
         warnings = [
             f"{demand}, which leaves less than {MARGIN:.0%} to spare"
             for demand in self._demands(self.recipe)
             if demand.is_met and demand.needed > (1 - MARGIN) * demand.limit
         ]
         if self.recipe.rollout.engine == "vllm":
-            sequences, states = self.sampler.max_num_seqs, self.sampler.most_states
+            sequences, states = self.sampler.max_num_seqs, self.sampler.max_states
             if states and sequences > states:
                 warnings.append(
                     f"rollout.vllm_arguments sets max_num_seqs to {sequences}, and vLLM's cache "
@@ -96,7 +96,7 @@ class Fit:
         return warnings
 
     def alternatives(self) -> list[str]:
-        """Overrides that fit on the same devices, those that change least first."""
+        """Returns overrides that would fit on the same devices, the smallest change first."""
         recipe, trainer = self.recipe, self.recipe.trainer
         options: dict[tuple[str, str], tuple[Any, ...]] = {
             ("trainer", "recompute"): (True,),
@@ -128,7 +128,7 @@ class Fit:
         found: list[dict[tuple[str, str], Any]] = []
         for changes in sorted(candidates, key=distance):
             is_new = not any(earlier.items() <= changes.items() for earlier in found)
-            if is_new and len(found) < MOST_SUGGESTIONS and self._works(_changed(recipe, changes)):
+            if is_new and len(found) < MAX_SUGGESTIONS and self._works(_changed(recipe, changes)):
                 found.append(changes)
         return [" ".join(f"{'.'.join(k)}={str(v).lower()}" for k, v in c.items()) for c in found]
 

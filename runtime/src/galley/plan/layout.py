@@ -1,4 +1,4 @@
-"""Whether a parallel layout can work, and if not, the nearest that can."""
+"""Checks a parallel layout, and suggests the nearest valid one if it cannot work."""
 
 import math
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ def check_layout(placement: Placement, trainer: Trainer, config: Config) -> None
 
 
 def placement_problems(placement: Placement, config: Config) -> list[str]:
-    """Those that no layout of the trainer mends."""
+    """Returns the sampler's problems, which no change to the trainer's layout can solve."""
     problems = list(placement.sampler_problems())
     sampler = Trainer(backend="megatron", tp=placement.rollout.tp)
     problems += [f"rollout.tp: {problem}" for problem in _tensor_problems(sampler, config)]
@@ -103,7 +103,7 @@ def _expert_problems(t: Trainer, devices: int, config: Config) -> Iterator[str]:
 
 
 def _fix(trainer: Trainer, placement: Placement, config: Config) -> str:
-    """The overrides that make a working layout with the smallest change."""
+    """Returns the overrides that make a working layout with the smallest change."""
     devices = placement.trainer_devices
 
     def works(changes: dict[str, object], on: int = devices) -> bool:

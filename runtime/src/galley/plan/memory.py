@@ -1,4 +1,4 @@
-"""Bytes on the fullest device in each phase of a step: tensors only, and an estimate."""
+"""Estimates the bytes of tensors on the fullest device, in each phase of a step."""
 
 from dataclasses import dataclass
 
@@ -14,20 +14,20 @@ Parts = dict[str, float]
 
 
 @dataclass(frozen=True)
-class _Trainer:
+class _TrainerMemory:
     weights: float
     gradients: float
     optimizer: float
     frozen: float
     """The weights of a model that does not train."""
     gathered: float = 0.0
-    """What FSDP2 holds whole while it computes."""
+    """The bytes that FSDP2 holds unsharded while it computes."""
 
 
 def memory_by_phase(
     recipe: Recipe, model: Dimensions, width: int, device_bytes: float, is_host: bool
 ) -> dict[str, Parts]:
-    """`width` is the bytes of the dtype that the model computes in."""
+    """Returns the bytes of each part in each phase. `width` is the compute dtype's size."""
     settings, needs, rollout = recipe.trainer, recipe.algorithm.needs, recipe.rollout
     ranks = Placement.of(recipe).trainer_devices
     held = (_megatron if settings.backend == "megatron" else _fsdp)(recipe, model, width, ranks)
@@ -41,17 +41,17 @@ def memory_by_phase(
         others["critic"] = (
             held.weights + held.gradients + held.optimizer * (not settings.offload_optimizer)
         )
-    resting = {"weights": held.weights, "gradients": held.gradients, "optimizer": held.optimizer}
+    resident = {"weights": held.weights, "gradients": held.gradients, "optimizer": held.optimizer}
     # After sampling the optimizer stays on the host until the step's first update needs it.
     returns_late = takes_turns and needs.updates == 1
-    passing = (
-        resting
+    backward = (
+        resident
         | {"weights": held.weights + held.gathered}
-        | _passing(recipe, model, width, ranks, is_host)
+        | _microbatch_bytes(recipe, model, width, ranks, is_host)
     )
     if settings.offload_optimizer or returns_late:
-        del passing["optimizer"]
-    phases = {"backward": passing | others, "optimizer step": resting | others}
+        del backward["optimizer"]
+    phases = {"backward": backward | others, "optimizer step": resident | others}
     # A save brings an offloaded optimizer back, and releases the gradients' buffers.
     saving = {"weights": held.weights, "optimizer": held.optimizer}
     gathered = FLOAT32 * _gathered_values(recipe, model, ranks)
@@ -70,14 +70,14 @@ def memory_by_phase(
             "sampler weights": sampler.weights + in_transit,
         }
     elif rollout.placement == "split":  # nothing makes way, since the sampler has its own devices
-        staying = dict(resting)
+        staying = dict(resident)
         if settings.offload_optimizer:
             del staying["optimizer"]
         if settings.backend != "megatron":  # only Megatron keeps its buffers between updates
             del staying["gradients"]
         phases["weight sync"] = staying | others | {"gathered": max(gathering, 2 * bucket)}
     else:
-        sampling = resting | others | {"sampler cache": sampler.cache}
+        sampling = resident | others | {"sampler cache": sampler.cache}
     return phases | {"sampling": sampling} | checkpoint
 
 
@@ -96,7 +96,7 @@ def _gathered_values(recipe: Recipe, model: Dimensions, ranks: int) -> float:
         return (2 + 1 / ranks) * model.largest_tensor
 
     def copies(parts: int) -> float:
-        """All ranks' shards, joined, then reordered; and the rank's own, if it is only a part."""
+        """Counts the gathered, joined and reordered copies, and the rank's own shard."""
         return 3 + (1 / parts if parts > 1 else 0)
 
     # A save goes through the model three times, so an untied head is in use as the embedding comes.
@@ -106,7 +106,7 @@ def _gathered_values(recipe: Recipe, model: Dimensions, ranks: int) -> float:
     )
 
 
-def _megatron(recipe: Recipe, model: Dimensions, width: int, ranks: int) -> _Trainer:
+def _megatron(recipe: Recipe, model: Dimensions, width: int, ranks: int) -> _TrainerMemory:
     t = recipe.trainer
     layers, ends = _stage_layers(recipe, model), 1 if model.tied or t.pp > 1 else 2
     dense = (layers * model.layer_dense + ends * model.embedding) / t.tp
@@ -115,19 +115,19 @@ def _megatron(recipe: Recipe, model: Dimensions, width: int, ranks: int) -> _Tra
     owned = (dense * t.tp + experts * t.ep * t.etp) * t.pp / ranks
     state = 2 * FLOAT32 + FLOAT32 * (width != FLOAT32)
     local = dense + experts
-    return _Trainer(width * local, FLOAT32 * local, state * owned, width * local)
+    return _TrainerMemory(width * local, FLOAT32 * local, state * owned, width * local)
 
 
-def _fsdp(recipe: Recipe, model: Dimensions, width: int, ranks: int) -> _Trainer:
+def _fsdp(recipe: Recipe, model: Dimensions, width: int, ranks: int) -> _TrainerMemory:
     own = model.parameters / ranks
     if ranks == 1 and not recipe.trainer.offload_params:
         state = 2 * FLOAT32 + FLOAT32 * (width != FLOAT32)
-        return _Trainer(width * own, FLOAT32 * own, state * own, width * own)
+        return _TrainerMemory(width * own, FLOAT32 * own, state * own, width * own)
     layer, ends = model.layer_dense + model.layer_experts, (2 - model.tied) * model.embedding
     # The embeddings and two layers, their gradients, and a float32 buffer to reduce them in.
     gathered = width * (2 * ends + 3 * layer) + FLOAT32 * max(layer, ends)
     own = 0 if recipe.trainer.offload_params else own
-    return _Trainer(FLOAT32 * own, FLOAT32 * own, 2 * FLOAT32 * own, width * own, gathered)
+    return _TrainerMemory(FLOAT32 * own, FLOAT32 * own, 2 * FLOAT32 * own, width * own, gathered)
 
 
 def _stage_layers(recipe: Recipe, model: Dimensions) -> float:
@@ -136,8 +136,10 @@ def _stage_layers(recipe: Recipe, model: Dimensions) -> float:
     return max([*ends, (model.layers - sum(ends)) / max(t.pp - len(ends), 1)])
 
 
-def _passing(recipe: Recipe, model: Dimensions, width: int, ranks: int, is_host: bool) -> Parts:
-    """What a micro-batch adds while it goes through the model."""
+def _microbatch_bytes(
+    recipe: Recipe, model: Dimensions, width: int, ranks: int, is_host: bool
+) -> Parts:
+    """Returns the bytes that a micro-batch adds while it goes through the model."""
     t, prompt, response = recipe.trainer, recipe.data.max_prompt_tokens, recipe.longest_response
     groups, size = recipe.rows_per_step, recipe.samples_per_row
     # A preference pair is never divided between micro-batches.

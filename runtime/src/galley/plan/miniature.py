@@ -1,4 +1,4 @@
-"""A recipe's algorithm and layout, rank for rank, around the smallest model that has them."""
+"""Shrinks a recipe's model as far as its layout allows, and keeps every rank."""
 
 import fnmatch
 from itertools import product
@@ -41,7 +41,7 @@ def miniature(recipe: Recipe, full_config: Config) -> Recipe:
 
 
 def _fewest_layers(trainer: Trainer, devices: int, config: Config) -> tuple[int, Trainer]:
-    """Uneven end stages stay uneven, with as few layers as will do."""
+    """Returns the fewest layers that fill the pipeline. Uneven end stages stay uneven."""
     period, full = layer_period(config), config["num_hidden_layers"]
     for layers in range(max(period, 2), full + 1, period):
         ends = [

@@ -1,4 +1,4 @@
-"""Each tensor's weight decay and learning-rate factor, the same on every backend."""
+"""Gives each tensor its weight decay and learning-rate factor, alike on every backend."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ class ParamGroup:
     lr_factor: float
 
 
-def treatments(settings: Optimizer, tensors: Mapping[str, TensorSpec]) -> dict[str, ParamGroup]:
+def param_groups(settings: Optimizer, tensors: Mapping[str, TensorSpec]) -> dict[str, ParamGroup]:
     for key, patterns in (
         ("no_weight_decay", settings.no_weight_decay),
         ("lr_scale", settings.lr_scale),
@@ -28,7 +28,7 @@ def treatments(settings: Optimizer, tensors: Mapping[str, TensorSpec]) -> dict[s
                     f"names, such as {', '.join(list(tensors)[:3])}."
                 )
 
-    def treat(name: str) -> ParamGroup:
+    def group_of(name: str) -> ParamGroup:
         if settings.no_weight_decay is None:
             exempt = len(tensors[name].shape) == 1
         else:
@@ -38,4 +38,4 @@ def treatments(settings: Optimizer, tensors: Mapping[str, TensorSpec]) -> dict[s
         )
         return ParamGroup(0.0 if exempt else settings.weight_decay, next(factors, 1.0))
 
-    return {name: treat(name) for name in tensors}
+    return {name: group_of(name) for name in tensors}

@@ -1,4 +1,4 @@
-"""Which process sits on which devices of which node."""
+"""Assigns each rank and each vLLM replica to a node and its devices."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,13 +9,13 @@ from galley.recipe import schema
 
 @dataclass(frozen=True)
 class WorkerSpec:
-    """One process: a trainer's rank, or a vLLM replica, which starts its own TP workers."""
+    """Places one process: a trainer's rank, or a vLLM replica, which starts its own TP workers."""
 
     role: Literal["rank", "replica"]
     number: int
     node: int
     devices: range
-    """Among the node's own."""
+    """The indices of its devices within the node."""
 
     def __str__(self) -> str:
         return f"{'rank' if self.role == 'rank' else 'vLLM replica'} {self.number}"
@@ -47,7 +47,7 @@ class Placement:
 
     @property
     def ranks(self) -> list[WorkerSpec]:
-        return [self._slot("rank", rank, rank, 1) for rank in range(self.trainer_devices)]
+        return [self._spec("rank", rank, rank, 1) for rank in range(self.trainer_devices)]
 
     @property
     def replicas(self) -> list[WorkerSpec]:
@@ -55,7 +55,7 @@ class Placement:
             return []
         total, tp = self.cluster.devices, self.rollout.tp
         firsts = range(total - self.sampler_devices, total, tp)
-        return [self._slot("replica", number, first, tp) for number, first in enumerate(firsts)]
+        return [self._spec("replica", number, first, tp) for number, first in enumerate(firsts)]
 
     def sampler_problems(self) -> Iterator[str]:
         per_node, tp = self.cluster.devices_per_node, self.rollout.tp
@@ -66,7 +66,7 @@ class Placement:
             )
         elif self.sampler_devices % tp:
             yield f"rollout.tp {tp} does not divide the sampler's {self.sampler_devices} devices"
-        elif any(slot.devices.stop > per_node for slot in self.replicas):
+        elif any(spec.devices.stop > per_node for spec in self.replicas):
             yield f"a replica of rollout.tp {tp} would span nodes of {per_node} devices"
 
     def trainer_problems(self, trainer_tp: int) -> Iterator[str]:
@@ -74,7 +74,7 @@ class Placement:
         if self.trainer_devices > per_node and per_node % trainer_tp:
             yield f"a group of trainer.tp {trainer_tp} would span nodes of {per_node} devices"
 
-    def _slot(
+    def _spec(
         self, role: Literal["rank", "replica"], number: int, first: int, count: int
     ) -> WorkerSpec:
         node, device = divmod(first, self.cluster.devices_per_node)

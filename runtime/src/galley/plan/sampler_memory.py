@@ -1,4 +1,4 @@
-"""What the sampler holds on one device, and how many samples vLLM may run at once."""
+"""Estimates the sampler's memory on one device, and how many samples vLLM may run at once."""
 
 import math
 from dataclasses import dataclass
@@ -10,15 +10,15 @@ from galley.recipe import Recipe
 MARGIN = 0.05
 """The share of a memory limit that the estimate is too rough to count on."""
 # vLLM's own default on its largest devices. More would cost memory for logits, and gain no speed.
-MOST_SEQUENCES = 1024
+MAX_SEQUENCES = 1024
 # vLLM limits a batch to max_num_seqs x max_model_len tokens, and 0.23 refuses to start if that is
 # less than one block of a hybrid model's cache.
-LEAST_BATCH_TOKENS = 4096
+MIN_BATCH_TOKENS = 4096
 
 
 @dataclass(frozen=True)
 class SamplerMemory:
-    """Sizes are in bytes, on one of the sampler's devices."""
+    """Gives the sampler's sizes in bytes, on one of its devices."""
 
     recipe: Recipe
     model: Dimensions
@@ -44,7 +44,7 @@ class SamplerMemory:
 
     @property
     def cache(self) -> float:
-        """vLLM takes all of its share. The built-in sampler takes what its samples need."""
+        """The size of the cache. vLLM takes all its share, the built-in sampler what it needs."""
         rollout = self.recipe.rollout
         if rollout.engine == "vllm":
             return max(rollout.memory_fraction * self.device_bytes - self.weights, self.least_cache)
@@ -52,7 +52,7 @@ class SamplerMemory:
         return min(rollout.cache_gib * 2**30, wanted)
 
     @property
-    def most_states(self) -> int | None:
+    def max_states(self) -> int | None:
         """How many samples' recurrent states vLLM's cache holds; None if the model has none.
 
         vLLM refuses a `max_num_seqs` above its cache's count of blocks. A state takes at least
@@ -67,13 +67,13 @@ class SamplerMemory:
 
     @property
     def max_num_seqs(self) -> int:
-        """The recipe's own value, or else a replica's samples, as far as their states fit.
+        """Returns the recipe's value, or else as many of a replica's samples as have room.
 
         Further samples wait in vLLM's queue.
         """
         samples = max(prompts * size for prompts, size in self._batches)
-        wanted = max(samples, math.ceil(LEAST_BATCH_TOKENS / self._longest))
-        limits = (MOST_SEQUENCES, self.most_states, self._given("max_num_batched_tokens"))
+        wanted = max(samples, math.ceil(MIN_BATCH_TOKENS / self._longest))
+        limits = (MAX_SEQUENCES, self.max_states, self._given("max_num_batched_tokens"))
         return self._given("max_num_seqs") or min(wanted, *filter(None, limits))
 
     @property
@@ -98,7 +98,7 @@ class SamplerMemory:
         return self.width * self.model.cache_values(self.recipe.rollout.tp)
 
     def _builtin_cache(self, prompts: int, size: int) -> float:
-        """A group shares its prompt's keys. The prompt and each sample have a state each."""
+        """Returns the cache of these groups. Each shares its prompt's keys, but not its state."""
         own_tokens = self.recipe.rollout.max_new_tokens - 1  # the last token is never read
         tokens = self.recipe.data.max_prompt_tokens + size * own_tokens
         return prompts * (tokens * self._token_bytes + (1 + size) * self.state)

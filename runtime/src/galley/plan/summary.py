@@ -1,4 +1,4 @@
-"""A plan as data, and as text."""
+"""Writes out a plan, as data and as text."""
 
 from itertools import groupby
 from typing import Any
@@ -11,13 +11,13 @@ from galley.recipe import Recipe
 
 def summarise(fit: Fit) -> dict[str, Any]:
     recipe, placement = fit.recipe, Placement.of(fit.recipe)
-    slots = sorted([*placement.ranks, *placement.replicas], key=lambda slot: slot.node)
+    specs = sorted([*placement.ranks, *placement.replicas], key=lambda spec: spec.node)
     return {
         "model": recipe.model.describe(),
         "parameters": fit.dimensions.parameters,
         "layout": describe_layout(recipe.trainer, placement.trainer_devices),
         "batch": _batch(recipe, placement.trainer_devices // recipe.trainer.replica_size),
-        "nodes": [_node(recipe, list(own)) for _, own in groupby(slots, lambda slot: slot.node)],
+        "nodes": [_node(recipe, list(own)) for _, own in groupby(specs, lambda spec: spec.node)],
         "device": fit.device.name,
         "device_gib": fit.device.memory_bytes / 2**30,
         "memory_gib": {
@@ -46,13 +46,13 @@ def _batch(recipe: Recipe, data_ranks: int) -> dict[str, int]:
     }
 
 
-def _node(recipe: Recipe, slots: list[WorkerSpec]) -> dict[str, list[int]]:
-    ranks = [slot.number for slot in slots if slot.role == "rank"]
+def _node(recipe: Recipe, specs: list[WorkerSpec]) -> dict[str, list[int]]:
+    ranks = [spec.number for spec in specs if spec.role == "rank"]
     stage_size = Placement.of(recipe).trainer_devices // recipe.trainer.pp  # stages vary slowest
     return {
         "ranks": ranks,
         "stages": sorted({rank // stage_size for rank in ranks}) if recipe.trainer.pp > 1 else [],
-        "replicas": [slot.number for slot in slots if slot.role == "replica"],
+        "replicas": [spec.number for spec in specs if spec.role == "replica"],
     }
 
 

@@ -1,4 +1,4 @@
-"""Recipes: their schema, inheritance and overrides. Nothing here imports torch."""
+"""Loads and validates recipes, with inheritance and overrides. Nothing here imports torch."""
 
 from galley.recipe.loading import load_recipe
 from galley.recipe.schema import Recipe

@@ -1,4 +1,4 @@
-"""The `algorithm` section, whose keys depend on its `name`."""
+"""Defines the `algorithm` section, whose keys depend on its `name`."""
 
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
@@ -41,19 +41,19 @@ class PolicyGradient(Section):
     clip: Annotated[float, Field(gt=0, lt=1)] = 0.2
     """The probability ratio is clipped to 1 ± this, which binds with several updates a rollout."""
     clip_high: PositiveFloat | None = None
-    """Another margin above 1, for asymmetric clipping."""
+    """If set, the ratio is clipped above at 1 + this, and `clip` sets only the lower bound."""
     dual_clip: Annotated[float, Field(gt=1)] | None = None
-    """The most that the ratio counts for where the advantage is negative."""
+    """Caps the ratio where the advantage is negative, as in dual-clip PPO."""
     ratio: Literal["token", "sequence"] = "token"
     """`sequence` gives each token its answer's geometric mean ratio, as in GSPO."""
     loss_normalization: Literal["token", "sequence", "constant"] = "token"
-    """A mean over tokens; over answers of each one's mean; or over the most tokens possible."""
+    """Averages the loss over tokens, over each answer's own mean, or over the token budget."""
     importance_cap: Annotated[float, Field(ge=1)] | None = None
-    """Weights tokens by trainer over sampler probability, truncated at this."""
+    """Turns on truncated importance sampling, and caps each trainer/sampler ratio at this."""
     entropy_coef: NonNegativeFloat = 0.0
-    """Weight of a bonus for entropy."""
+    """The weight of the entropy bonus."""
     kl_coef: NonNegativeFloat = 0.0
-    """Weight of the KL to the starting model. Above 0, a frozen copy of the model is kept."""
+    """The weight of the KL to the starting model. Above 0, a frozen copy of it is kept."""
     reward_clip: PositiveFloat | None = None
     """Rewards are clipped to ± this."""
     advantage_clip: PositiveFloat | None = None
@@ -63,11 +63,11 @@ class PolicyGradient(Section):
     overlong_tokens: NonNegativeInt = 0
     """Over this many last tokens of the budget, a penalty rises to `overlong_penalty`."""
     overlong_penalty: PositiveFloat = 1.0
-    """What an answer of the full length loses from its reward."""
+    """An answer of the full length loses this much of its reward."""
     epochs: PositiveInt = 1
-    """Passes over each rollout."""
+    """The number of passes over each rollout."""
     minibatches: PositiveInt = 1
-    """Optimizer updates a pass, each on its share of the prompts."""
+    """The number of optimizer updates in a pass. Each takes its share of the prompts."""
 
     @property
     def needs(self) -> Needs:
@@ -107,7 +107,7 @@ class DynamicSampling(Section):
     max_reward: float | None = None
     """Also drop groups whose mean reward is above this."""
     max_rounds: PositiveInt = 4
-    """Batches of prompts that a step may sample before it makes do with fewer groups."""
+    """A step samples at most this many batches of prompts, and then trains on what it has."""
 
     @model_validator(mode="after")
     def _range_is_open(self) -> Self:
@@ -120,9 +120,9 @@ class DynamicSampling(Section):
 class Grpo(PolicyGradient):
     name: Literal["grpo"] = "grpo"
     baseline: Literal["group_mean", "leave_one_out", "batch_mean", "none"] = "group_mean"
-    """What is taken from a reward. `leave_one_out` is the mean of the group's other samples."""
+    """Is subtracted from each reward. `leave_one_out` is the mean of the rest of the group."""
     normalize: Literal["group", "batch", "none"] = "group"
-    """Whose rewards' standard deviation divides the advantages."""
+    """Divides the advantages by the standard deviation of the group's or the batch's rewards."""
     dynamic_sampling: DynamicSampling | None = None
     """Replace groups whose rewards are all equal by sampling more prompts. `{}` turns it on."""
 
@@ -147,17 +147,17 @@ class Ppo(PolicyGradient):
     gamma: Fraction = 1.0
     """The discount for each token."""
     gae_lambda: Fraction = 0.95
-    """1 takes advantages from whole returns, 0 from the next value alone."""
+    """GAE's lambda. At 1 advantages come from whole returns, and at 0 from the next value."""
     whiten_advantages: bool = True
     """Scale a step's advantages to mean 0 and variance 1."""
     kl_in: Literal["reward", "loss"] = "reward"
-    """Where the KL term goes."""
+    """Chooses whether the KL term is subtracted from the reward or added to the loss."""
     value_clip: PositiveFloat | None = 0.2
     """A value gains nothing by moving further than this within a step."""
     critic_lr: PositiveFloat = 1e-5
     """The critic's peak learning rate. Its other settings are those of `optimizer`."""
     critic_warmup_steps: NonNegativeInt = 0
-    """First steps on which only the critic learns."""
+    """Only the critic learns during this many first steps."""
 
     @property
     def needs(self) -> Needs:
@@ -180,7 +180,7 @@ class Offline(Section):
     """Holds the keys that every algorithm without rollouts has."""
 
     rows_per_step: PositiveInt = 32
-    """Rows of data in a step."""
+    """The number of rows in a step."""
     max_response_tokens: PositiveInt = 1024
     """Rows with more tokens after their first prompt are reported and left out."""
 
@@ -190,7 +190,7 @@ class Dpo(Offline):
     loss: Literal["sigmoid", "ipo"] = "sigmoid"
     """The loss on each pair."""
     beta: PositiveFloat = 0.1
-    """How closely the policy is held to the starting model."""
+    """A larger beta holds the policy closer to the starting model."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
     """The assumed share of pairs that are labelled the wrong way round."""
 

@@ -1,4 +1,4 @@
-"""The keys that say which fields of a row to read."""
+"""Defines the keys that say which fields of a row to read."""
 
 from galley.recipe.section import Section, Text
 

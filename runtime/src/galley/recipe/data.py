@@ -1,4 +1,4 @@
-"""The `data` section of a recipe."""
+"""Defines the `data` section of a recipe."""
 
 from collections.abc import Collection
 from typing import Annotated, Any, Self
@@ -48,9 +48,9 @@ class Source(Section):
     source: Annotated[Annotated[Text, Tag("[one]")] | NameList, Discriminator(_kind_of_source)]
     """In a mixture: a file, a folder, a glob, a Hub dataset, a built-in task or a list of them."""
     weight: PositiveFloat = 1.0
-    """Its share of the rows drawn, whatever its size."""
+    """The source's share of the rows that are drawn, whatever its size."""
     columns: Columns = Columns()
-    """As `data.columns`, for this source."""
+    """Works as `data.columns` does, for this source alone."""
 
     @property
     def names(self) -> list[str]:
@@ -79,15 +79,15 @@ class Data(Section):
         Annotated[Text | None, Tag("[one]")] | Annotated[dict[Text, Text], Tag("[by name]")],
         Discriminator(_kind_of_revision),
     ] = None
-    """As `model.revision`, for the Hub dataset in `train`; or `{owner/name: revision}` for any."""
+    """A branch, tag or commit of the Hub dataset in `train`, or `{owner/name: revision}`."""
     columns: Columns = Columns()
-    """Which fields to read, where the layout is not a usual one."""
+    """Names the fields to read, for rows that do not have a usual layout."""
     validation: Annotated[
         Annotated[Text | None, Tag("[one]")] | NameList | Mixture, Discriminator(_kind_of_data)
     ] = HOLDOUT
-    """As `train`; or `holdout`, for rows kept out of training; or `null`."""
+    """Takes what `train` takes. `holdout` keeps some training rows out, and `null` turns it off."""
     system_prompt: Text | None = None
-    """Put before every prompt that has no system message."""
+    """This text goes before every prompt that has no system message."""
     chat_template: Text | None = None
     """A Jinja file to use in place of the model's chat template. Exports take it along."""
     chat_template_kwargs: dict[str, JsonValue] = {}
@@ -97,7 +97,7 @@ class Data(Section):
     max_bad_fraction: Fraction = 0.01
     """Rows that cannot be used are named and skipped. Above this share of them the run stops."""
     shuffle: bool = True
-    """A new order on each pass over the data, or the file's order."""
+    """Shuffles the rows on each pass over the data. `false` keeps the file's order."""
 
     @property
     def sources(self) -> list[Source]:
@@ -113,7 +113,7 @@ class Data(Section):
 
     @property
     def local_paths(self) -> list[tuple[str, str]]:
-        """Each file, folder and glob that holds rows, after the key that names it."""
+        """The files, folders and globs that hold rows, as pairs of a recipe key and a path."""
         keys = {"data.train": self.sources, "data.validation": self.validation_sources}
         return [
             (key, name)

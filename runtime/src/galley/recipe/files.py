@@ -1,4 +1,4 @@
-"""Finding recipe files, and reading and writing their YAML."""
+"""Finds recipe files, and reads and writes their YAML."""
 
 import io
 from pathlib import Path
@@ -12,7 +12,7 @@ from galley.errors import InputError, suggest
 from galley.family.discovery import shipped_recipes
 
 YAML_SUFFIXES = (".yaml", ".yml")
-MOST_BYTES, MOST_LEVELS = 2**18, 32
+MAX_BYTES, MAX_LEVELS = 2**18, 32
 
 
 def find_recipe(reference: str, beside: Path | None = None) -> Path:
@@ -43,8 +43,8 @@ def recipe_name(path: Path) -> str:
 
 def parse_yaml(source: str | Path, origin: str) -> Any:
     try:
-        if (source.stat().st_size if isinstance(source, Path) else len(source)) > MOST_BYTES:
-            raise InputError(f"{origin} is larger than {MOST_BYTES // 1024} KiB.")
+        if (source.stat().st_size if isinstance(source, Path) else len(source)) > MAX_BYTES:
+            raise InputError(f"{origin} is larger than {MAX_BYTES // 1024} KiB.")
         content = source.read_bytes() if isinstance(source, Path) else source
         _check_expansion(content, origin)
         return YAML(typ="safe", pure=True).load(content)
@@ -53,7 +53,7 @@ def parse_yaml(source: str | Path, origin: str) -> Any:
 
 
 def _check_expansion(content: str | bytes, origin: str) -> None:
-    """Measures what the aliases would make of it, without making it."""
+    """Refuses YAML that its aliases would make too large or too deep, without expanding them."""
     anchored: dict[str | None, tuple[int, int]] = {}
     unclosed: list[tuple[str | None, int, int]] = []  # anchor, values before it, levels within
     values = 0
@@ -75,14 +75,14 @@ def _check_expansion(content: str | bytes, origin: str) -> None:
             anchored[anchor] = values - before, (levels := within + 1)
         if unclosed:
             unclosed[-1] = (*unclosed[-1][:2], max(unclosed[-1][2], levels))
-        if len(unclosed) + levels > MOST_LEVELS:
-            raise InputError(f"{origin} is nested more than {MOST_LEVELS} deep.")
-        if values > MOST_BYTES:
-            raise InputError(f"{origin} is larger than {MOST_BYTES // 1024} KiB with its aliases.")
+        if len(unclosed) + levels > MAX_LEVELS:
+            raise InputError(f"{origin} is nested more than {MAX_LEVELS} deep.")
+        if values > MAX_BYTES:
+            raise InputError(f"{origin} is larger than {MAX_BYTES // 1024} KiB with its aliases.")
 
 
 class _Readable(RoundTripRepresenter):
-    """Lines of text stay lines, and nothing becomes an alias."""
+    """Writes text of several lines as a block, and never writes an alias."""
 
     def ignore_aliases(self, data: Any) -> bool:
         return True

@@ -86,7 +86,8 @@ def default_run_dir(name: str, as_written: Recipe | None, recipe: Recipe) -> str
         given["data"].pop("max_bad_fraction", None)
         changes = _with_real_paths(given)
     else:
-        changes = {key: new for key, (_, new) in differences(as_written, recipe, UNNAMED_KEYS).items()}
+        changed = differences(as_written, recipe, UNNAMED_KEYS)
+        changes = {key: new for key, (_, new) in changed.items()}
     if not changes:
         return folder
     return f"{folder}-{hashlib.sha256(json.dumps(changes).encode()).hexdigest()[:6]}"

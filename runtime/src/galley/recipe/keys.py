@@ -1,4 +1,4 @@
-"""The schema seen as a flat list of dotted keys."""
+"""Lists the keys of the schema under their dotted names."""
 
 from collections.abc import Iterator
 from typing import Any, get_args
@@ -16,7 +16,7 @@ def sections_in(annotation: Any) -> list[type[Section]]:
 
 
 def walk_keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    """Every key, sections included, parents first. A key of several algorithms comes for each."""
+    """Yields each section and then its keys. A key comes once for each algorithm that has it."""
     for name, field in section.model_fields.items():
         yield prefix + name, field
         for child in sections_in(field.annotation):

@@ -4,9 +4,9 @@ from galley.errors import InputError
 from galley.recipe.schema import Recipe
 
 # The driver holds all of a step's samples. Large runs have tens of thousands.
-MOST_SAMPLES_PER_STEP = 2**21
-MOST_DEVICES = 2**20
-MOST_REWARD_WORKERS = 2**12
+MAX_SAMPLES_PER_STEP = 2**21
+MAX_DEVICES = 2**20
+MAX_REWARD_WORKERS = 2**12
 
 
 def check_limits(recipe: Recipe) -> None:
@@ -15,9 +15,9 @@ def check_limits(recipe: Recipe) -> None:
         batch = "rollout.prompts_per_step x rollout.samples_per_prompt"
         samples *= recipe.samples_per_row
     for keys, size, limit in (
-        (batch, samples, MOST_SAMPLES_PER_STEP),
-        ("cluster.nodes x cluster.devices_per_node", recipe.cluster.devices, MOST_DEVICES),
-        ("reward.workers", recipe.reward.workers or 0, MOST_REWARD_WORKERS),
+        (batch, samples, MAX_SAMPLES_PER_STEP),
+        ("cluster.nodes x cluster.devices_per_node", recipe.cluster.devices, MAX_DEVICES),
+        ("reward.workers", recipe.reward.workers or 0, MAX_REWARD_WORKERS),
     ):
         if size > limit:
             raise InputError(f"{keys} is {size:,}, and the limit is {limit:,}. Lower it.")

@@ -1,4 +1,4 @@
-"""From a name or file, with overrides, to a validated Recipe."""
+"""Turns a name or a file, with overrides, into a validated Recipe."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from galley.recipe.files import find_recipe, recipe_name
 from galley.recipe.identity import UNNAMED_KEYS, default_run_dir, differences
 from galley.recipe.limits import check_limits
 from galley.recipe.messages import explain
-from galley.recipe.overlays import Layer, file_layers, merge, override_layer
+from galley.recipe.overlays import Overlay, file_overlays, merge, parse_overrides
 from galley.recipe.paths import absolute_paths
 from galley.recipe.schema import Recipe
 from galley.recipe.stored import RECIPE_FILE, is_stored_recipe
@@ -29,8 +29,8 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = ()) -
     if isinstance(overrides, str):
         raise TypeError(f"overrides is a list of strings: write [{overrides!r}]")
     path = find_recipe(os.fspath(recipe))
-    written = file_layers(path)
-    loaded = validate([*written, override_layer(overrides)], str(path))
+    written = file_overlays(path)
+    loaded = validate([*written, parse_overrides(overrides)], str(path))
     check_limits(loaded)
     if loaded.run.dir is not None:
         return loaded
@@ -45,31 +45,31 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = ()) -
 
 
 def _moved_run(default: Path, recipe: Recipe) -> str | None:
-    """Finds the recipe's run in a project that has moved: its name is a hash of the old paths."""
+    """Finds the run's folder in a moved project, where its name is a hash of the old paths."""
     if default.exists() or not absolute_paths(recipe.model_dump(mode="json")):
         return None
     name = default.name.rpartition("-")[0]
     for file in sorted(default.parent.glob(f"*/{RECIPE_FILE}")):
         if re.fullmatch(rf"{re.escape(name)}-[0-9a-f]{{6}}", file.parent.name):
             with suppress(InputError):  # another run's fault is not this one's
-                stored = validate(file_layers(file), str(file))
+                stored = validate(file_overlays(file), str(file))
                 if is_stored_recipe(file) and not differences(stored, recipe, UNNAMED_KEYS):
                     return str(file.parent)
     return None
 
 
-def validate(layers: Sequence[Layer], origin: str) -> Recipe:
-    for layer in layers:
-        for key in _keys_of_secrets(layer.tree):
+def validate(overlays: Sequence[Overlay], origin: str) -> Recipe:
+    for overlay in overlays:
+        for key in _keys_of_secrets(overlay.tree):
             raise InputError(
-                f"{layer.origin}: {key} looks like a token or a key, and a recipe is "
+                f"{overlay.origin}: {key} looks like a token or a key, and a recipe is "
                 "stored with its "
                 "run. Put it in an environment variable, which a reward can read."
             )
     try:
-        return Recipe.model_validate(merge(layers))
+        return Recipe.model_validate(merge(overlays))
     except ValidationError as error:
-        raise InputError(explain(error, layers, origin)) from None
+        raise InputError(explain(error, overlays, origin)) from None
 
 
 def _keys_of_secrets(value: Any, key: str = "") -> Iterator[str]:

@@ -10,16 +10,16 @@ from pydantic_core import ErrorDetails
 from galley.errors import suggest
 from galley.recipe.algorithms import ALGORITHMS
 from galley.recipe.keys import walk_keys
-from galley.recipe.overlays import Layer
+from galley.recipe.overlays import Overlay
 
 
-def explain(error: ValidationError, layers: Sequence[Layer], recipe_origin: str) -> str:
+def explain(error: ValidationError, overlays: Sequence[Overlay], recipe_origin: str) -> str:
     lines = []
     for problem in error.errors():
         parts = [str(part) for part in problem["loc"] if not str(part).startswith("[")]
         algorithm = parts.pop(1) if parts[:1] == ["algorithm"] and parts[1:] else None
         key = ".".join(parts) + ".name" * (problem["type"] == "union_tag_invalid")
-        setters = (layer.origin for layer in reversed(layers) if layer.sets(key))
+        setters = (overlay.origin for overlay in reversed(overlays) if overlay.sets(key))
         where = ": ".join(filter(None, (next(setters, recipe_origin), key)))
         lines.append(f"{where}: {_describe(problem, key, algorithm)}")
     return "\n".join(lines)

@@ -11,22 +11,22 @@ from ruamel.yaml.nodes import MappingNode
 from galley.errors import InputError
 from galley.recipe.files import parse_yaml
 from galley.recipe.loading import validate
-from galley.recipe.overlays import file_layer, file_layers, merge
+from galley.recipe.overlays import file_overlay, file_overlays, merge
 from galley.recipe.schema import Recipe
 
 
 def minimize(path: Path) -> tuple[str, list[str]]:
-    """The shorter text, and the keys that went."""
-    *ancestors, _ = layers = file_layers(path)
+    """Returns the shortened text, and the keys that were removed."""
+    *ancestors, _ = overlays = file_overlays(path)
     text, dropped = path.read_bytes().decode("utf-8-sig"), []
     if not ancestors:
         return text, []
-    original = validate(layers, str(path))
+    original = validate(overlays, str(path))
 
     def means_the_same(candidate: str) -> bool:
         try:
-            layer = file_layer(parse_yaml(candidate, str(path)), path)
-            return Recipe.model_validate(merge([*ancestors, layer])) == original
+            overlay = file_overlay(parse_yaml(candidate, str(path)), path)
+            return Recipe.model_validate(merge([*ancestors, overlay])) == original
         except (InputError, ValidationError):
             return False
 
@@ -37,7 +37,7 @@ def minimize(path: Path) -> tuple[str, list[str]]:
 
 
 def _cuts(text: str) -> Iterator[tuple[str, str]]:
-    """Each key with the text that lacks it; a section comes before its own keys."""
+    """Yields each key with the text that is left without it. A section comes before its keys."""
 
     def within(mapping: Any, prefix: str) -> Iterator[tuple[str, str]]:
         for key, value in mapping.value:
@@ -51,7 +51,7 @@ def _cuts(text: str) -> Iterator[tuple[str, str]]:
 
 
 def _end(node: Any) -> int:
-    """A block's own end mark lies after the comments that follow it."""
+    """Returns where a node's last value ends. A block's end mark would include later comments."""
     if isinstance(node.value, list) and node.value and not node.flow_style:
         last = node.value[-1]
         return _end(last[1] if isinstance(node, MappingNode) else last)
@@ -66,7 +66,7 @@ def _cut_inline(text: str, start: int, end: int) -> str:
 
 
 def _cut_lines(text: str, start: int, end: int) -> str:
-    """Comments among the lines stay, each on a line of its own."""
+    """Removes the lines of a key, but keeps each of their comments on a line of its own."""
     first = text.rfind("\n", 0, start) + 1
     last = text.find("\n", end - 1) + 1 or len(text)
     piece = text[first:last]

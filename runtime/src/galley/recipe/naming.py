@@ -1,4 +1,4 @@
-"""A cluster recipe's name: <algorithm>-<model>-<N>n<D>d-<backend>[-<layout>][-<modifier>]."""
+"""Names a cluster recipe <algorithm>-<model>-<N>n<D>d-<backend>[-<layout>][-<modifier>]."""
 
 import re
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A recipe as a stack of layers (its ancestors, itself, the overrides) and how they merge."""
+"""Merges a recipe's overlays, which are its ancestors, its own file and the overrides."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 
 from galley.errors import InputError
 from galley.recipe.algorithms import ALGORITHMS, DEFAULT_ALGORITHM
-from galley.recipe.files import MOST_LEVELS, find_recipe, parse_yaml
+from galley.recipe.files import MAX_LEVELS, find_recipe, parse_yaml
 from galley.recipe.hub_names import hub_dataset_names
 from galley.recipe.overrides import parse_value
 from galley.recipe.paths import anchor_paths
@@ -16,12 +16,12 @@ from galley.recipe.stored import StoredRecipe, is_stored_recipe
 
 Tree = dict[str, Any]
 
-MOST_ANCESTORS = 32
+MAX_ANCESTORS = 32
 COMMAND_LINE = "the command line"
 
 
 @dataclass(frozen=True)
-class Layer:
+class Overlay:
     origin: str
     tree: Tree
 
@@ -30,24 +30,24 @@ class Layer:
         return any(name.startswith(f"{key}.") or key.startswith(name) for name in names)
 
 
-def file_layer(tree: Any, path: Path) -> Layer:
+def file_overlay(tree: Any, path: Path) -> Overlay:
     if not isinstance(tree, dict):
         raise InputError(f"{path} must hold sections such as 'model:' and 'data:'.")
-    return Layer(str(path), anchor_paths(_without(tree, "extends"), path.parent))
+    return Overlay(str(path), anchor_paths(_without(tree, "extends"), path.parent))
 
 
-def file_layers(path: Path, children: Sequence[Path] = ()) -> list[Layer]:
-    """The file's ancestors and then the file itself."""
+def file_overlays(path: Path, children: Sequence[Path] = ()) -> list[Overlay]:
+    """Returns an overlay for each of the file's ancestors, and then one for the file itself."""
     if path in children:
         chain = " -> ".join(file.name for file in (*children, path))
         raise InputError(f"Recipes extend each other in a circle: {chain}.")
-    if len(children) > MOST_ANCESTORS:
-        raise InputError(f"{children[0]} has more than {MOST_ANCESTORS} ancestors.")
+    if len(children) > MAX_ANCESTORS:
+        raise InputError(f"{children[0]} has more than {MAX_ANCESTORS} ancestors.")
     is_stored = is_stored_recipe(path)
     tree = StoredRecipe.read(path.parent).relocated() if is_stored else parse_yaml(path, str(path))
-    layer, parent = file_layer(tree, path), tree.get("extends")
+    overlay, parent = file_overlay(tree, path), tree.get("extends")
     if parent is None:
-        return [layer]
+        return [overlay]
     if not isinstance(parent, str):
         raise InputError(f"{path}: 'extends' names one recipe, not {parent!r}.")
     try:
@@ -55,10 +55,10 @@ def file_layers(path: Path, children: Sequence[Path] = ()) -> list[Layer]:
         parent_path = find_recipe(parent, None if parent == path.stem else path.parent)
     except InputError as error:
         raise InputError(f"{path}: extends: {error}") from None
-    return [*file_layers(parent_path, (*children, path)), layer]
+    return [*file_overlays(parent_path, (*children, path)), overlay]
 
 
-def override_layer(overrides: Sequence[str]) -> Layer:
+def parse_overrides(overrides: Sequence[str]) -> Overlay:
     tree: Tree = {}
     for override in overrides:
         key, equals, text = override.partition("=")
@@ -66,33 +66,35 @@ def override_layer(overrides: Sequence[str]) -> Layer:
             raise InputError(
                 f"'{override}' is not an override. Write key=value, as in run.steps=20."
             )
-        if key.count(".") >= MOST_LEVELS:
-            raise InputError(f"The key {key:.40}... is nested more than {MOST_LEVELS} deep.")
+        if key.count(".") >= MAX_LEVELS:
+            raise InputError(f"The key {key:.40}... is nested more than {MAX_LEVELS} deep.")
         value = parse_value(text, key)
         for part in reversed(key.split(".")):
             value = {part: value}
         tree = _merge_trees(tree, value)
-    return Layer(COMMAND_LINE, anchor_paths(tree, Path()))
+    return Overlay(COMMAND_LINE, anchor_paths(tree, Path()))
 
 
-def merge(layers: Sequence[Layer]) -> Tree:
+def merge(overlays: Sequence[Overlay]) -> Tree:
     merged: Tree = {}
-    for layer in layers:
-        for key in _outdated_by(dict(leaves(layer.tree)), dict(leaves(merged))):
+    for overlay in overlays:
+        for key in _outdated_by(dict(leaves(overlay.tree)), dict(leaves(merged))):
             merged = _without(merged, key)
-        merged = _merge_trees(_without_stale_data_revisions(merged, layer.tree), layer.tree)
+        merged = _merge_trees(_without_stale_data_revisions(merged, overlay.tree), overlay.tree)
     return merged
 
 
-def origin_of(key: str, layers: Sequence[Layer]) -> str | None:
-    """Of the layer whose value for a leaf survives the merge."""
-    if key not in dict(leaves(merge(layers))):
+def origin_of(key: str, overlays: Sequence[Overlay]) -> str | None:
+    """Returns the origin of the overlay whose value for this key survives the merge."""
+    if key not in dict(leaves(merge(overlays))):
         return None
-    return next(layer.origin for layer in reversed(layers) if key in dict(leaves(layer.tree)))
+    return next(
+        overlay.origin for overlay in reversed(overlays) if key in dict(leaves(overlay.tree))
+    )
 
 
 def _outdated_by(values: dict[str, Any], inherited: dict[str, Any]) -> Iterator[str]:
-    """Inherited keys that these values leave without a meaning."""
+    """Yields the inherited keys that these values leave without a meaning."""
     # Whoever names another model means that model, not random weights in its shape.
     if "model.path" in values:
         yield "model.trim"
@@ -169,7 +171,7 @@ def _merge_trees(parent: Tree, child: Tree) -> Tree:
 
 
 def leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Dotted keys with their values."""
+    """Yields each value of a nested tree under its dotted key."""
     for key, value in tree.items():
         if isinstance(value, dict) and value:
             yield from leaves(value, f"{prefix}{key}.")

@@ -1,4 +1,4 @@
-"""The recipe keys that name local files and folders, and how their paths become absolute."""
+"""Finds the paths of local files and folders in a recipe, and makes them absolute."""
 
 import os
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The `reward` section of a recipe."""
+"""Defines the `reward` section of a recipe."""
 
 from typing import Self
 
@@ -10,9 +10,9 @@ from galley.recipe.section import Fraction, Section, Text
 
 class RewardTerm(Section):
     function: Text
-    """As `reward.function`."""
+    """Names a function as `reward.function` does."""
     weight: float = 1.0
-    """0 only logs it."""
+    """The weight of this reward in the sum. At 0 it is only logged."""
     arguments: dict[str, JsonValue] = {}
     """Keyword arguments of the function."""
 
@@ -38,15 +38,15 @@ class Reward(Section):
     arguments: dict[str, JsonValue] = {}
     """Keyword arguments of the function."""
     extra: list[RewardTerm] = []
-    """More rewards, added by weight. Accuracy follows `function` alone."""
+    """Further rewards, which are added by their weights. Accuracy follows `function` alone."""
     failure_score: float = 0.0
-    """The reward of an unfinished answer, unless the run has seen a lower one: then it is that."""
+    """An unfinished answer gets this reward, or the run's lowest reward if that is lower."""
     max_failure_rate: Fraction = 0.5
     """The run stops when a reward raises, crashes or times out on a larger share of answers."""
     timeout_seconds: PositiveFloat = 30.0
     """A call that takes longer is stopped, and counts as a failure."""
     workers: PositiveInt | None = None
-    """Scoring processes; by default half the cores, from 2 to 8."""
+    """The number of reward processes. By default it is half the cores, from 2 to 8."""
     require_stop: bool = False
     """An answer cut off at `rollout.max_new_tokens` is not scored, and counts as unfinished."""
 

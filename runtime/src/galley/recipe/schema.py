@@ -1,4 +1,4 @@
-"""The recipe and its sections: each key with its type, default and meaning, for docs/keys.md."""
+"""Defines the recipe and its sections. docs/keys.md is generated from the keys' docstrings."""
 
 import math
 import re
@@ -34,7 +34,7 @@ from galley.recipe.section import Section, Text
 
 
 def parse_count(value: Any) -> Any:
-    """Reads 200K, 135M and 1.5B."""
+    """Converts a count such as 200K, 135M or 1.5B to an integer."""
     if isinstance(value, str) and (match := re.fullmatch(r"(\d+\.?\d*)([KMB]?)", value.upper())):
         return round(float(match[1]) * 1000 ** ["", "K", "M", "B"].index(match[2]))
     return value
@@ -113,9 +113,9 @@ class Rollout(Section):
     engine: Literal["builtin", "vllm"] = "builtin"
     """The sampler. `builtin` needs a whole model on each device."""
     prompts_per_step: PositiveInt = 8
-    """Prompts in a step."""
+    """The number of prompts in a step."""
     samples_per_prompt: PositiveInt = 8
-    """Answers to each prompt: the size of a group."""
+    """The number of answers to each prompt, which is the size of a group."""
     max_new_tokens: PositiveInt = 256
     """The longest answer, its stop token included."""
     temperature: PositiveFloat = 1.0
@@ -125,9 +125,9 @@ class Rollout(Section):
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Sample from the likeliest tokens that hold this much probability, after `top_k`."""
     cache_gib: PositiveFloat = 2.0
-    """Most memory for the built-in sampler's cache, on each device. Samples wait for room."""
+    """Limits the built-in sampler's cache on each device. Samples wait until there is room."""
     tp: PositiveInt = 1
-    """Devices of each vLLM replica. The sampler's devices divide into replicas."""
+    """The tensor parallelism of vLLM. The sampler's devices form replicas of this size."""
     placement: Literal["colocated", "split"] = "colocated"
     """vLLM takes turns with the trainer on all devices, or has devices of its own."""
     devices: PositiveInt | None = None
@@ -137,7 +137,7 @@ class Rollout(Section):
     eager: bool = False
     """vLLM neither compiles nor captures graphs: it starts sooner, and samples more slowly."""
     per_sample_seeds: bool = True
-    """Off, a vLLM replica draws its batch's noise in one call, and samples depend on the batch."""
+    """If false, vLLM draws a whole batch's noise at once, so samples depend on their batch."""
     vllm_arguments: dict[str, JsonValue] = {}
     """Further engine arguments, passed as they are. Their meaning is your vLLM version's."""
 
@@ -159,11 +159,11 @@ class Trainer(Section):
     backend: Literal["fsdp", "megatron"] = "fsdp"
     """`fsdp` trains the transformers model, with FSDP2 on several devices."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Of computation; `auto` is float32 on a CPU, else bfloat16. Master weights are float32."""
+    """The compute dtype. `auto` is float32 on a CPU, else bfloat16. Master weights are float32."""
     packing: bool = True
-    """Rows without padding that hold each prompt once. `false` pads every sample to one length."""
+    """Packs samples without padding, with each prompt once. `false` pads them to one length."""
     tokens_per_microbatch: PositiveInt = 4096
-    """Tokens in one forward pass, which bounds memory. A longer sample gets a pass of its own."""
+    """Limits the tokens in a forward pass, and so its memory. A longer sample goes alone."""
     recompute: bool = False
     """Recompute each layer in the backward pass: less memory, about a third more time."""
     tp: PositiveInt = 1
@@ -223,11 +223,11 @@ class Cluster(Section):
     launcher: Literal["local", "ray"] = "local"
     """`local` is this host. `ray` joins a running cluster, or starts a private one here."""
     nodes: PositiveInt = 1
-    """Hosts. Several need `ray`, and a shared filesystem for the run folder and the model."""
+    """The number of nodes. Several need `ray`, and a shared filesystem for the run and model."""
     devices_per_node: PositiveInt = 1
-    """Devices on each host. What `tp`, `pp` and `cp` leave over is data parallelism."""
+    """The devices on each node. Those that `tp`, `pp` and `cp` leave over are data parallel."""
     platforms: list[AcceleratorPlatform] = []
-    """What the recipe is sized and tested for. It is a default only there, and warns elsewhere."""
+    """The platforms that the recipe is sized for. It is a default there, and warns elsewhere."""
     wait_minutes: PositiveFloat = 2.0
     """How long to wait for a Ray cluster to have that many devices free."""
     timeout_minutes: PositiveFloat = 120.0
@@ -256,13 +256,13 @@ class Optimizer(Section):
     warmup_steps: NonNegativeInt = 0
     """Steps over which the rate rises to `lr`."""
     min_lr: NonNegativeFloat = 0.0
-    """Where a falling schedule ends."""
+    """The learning rate at which a decaying schedule ends."""
     beta1: Beta = 0.9
     """Decay of the gradient's running mean."""
     beta2: Beta = 0.999
     """Decay of the squared gradient's running mean."""
     eps: PositiveFloat = 1e-8
-    """Added to AdamW's denominator."""
+    """AdamW's epsilon, which is added to its denominator."""
     weight_decay: NonNegativeFloat = 0.0
     """Decoupled weight decay."""
     no_weight_decay: list[Text] | None = None
@@ -287,14 +287,14 @@ class Validation(Section):
     every: PositiveInt = 10
     """Steps between validations. There is always one before the first step and after the last."""
     rows: PositiveInt = 200
-    """Most rows to validate on. `holdout` takes at most a tenth of a file."""
+    """Validation uses at most this many rows. `holdout` takes at most a tenth of a file."""
 
 
 class Run(Section):
     dir: Text | None = None
     """The run folder. By default under `runs/`, named for the recipe and its overrides."""
     steps: NonNegativeInt = 100
-    """Steps to train. A larger number continues a finished run."""
+    """The number of steps to train. A larger number continues a finished run."""
     epochs: PositiveFloat | None = None
     """Passes over the training rows, in place of `steps`. A larger number continues a run."""
     seed: NonNegativeInt = 0
@@ -304,7 +304,7 @@ class Run(Section):
     max_restarts: NonNegativeInt = 0
     """How often a dead or silent worker leads to a restart from the last checkpoint."""
     profile: list[PositiveInt] = []
-    """Steps of which each trainer rank writes a trace, to `profiles/` in the run folder."""
+    """Each rank writes a trace of these steps to `profiles/` in the run folder."""
 
     @model_validator(mode="after")
     def _has_one_length(self) -> Self:
@@ -329,7 +329,7 @@ class Checkpoint(Section):
     keep_best: bool = False
     """Also save and keep the step with the highest `val/reward`, or the lowest `val/loss`."""
     background: bool = False
-    """Train on while files are written, from a copy on the host of 12 bytes a parameter."""
+    """Keep training while files are written, from a host copy of 12 bytes per parameter."""
 
     @model_validator(mode="after")
     def _keeps_something(self) -> Self:
@@ -342,7 +342,7 @@ class Checkpoint(Section):
 
 class Logging(Section):
     samples: NonNegativeInt = 8
-    """Answers written to `samples.jsonl` on each step and each validation."""
+    """This many answers are written to `samples.jsonl` at each step and each validation."""
     tensorboard: bool = False
     """Write event files to `tensorboard/` in the run folder."""
     wandb_project: Text | None = None
@@ -389,7 +389,7 @@ class Recipe(Section):
 
     @property
     def division(self) -> Division:
-        """What a trimmed model's widths and layers must divide by."""
+        """The numbers by which a trimmed model's widths, layers and experts must be divisible."""
         trainer = self.trainer
         is_uneven = trainer.first_stage_layers or trainer.last_stage_layers
         tensor = math.lcm(trainer.tp, trainer.etp, self.rollout.tp)

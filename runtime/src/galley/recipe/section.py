@@ -1,4 +1,4 @@
-"""What all sections of a recipe have in common."""
+"""Defines the base class of a recipe's sections."""
 
 from typing import Annotated
 
@@ -19,7 +19,7 @@ class Section(BaseModel):
     )
 
     def refuse_changed(self, *keys: str, because: str) -> None:
-        """A key that would do nothing is an error, unless it holds its default."""
+        """Raises ValueError if one of these keys, or of all keys, differs from its default."""
         for key in keys or type(self).model_fields:
             if getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"'{key}' has no effect {because}")

@@ -1,4 +1,4 @@
-"""The recipe that is stored in a run folder, which follows the folder when that is moved or copied.
+"""Reads the recipe that a run folder stores, even after the folder was moved or copied.
 
 Its paths are absolute. Each one is looked for where it would be had it moved along with the run.
 """

@@ -46,7 +46,7 @@ class RewardFunction:
     """Calls a function that was written for Galley, verl or TRL with the arguments it expects."""
 
     def __init__(self, reference: str, arguments: Mapping[str, Any], passed: Functions) -> None:
-        """`passed` holds the functions that a program passed, by their name in the recipe."""
+        """Finds the function. `passed` holds a program's own, by their name in the recipe."""
         self._function = passed[reference] if reference in passed else _find(reference)
         self._arguments = arguments
         try:
@@ -74,7 +74,7 @@ class RewardFunction:
             ) from None
 
     def __call__(self, call: Call, loggers: Mapping[str, Callable[..., None]]) -> Any:
-        """`loggers` holds TRL's `log_metric` and `log_extra`."""
+        """Calls the function. `loggers` holds TRL's `log_metric` and `log_extra`."""
         return self._apply(self._function, call, loggers)
 
     def _find_convention(self, signature: inspect.Signature) -> Literal["galley", "trl", "verl"]:

@@ -1,4 +1,4 @@
-"""The reward for mathematical answers."""
+"""Scores a response by whether its final answer equals the reference mathematically."""
 
 import math
 import re

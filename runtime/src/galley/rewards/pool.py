@@ -20,7 +20,7 @@ from galley.rewards.loading import Call
 from galley.rewards.results import TIMED_OUT, RewardResult
 from galley.rewards.worker import Outcome
 
-FEWEST_DEFAULT_WORKERS, MOST_DEFAULT_WORKERS = 2, 8
+MIN_DEFAULT_WORKERS, MAX_DEFAULT_WORKERS = 2, 8
 CONCURRENT_CALLS = 32
 # An async call that has not ended this long after it was cancelled is killed with its process.
 GRACE_SECONDS = 1.0
@@ -36,7 +36,7 @@ class _Request:
     call: Call
     future: Future[list[RewardResult]] = field(default_factory=Future)
     goes_alone: bool = False
-    """True once it was lost among others. Only alone does a call show whether it was at fault."""
+    """True if its worker was lost while it ran other calls too. Alone, it shows its own fault."""
     deadline: float = math.inf
     blocked_seconds: float = 0.0
     """How long its event loop was blocked while other calls shared it."""
@@ -50,7 +50,7 @@ class RewardPool:
     """
 
     def __init__(self, settings: Reward, pickled: bytes | None = None) -> None:
-        """`pickled` holds the functions that a program passed as `reward=`."""
+        """Starts the workers. `pickled` holds the functions that a program passed as `reward=`."""
         refuse_in_reward_worker()
         self._pickled = pickled
         self._terms, self._timeout = settings.terms, settings.timeout_seconds
@@ -58,8 +58,8 @@ class RewardPool:
         self._waiting: deque[_Request] = deque()
         self._async_terms: set[int] = set()
         self._changed = threading.Condition()
-        half = max(FEWEST_DEFAULT_WORKERS, (os.cpu_count() or 1) // 2)
-        count = settings.workers or min(MOST_DEFAULT_WORKERS, half)
+        half = max(MIN_DEFAULT_WORKERS, (os.cpu_count() or 1) // 2)
+        count = settings.workers or min(MAX_DEFAULT_WORKERS, half)
         with worker.safe_path():
             resource_tracker.ensure_running()  # multiprocessing's own helper process
         self._workers = [self._new_worker() for _ in range(count)]

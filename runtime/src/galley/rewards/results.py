@@ -1,4 +1,4 @@
-"""What a reward function returned, and what that makes of an answer."""
+"""Reads what a reward function returned into a result for each answer."""
 
 import math
 from collections.abc import Iterable, Mapping

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 # These built-in rewards judge what the reply says, without its thinking, against a reference.
 ANSWER_REWARDS = ("math_answer", "exact_match", "multiple_choice")
-MOST_REFERENCES_SCORED = 500
+MAX_REFERENCES_SCORED = 500
 NOT_TRAINING = TrainerState()
 # A call's future, and the place of one answer in the list that it will hold.
 Pending = tuple[Future[list[RewardResult]], int]
@@ -43,7 +43,7 @@ class Completion(NamedTuple):
 
 class Scorer:
     def __init__(self, settings: Reward, pickled: bytes | None = None) -> None:
-        """`pickled` holds the functions that a program passed as `reward=`."""
+        """Starts no process yet. `pickled` holds the functions passed as `reward=`."""
         self._settings, self._terms, self._pickled = settings, settings.terms, pickled
         self._pool: RewardPool | None = None
         self._failures = FailureMonitor(settings.max_failure_rate)
@@ -144,7 +144,7 @@ class Scorer:
         distinct: dict[str, Prompt] = {}
         for prompt in prompts:
             distinct.setdefault(repr(prompt.row.get("answer")), prompt)
-        sample = list(distinct.values())[:: math.ceil(len(distinct) / MOST_REFERENCES_SCORED) or 1]
+        sample = list(distinct.values())[:: math.ceil(len(distinct) / MAX_REFERENCES_SCORED) or 1]
         for term in terms:
             if failing := self.failing_references(sample, term):
                 logger.warning(

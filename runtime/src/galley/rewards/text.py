@@ -1,4 +1,4 @@
-"""Rewards that compare text, and the reference answers that the built-in rewards read."""
+"""Defines the rewards that compare text, and reads reference answers for all built-in ones."""
 
 import math
 import re

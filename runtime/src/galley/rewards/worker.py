@@ -1,4 +1,4 @@
-"""The process that calls reward functions, so that a stuck call can be killed.
+"""Calls reward functions in a process of their own, so that a stuck call can be killed.
 
 It imports neither torch nor pydantic, since it starts again after each kill.
 """
@@ -30,7 +30,7 @@ from galley.rewards.results import TIMED_OUT, RewardResult, read_group_results, 
 
 POLL_SECONDS = 0.05
 # With asyncio's few threads, a call to `to_thread` would spend its time behind stuck ones.
-MOST_THREADS = 1024
+MAX_THREADS = 1024
 SAFE_PATH_VARIABLE = "PYTHONSAFEPATH"
 MESSAGES_HINT = (
     " (where a prompt is text, so are its completions, unless the function declares "
@@ -43,7 +43,7 @@ Outcome = list[RewardResult] | InputError
 
 @dataclass(frozen=True)
 class Loaded:
-    """What the driver needs to know of the functions, which it never imports itself."""
+    """Tells the driver what it needs to know of the functions, since it never imports them."""
 
     group_terms: set[int]
     message_terms: set[int]
@@ -95,7 +95,7 @@ def initialize(terms: Sequence[tuple[str, Mapping[str, Any]]], pickled: bytes | 
     multiprocessing.set_start_method(None, force=True)  # a reward's own processes get the default
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True, write_through=True)
-    _runner.get_loop().set_default_executor(ThreadPoolExecutor(MOST_THREADS))
+    _runner.get_loop().set_default_executor(ThreadPoolExecutor(MAX_THREADS))
     imported = set(sys.modules)
     try:
         passed = unpickle_functions(pickled) if pickled else {}

@@ -20,7 +20,7 @@ from galley.recipe import Recipe, load_recipe
 from galley.recipe.files import dump_yaml, parse_yaml
 from galley.recipe.identity import differences, without_ignored_columns
 from galley.recipe.loading import validate
-from galley.recipe.overlays import file_layer
+from galley.recipe.overlays import file_overlay
 from galley.recipe.paths import absolute_paths, exists, map_paths
 from galley.recipe.stored import RECIPE_FILE, RECORD_FILE, StoredRecipe, record_location, run_id
 from galley.run.revisions import Pins
@@ -262,7 +262,7 @@ class RunFolder:
             return moved
 
         tree: dict[str, Any] = map_paths(stored.tree, same_input)
-        return validate([file_layer(tree, self.recipe_file)], str(self.recipe_file))
+        return validate([file_overlay(tree, self.recipe_file)], str(self.recipe_file))
 
     def _refuse_other_recipe(self, recipe: Recipe) -> None:
         stored = StoredRecipe.read(self.path)

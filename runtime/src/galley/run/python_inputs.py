@@ -13,7 +13,7 @@ from galley.errors import InputError
 from galley.recipe import Recipe
 from galley.recipe.hub_names import HOLDOUT, PYTHON_PREFIX
 from galley.recipe.loading import validate
-from galley.recipe.overlays import Layer
+from galley.recipe.overlays import Overlay
 from galley.recipe.reward import RewardTerm
 from galley.rewards.pickling import pickle_functions
 
@@ -43,8 +43,11 @@ class PythonInputs:
         changes = {"data": self._data_changes(recipe), "reward": self._reward_changes(recipe)}
         if not any(changes.values()):
             return recipe
-        layers = [Layer("the recipe", recipe.model_dump(mode="json")), Layer("Python", changes)]
-        return validate(layers, "the recipe")
+        overlays = [
+            Overlay("the recipe", recipe.model_dump(mode="json")),
+            Overlay("Python", changes),
+        ]
+        return validate(overlays, "the recipe")
 
     @property
     def reward_sources(self) -> dict[str, str]:

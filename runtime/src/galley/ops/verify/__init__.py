@@ -1,1 +1,1 @@
-"""Proving a recipe before it runs: against transformers, and in rehearsal."""
+"""Checks a recipe before it runs, by comparison with transformers and by a rehearsal."""

@@ -1,4 +1,4 @@
-"""For each algorithm, a batch on which every term of its losses has a gradient."""
+"""Builds a batch on which every term of the algorithm's losses has a gradient."""
 
 from dataclasses import dataclass
 from typing import cast

@@ -1,4 +1,4 @@
-"""One batch through a recipe's layout, and through transformers in one process."""
+"""Runs one batch in a recipe's layout and in plain transformers, and compares the results."""
 
 from collections.abc import Callable
 from contextlib import closing

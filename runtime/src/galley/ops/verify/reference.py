@@ -1,4 +1,4 @@
-"""Plain transformers, one sequence at a time: what Galley's own computations are held to."""
+"""Computes the reference results with plain transformers, one sequence at a time."""
 
 import inspect
 import sys
@@ -103,7 +103,7 @@ def make_samples(
     response_lengths: Sequence[int] = (1, 2, 30, 60),
     seed: int = 0,
 ) -> list[Sample]:
-    """A group of random responses for each prompt, with a fifth of the tokens not scored."""
+    """Returns a group of random responses for each prompt. A fifth of the tokens are masked."""
     rng = np.random.default_rng(seed)
     samples = []
     for prompt_length in prompt_lengths:

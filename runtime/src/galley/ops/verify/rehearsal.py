@@ -1,4 +1,4 @@
-"""A recipe's whole life on one host, at its real layout: steps, sync, save, resume and export."""
+"""Rehearses a recipe on one host in its real layout: it trains, saves, resumes and exports."""
 
 import os
 from importlib.util import find_spec
@@ -27,7 +27,7 @@ from galley.run.training_run import TrainingRun
 from galley.session import Session
 
 STEPS_BEFORE_RESUMING, STEPS = 2, 3
-NEW_TOKENS, MOST_SAMPLES = 6, 4
+NEW_TOKENS, MAX_SAMPLES = 6, 4
 PLATFORM_VARIABLE = "GALLEY_REHEARSAL_PLATFORM"
 
 
@@ -39,7 +39,7 @@ class _Rehearsal(Session):
 
 
 def rehearse(recipe: Recipe) -> list[dict[str, float]]:
-    """Returns the metrics of its steps."""
+    """Runs a scaled-down copy of the recipe, and returns the metrics of its steps."""
     platform = _rehearsal_platform()
     small = _with_what_is_installed(scaled_down(recipe), platform)
     if not platform.holds(small.cluster.devices):
@@ -56,10 +56,10 @@ def rehearse(recipe: Recipe) -> list[dict[str, float]]:
             with _Rehearsal(shortened, platform) as session:
                 result = run_builtin(session)
         metrics, folder = [m for m in result.metrics if m["step"]], RunFolder(result.run_dir)
-        _judge(metrics)
+        _check_metrics(metrics)
         plain_model(folder.model)
         model = SourceModel(folder.base_model)
-        Display().say(_account(recipe, shortened, platform, model, metrics))
+        Display().say(_summary(recipe, shortened, platform, model, metrics))
     return metrics
 
 
@@ -104,7 +104,7 @@ def _shortened(recipe: Recipe, folder: Path, steps: int) -> Recipe:
     if algorithm.needs.rollouts:
         rollout = {
             "prompts_per_step": rows * keys["minibatches"],
-            "samples_per_prompt": min(recipe.rollout.samples_per_prompt, MOST_SAMPLES),
+            "samples_per_prompt": min(recipe.rollout.samples_per_prompt, MAX_SAMPLES),
             "max_new_tokens": NEW_TOKENS,
         }
         changes["reward"] = Reward(function="hashed")
@@ -112,7 +112,7 @@ def _shortened(recipe: Recipe, folder: Path, steps: int) -> Recipe:
     return recipe.model_copy(update=changes)
 
 
-def _judge(metrics: list[dict[str, float]]) -> None:
+def _check_metrics(metrics: list[dict[str, float]]) -> None:
     for step in metrics:
         if not step["train/grad_norm"] > 0:
             raise RunError(f"The rehearsal failed: step {step['step']} had no gradient.")
@@ -122,7 +122,7 @@ def _judge(metrics: list[dict[str, float]]) -> None:
             )
 
 
-def _account(
+def _summary(
     recipe: Recipe,
     small: Recipe,
     platform: Platform,

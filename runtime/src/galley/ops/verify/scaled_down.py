@@ -1,4 +1,4 @@
-"""A recipe scaled down to a small model and to this host, with its layout kept."""
+"""Scales a recipe down to a small model and to this host, and keeps its layout."""
 
 from galley.model.locate import model_config
 from galley.plan.checks import check_recipe
@@ -10,7 +10,7 @@ from galley.run.folder import with_recorded_commits
 
 
 def scaled_down(recipe: Recipe) -> Recipe:
-    """The layout is checked against the real model first, which the small one could flatter."""
+    """Checks the layout on the real model, whose faults a small one may hide, and shrinks it."""
     recipe = with_recorded_commits(recipe)
     config = model_config(recipe.model.path, recipe.model.revision)
     check_recipe(recipe, config)
@@ -19,7 +19,7 @@ def scaled_down(recipe: Recipe) -> Recipe:
 
 
 def without_vllm(small: Recipe) -> Recipe:
-    """The trainer keeps its ranks."""
+    """Returns the recipe with the built-in sampler, and the same number of trainer ranks."""
     kept = small.rollout.model_dump(exclude={"engine", *ENGINE_KEYS["vllm"]})
     ranks = {"devices_per_node": Placement.of(small).trainer_devices}
     cluster = small.cluster.model_copy(update=ranks)

@@ -1,5 +1,5 @@
 # ruff: noqa: RUF001
-"""Brings the many ways of typesetting an answer to one."""
+"""Normalizes the many ways of typesetting an answer."""
 
 import re
 import unicodedata

@@ -1,4 +1,4 @@
-"""Compares formulas with math-verify, and keeps from it what it would misread."""
+"""Compares formulas with math-verify, and guards against what it would misread."""
 
 import re
 import string

@@ -1,5 +1,5 @@
 # ruff: noqa: RUF001
-"""Parts a value from the unit or the noun that follows it."""
+"""Separates a value from the unit or the noun that follows it."""
 
 import re
 from dataclasses import dataclass

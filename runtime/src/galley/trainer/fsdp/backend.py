@@ -9,7 +9,7 @@ from galley.cluster.worker import Worker
 from galley.model.causal import CausalModel
 from galley.model.joined import join_projections
 from galley.packing.collectives import summed
-from galley.plan.parameter_groups import treatments
+from galley.plan.parameter_groups import param_groups
 from galley.trainer.backend import Backend, Part, Stream, TrainerSpec
 from galley.trainer.fsdp.optimizer import MasterOptimizer
 from galley.trainer.fsdp.precision import lower_precision, refresh_from_masters
@@ -55,7 +55,7 @@ class FsdpBackend(Backend):
             None
             if spec.optimizer is None
             else MasterOptimizer(
-                self._masters, spec.optimizer, treatments(spec.optimizer, source.tensors)
+                self._masters, spec.optimizer, param_groups(spec.optimizer, source.tensors)
             )
         )
 

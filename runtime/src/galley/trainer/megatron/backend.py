@@ -13,7 +13,7 @@ from torch import Tensor
 from galley.cluster.worker import Worker
 from galley.model.causal import CausalModel
 from galley.packing.collectives import Group
-from galley.plan.parameter_groups import treatments
+from galley.plan.parameter_groups import param_groups
 from galley.recipe.schema import Trainer
 from galley.trainer.backend import Backend, Part, Stream, TrainerSpec
 from galley.trainer.megatron.layers import MixerParams, use_platform
@@ -66,7 +66,7 @@ class MegatronBackend(Backend):
                 self._stages,
                 self._weights.bindings,
                 spec.optimizer,
-                treatments(spec.optimizer, source.tensors),
+                param_groups(spec.optimizer, source.tensors),
             )
         )
         self._read_weights(source.read)
