@@ -204,9 +204,9 @@ def test_a_trainer_call_and_a_sampler_call_are_under_way_together_under_split(se
     server.job.workers.call("planting", partial(meet, POLICY, "compute", scoring, sampling))
     server.replicas.call("planting", partial(meet, "sampler", "_step", sampling, scoring))
     futures = server.ask(A, B, tokens=SHORT, group=None)
-    (scores,) = server.policy.score(make_samples([3], [2])).outputs
-    assert len(scores) == 2
+    server.policy.score(make_samples([3], [2]))
     assert [len(trajectory.response) for trajectory in server.finish(*futures)] == [SHORT] * 2
+    assert sorted(tmp_path.iterdir()) == [sampling, scoring], "both calls went through the meeting"
 
 
 @pytest.mark.parametrize(
