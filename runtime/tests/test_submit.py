@@ -186,6 +186,11 @@ def test_a_chat_template_travels_with_the_job(tmp_path):
     assert (sent.parent, sent.read_text()) == (job, "{{ messages }}")
 
 
+def test_a_job_cannot_take_its_rows_from_a_program(tmp_path):
+    with pytest.raises(InputError, match="the rows that a program passes"):
+        bundle(galley.load_recipe("qwen3/tiny", ["data.train=python:data"]), tmp_path)
+
+
 def test_several_nodes_need_a_running_cluster(tmp_path):
     with pytest.raises(InputError, match="a running Ray cluster"):
         train(tmp_path, "cluster.nodes=2", "cluster.launcher=ray")

@@ -49,6 +49,7 @@ class Bundle:
 
 def bundle(recipe: Recipe, relative_to: Path, deadline_minutes: int | None = None) -> Bundle:
     """Bundles a recipe. A relative run.dir goes under `relative_to`, which outlasts the job."""
+    recipe.data.require_python_tables()
     if config := published_config(recipe.model.path):
         check_recipe(recipe, config)
     run_dir = relative_to / Path(recipe.run.dir or "").expanduser()
