@@ -1,9 +1,9 @@
 """Puts a platform's fused kernels into a transformers model, instance by instance."""
 
-import inspect
+import copy
 from collections.abc import Callable
 from functools import partial
-from types import FunctionType, MethodType
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from galley.model.source import SourceModel
+from galley.packing.mixer import Mixer
 from galley.platform import Platform
 from galley.platform.kernels import pointwise
 from galley.platform.sampling import is_sampling
 
-ROTATE = "apply_rotary_pos_emb"
 PROBE_WIDTH, PROBE_TOKENS = 8, 3
 Random = Callable[..., Tensor]
 
@@ -36,8 +36,12 @@ def use_fused_kernels(
         elif hasattr(module, "gate_proj") and platform.is_fused("swiglu", dtype):
             if _agree(partial(_probe_feed_forward, module)):
                 module.forward = partial(_feed_forward, platform, module)
-        elif platform.is_fused("rotary", dtype):
-            _rotate_with(platform, module)
+        elif (
+            hasattr(module, "q_proj")
+            and platform.is_fused("rotary", dtype)
+            and _agree(partial(_probe_attention, module))
+        ):
+            module.forward = partial(_attention, platform.rotary, module)
 
 
 def _agree(probe: Callable[[Random], tuple[Tensor, Tensor]]) -> bool:
@@ -65,11 +69,30 @@ def _probe_feed_forward(module: nn.Module, random: Random) -> tuple[Tensor, Tens
     return functional_call(module, weights, hidden), ours
 
 
-def _probe_rotary(rotate: Any, random: Random) -> tuple[Tensor, Tensor]:
-    heads = random(1, 2, PROBE_TOKENS, PROBE_WIDTH)
-    cos, sin = random(2, 1, PROBE_TOKENS, PROBE_WIDTH // 2).tile(2)
-    ours = pointwise.rotary(heads[0].transpose(0, 1), cos[0], sin[0])
-    return rotate(heads, heads, cos, sin)[0][0].transpose(0, 1), ours
+def _probe_attention(module: nn.Module, random: Random) -> tuple[Tensor, Tensor]:
+    """Runs both forward passes with the module's real heads, on a narrow hidden state."""
+
+    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        return scale * query * key.sum(1, keepdim=True) + value.sum(1, keepdim=True) + layer
+
+    weights = {}
+    for name, parameter in module.named_parameters():
+        shape = list(parameter.shape)
+        if name.startswith("o_proj."):
+            shape[0] = PROBE_WIDTH
+        elif len(shape) == 2:
+            shape[1] = PROBE_WIDTH
+        weights[name] = random(shape)
+    ours: Any = copy.copy(module)
+    ours.forward = partial(_attention, pointwise.rotary, ours)
+    inputs = {
+        "hidden_states": random(1, PROBE_TOKENS, PROBE_WIDTH),
+        "position_embeddings": random(2, 1, PROBE_TOKENS, ours.head_dim // 2).tile(2).unbind(),
+        "attention_mask": None,
+        "mixer": SimpleNamespace(attend=attend),
+    }
+    run = partial(functional_call, parameter_and_buffer_dicts=weights, kwargs=inputs, args=())
+    return run(module)[0], run(ours)[0]
 
 
 def _norm(platform: Platform, module: Any, eps: Any, offset: float, hidden: Tensor) -> Tensor:
@@ -83,22 +106,33 @@ def _feed_forward(platform: Platform, module: Any, hidden: Tensor) -> Tensor:
     return output
 
 
-def _rotate_with(platform: Platform, module: nn.Module) -> None:
-    """transformers calls a global function, which other models in this process must keep."""
-    forward = inspect.unwrap(type(module).forward)
-    if ROTATE not in forward.__code__.co_names:
-        return
-    if not _agree(partial(_probe_rotary, forward.__globals__.get(ROTATE))):
-        return
-
-    def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-        if is_sampling():  # decoding pays for each call, and not for a copy
-            both = platform.rotary(torch.cat([query, key], 1)[0].transpose(0, 1), cos[0], sin[0])
-            return both.transpose(0, 1)[None].split_with_sizes([query.shape[1], key.shape[1]], 1)
-        by_token = (heads[0].transpose(0, 1) for heads in (query, key))
-        return tuple(platform.rotary(x, cos[0], sin[0]).transpose(0, 1)[None] for x in by_token)
-
-    names = forward.__globals__ | {ROTATE: rotate}
-    own = FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
-    own.__kwdefaults__ = forward.__kwdefaults__
-    module.forward = MethodType(own, module)
+def _attention(
+    rotary: Callable[[Tensor, Tensor, Tensor], Tensor],
+    module: Any,
+    hidden_states: Tensor,
+    position_embeddings: tuple[Tensor, Tensor],
+    mixer: Mixer,
+    **unused: Any,
+) -> tuple[Tensor, None]:
+    """Runs an attention module with our `rotary`, for which transformers offers no hook."""
+    tokens, gate = hidden_states.shape[1], None
+    query = module.q_proj(hidden_states)
+    if module.q_proj.out_features == 2 * module.o_proj.in_features:  # each head has an output gate
+        query, gate = query.view(tokens, -1, 2 * module.head_dim).chunk(2, -1)
+    query, key, value = (
+        heads.view(tokens, -1, module.head_dim)
+        for heads in (query, module.k_proj(hidden_states), module.v_proj(hidden_states))
+    )
+    if hasattr(module, "q_norm"):
+        query, key = module.q_norm(query), module.k_norm(key)
+    cos, sin = (table[0] for table in position_embeddings)
+    if is_sampling():  # in decoding, a second kernel call costs more than a copy
+        both = rotary(torch.cat([query, key], 1), cos, sin)
+        query, key = both.split_with_sizes([query.shape[1], key.shape[1]], 1)
+    else:
+        query, key = rotary(query, cos, sin), rotary(key, cos, sin)
+    output = mixer.attend(module.layer_idx, query, key, value, module.scaling)
+    output = output.reshape(1, tokens, -1).contiguous()
+    if gate is not None:
+        output = output * gate.reshape(1, tokens, -1).sigmoid()
+    return module.o_proj(output), None

@@ -7,17 +7,7 @@ from galley.cluster.group import WorkerGroup
 from galley.cluster.worker import Worker
 from galley.family import Quirk
 from galley.model.source import SourceModel
-
-# What in a tensor's name shows that a model uses the operation.
-MARKS = {
-    "attention": "self_attn",
-    "convolution": "conv1d",
-    "delta rule": "A_log",
-    "experts": "experts",
-    "norm": "norm",
-    "rotary": "self_attn",
-    "swiglu": "mlp",
-}
+from galley.plan.dimensions import Dimensions
 
 
 @dataclass(frozen=True)
@@ -48,10 +38,20 @@ def _adapt(source: SourceModel, dtype: str, vllm: bool, worker: Worker) -> Adapt
             for op in q.portable_kernels
         }
     )
+    model = Dimensions.of(source.family, source.text_config)
+    is_used = {
+        "attention": model.attention_layers,
+        "convolution": model.convolution_state,
+        "delta rule": model.recurrent_state,
+        "experts": model.layer_experts,
+        "norm": True,
+        "rotary": model.attention_layers,
+        "swiglu": True,
+    }
     kernels = {
         operation: platform.kernel(operation, platform.compute_dtype(dtype))
-        for operation, mark in MARKS.items()
-        if any(mark in name for name in source.tensors)
+        for operation in is_used
+        if is_used[operation]
     }
     return Adaptation(
         quirks,

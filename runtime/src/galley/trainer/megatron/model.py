@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.functional import linear, silu
 
 from galley.errors import InputError
-from galley.family.tensors import HEAD, expert_count, head_dim
+from galley.family.tensors import HEAD, QUERY_NORM, expert_count, head_dim
 from galley.model.causal import MixerTap
 from galley.model.source import SourceModel
 from galley.recipe.schema import Trainer
@@ -51,8 +51,9 @@ def transformer_config(source: SourceModel, trainer: Trainer, dtype: torch.dtype
     model = source.text_config
     if model.get("hidden_act", "silu") != "silu" or model.get("sliding_window"):
         raise InputError("The megatron backend needs SwiGLU, and attention with no sliding window.")
+    layers = range(model["num_hidden_layers"])
     settings = {
-        "num_layers": model["num_hidden_layers"],
+        "num_layers": len(layers),
         "hidden_size": model["hidden_size"],
         "ffn_hidden_size": model["intermediate_size"],
         "num_attention_heads": model["num_attention_heads"],
@@ -60,7 +61,7 @@ def transformer_config(source: SourceModel, trainer: Trainer, dtype: torch.dtype
         "kv_channels": head_dim(model),
         "normalization": "RMSNorm",
         "layernorm_epsilon": model.get("rms_norm_eps", 1e-6),
-        "qk_layernorm": any(name.endswith("q_norm.weight") for name in source.tensors),
+        "qk_layernorm": any(f"model.layers.{n}.{QUERY_NORM}" in source.tensors for n in layers),
         "gated_linear_unit": True,
         "activation_func": silu,
         "add_bias_linear": False,

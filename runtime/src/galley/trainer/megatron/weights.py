@@ -10,7 +10,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
-from galley.family.tensors import EMBEDDING, HEAD
+from galley.family.tensors import EMBEDDING, HEAD, QUERY_NORM
 from galley.model.source import SourceModel
 from galley.packing.collectives import stacked
 from galley.trainer.backend import Stream
@@ -28,7 +28,7 @@ def _layer_fusions(source: SourceModel) -> dict[str, Fusion]:
         "self_attention.linear_qkv.weight": Fusion(
             qkv, 0, source.text_config["num_key_value_heads"]
         ),
-        "self_attention.q_layernorm.weight": Fusion(("self_attn.q_norm.weight",)),
+        "self_attention.q_layernorm.weight": Fusion((QUERY_NORM,)),
         "self_attention.k_layernorm.weight": Fusion(("self_attn.k_norm.weight",)),
         "self_attention.linear_proj.weight": Fusion(("self_attn.o_proj.weight",), 1),
         "pre_mlp_layernorm.weight": Fusion(("post_attention_layernorm.weight",)),
