@@ -4,16 +4,19 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
+import time
 from contextlib import closing
 from pathlib import Path
 
 import psutil
 import pytest
+import ray
 
 import galley
-from galley.cluster.group import WorkerGroup
+from galley.cluster.group import RemoteObject, WorkerGroup
 from galley.errors import InputError, RunError
 from galley.journal import read_journal
 from galley.model.source import SourceModel
@@ -133,6 +136,108 @@ def test_a_private_cluster_gives_the_same_metrics_and_stays_on_loopback(
     wait_for(lambda: all(not p.is_running() or p.status() == "zombie" for p in started), 60)
 
 
+def test_each_worker_is_a_named_actor_in_the_placement_group(attached, checkpoint):
+    with on_ray(checkpoint, nodes=2) as workers:
+        processes = workers.call("asking", faults.process_id)
+        groups = workers.call("asking", lambda _: ray.util.get_current_placement_group().id.hex())
+        group = ray.util.placement_group_table()[groups[0]]
+        alive = ray._private.state.actors(actor_state_name="ALIVE").values()
+    ranks = sorted((actor for actor in alive if actor["Name"]), key=lambda actor: actor["Name"])
+    assert [rank["Name"] for rank in ranks] == [f"galley-{groups[0][:8]}-rank-{n}" for n in (0, 1)]
+    assert [(rank["ActorClassName"], rank["Pid"]) for rank in ranks] == [
+        ("Rank", process) for process in processes
+    ]
+    assert groups[0] == groups[1]
+    assert {rank["Address"]["NodeID"] for rank in ranks} == {*group["bundles_to_node_id"].values()}
+
+
+def test_a_batch_that_ranks_share_is_put_once(checkpoint, monkeypatch):
+    with on_ray(checkpoint, devices_per_node=4) as workers:
+        held = RemoteObject(workers, "set", lambda worker: {worker.rank})
+        sizes, put = [], ray.put
+        monkeypatch.setattr(ray, "put", lambda task: (sizes.append(len(task)), put(task))[1])
+        first, second = [0, 2, bytes(2**20)], [1, 3, bytes(2**21)]
+        found = held.scatter(set.intersection, {0: first, 1: first, 2: second, 3: second})
+        assert found.result() == [{0}, set(), set(), {3}]
+    assert [size // 2**20 for size in sizes] == [1, 2]
+
+
+def start_a_grandchild(worker):
+    """Stands in for vLLM's TP workers, with a process that nothing tells of its parent's end."""
+    shell = subprocess.Popen("sleep 600 & echo $!; wait", shell=True, stdout=subprocess.PIPE)
+    worker.objects["shell"] = shell
+    return [os.getpid(), shell.pid, int(shell.stdout.readline())]
+
+
+def have_ended(processes):
+    try:
+        return all(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in processes)
+    except psutil.NoSuchProcess:
+        return False  # it ended between the two questions, so ask again
+
+
+def test_an_idle_ranks_death_is_named_and_its_children_end(checkpoint):
+    rollout = schema.Rollout(engine="vllm", placement="split", devices=1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("galley.platform.cpu.CpuPlatform.vllm_problem", lambda _: None)
+        starting = on_ray(checkpoint, rollout, devices_per_node=3)
+    with starting as workers:
+        replicas = WorkerGroup(workers.pool, "replica")
+        trees = [t for group in (workers, replicas) for t in group.call("?", start_a_grandchild)]
+        processes = [psutil.Process(pid) for tree in trees for pid in tree]
+        sampling = replicas.submit("sampling", lambda _: signal.pause())
+        os.kill(trees[1][0], signal.SIGKILL)
+        with pytest.raises(RunError, match="Rank 1 died during sampling, with signal SIGKILL"):
+            sampling.result(60)
+        wait_for(lambda: have_ended(processes), 10)
+
+
+def test_workers_outlast_sigterm_and_a_frozen_one_is_named_and_ended(attached, checkpoint):
+    with on_ray(checkpoint, devices_per_node=2) as workers:
+        ranks = workers.call("asking", faults.process_id)
+        for process in attached.job_processes():
+            process.terminate()
+        assert workers.call("saving", lambda _: time.sleep(2) or os.getpid()) == ranks
+        os.kill(ranks[1], signal.SIGSTOP)
+        workers.pool.timeout_seconds = 3
+        with pytest.raises(RunError, match=r"No answer during sampling, .* from rank 1\."):
+            workers.call("sampling", faults.process_id)
+        assert not any(map(psutil.pid_exists, ranks))
+
+
+def test_the_users_own_connection_stays_open(attached, checkpoint):
+    with ray.init(attached.address):
+        with on_ray(checkpoint) as workers:
+            assert workers.call("asking", lambda worker: worker.rank) == [0]
+        assert ray.is_initialized()
+        wait_for(lambda: ray.available_resources().get("CPU") == 4 and not attached.job_processes())
+
+
+DRIVER = """
+import sys, time
+from test_ray import on_ray, start_a_grandchild
+with on_ray(sys.argv[1], devices_per_node=2) as workers:
+    started = workers.call("asking", start_a_grandchild)
+    print(*sum(started, []), flush=True)
+    workers.call("working", lambda _: time.sleep(600))
+"""
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("is_private", [False, True], ids=["running", "private"])
+def test_nothing_outlives_a_killed_driver(attached, checkpoint, is_private, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "local" if is_private else attached.address)
+    command = [sys.executable, "-c", DRIVER, checkpoint]
+    with subprocess.Popen(command, cwd=Path(__file__).parent, stdout=subprocess.PIPE) as driver:
+        try:
+            processes = [psutil.Process(int(pid)) for pid in driver.stdout.readline().split()]
+            children = psutil.Process(driver.pid).children(recursive=True)
+        finally:
+            driver.kill()
+    assert len(processes) == 6
+    wait_for(lambda: have_ended(processes + children), 60)
+
+
 def test_a_small_cluster_is_reported_with_what_it_has(attached, checkpoint):
     expected = r"Needed: 3 x 2 CPU .* There: 2 at 127.0.0.1, 2 at 127.0.0.1; 4 free"
     with pytest.raises(InputError, match=expected):
@@ -200,9 +305,8 @@ def test_a_killed_rank_ends_the_run_and_the_same_command_resumes(attached, launc
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as driver:
         wait_for(lambda: list(tmp_path.glob("run/checkpoints/step-*[0-9]")))
         under = psutil.Process(attached.nodes[1].pid if launcher == "ray" else driver.pid)
-        forks = [
-            p for p in under.children(recursive=True) if "galley.cluster" in " ".join(p.cmdline())
-        ]
+        mark = "ray::Rank" if launcher == "ray" else "galley.cluster"
+        forks = [p for p in under.children(recursive=True) if mark in " ".join(p.cmdline())]
         next(process for process in forks if not process.children()).kill()
         _, errors = driver.communicate(timeout=60)
     assert driver.returncode == 1

@@ -47,7 +47,8 @@ class Cluster:
         return found
 
 
-JOB_MARKS = ("galley.cluster", "galley.rewards", "-m galley", "ray::Node")
+WORKER_TITLES = ("ray::Rank", "ray::Replica")
+JOB_MARKS = ("galley.cluster", "galley.rewards", "-m galley", "ray::Node", *WORKER_TITLES)
 
 
 def free_port():
