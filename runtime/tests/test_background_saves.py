@@ -75,15 +75,15 @@ def test_an_error_in_the_next_step_does_not_cost_the_checkpoint(after_step, tmp_
 
 
 def test_a_written_checkpoint_outlasts_its_ranks(tmp_path, monkeypatch):
-    train_step = loop._train
+    train_step = loop.Loop._train
 
-    def fail_second(job, algorithm, step, *rest):
+    def fail_second(self, algorithm, step):
         if step == 2:
-            job.trained["policy"].finish_writing()
-            job.workers.call("failing", partial(operator.truediv, 1))
-        return train_step(job, algorithm, step, *rest)
+            self._resources.trained["policy"].finish_writing()
+            self._resources.workers.call("failing", partial(operator.truediv, 1))
+        return train_step(self, algorithm, step)
 
-    monkeypatch.setattr(loop, "_train", fail_second)
+    monkeypatch.setattr(loop.Loop, "_train", fail_second)
     with pytest.raises(RunError, match="failing"):
         train(tmp_path, *BACKGROUND, "cluster.devices_per_node=2")
     assert sorted(path.name for path in tmp_path.glob("checkpoints/step-000001/**/*.*")) == [

@@ -120,18 +120,20 @@ def test_a_models_own_code_never_runs(checkpoint, tmp_path):
 
 def test_the_sampled_ids_are_trained_and_each_step_draws_anew(tmp_path, monkeypatch):
     sampled, trained = [], []
-    generate, accumulate = BuiltinSampler.generate, Trainer.accumulate
+    sample, accumulate = BuiltinSampler.sample, Trainer.accumulate
 
-    def generate_and_note(*arguments):
-        trajectories = list(generate(*arguments))
-        sampled.append({tuple(trajectory.response) for trajectory in trajectories})
-        return trajectories
+    async def sample_and_note(*arguments, **keywords):
+        trajectory = await sample(*arguments, **keywords)
+        if len(sampled) == len(trained):  # this is a step's first
+            sampled.append(set())
+        sampled[-1].add(tuple(trajectory.response))
+        return trajectory
 
     def accumulate_and_note(self, samples, loss):
         trained.append({tuple(sample.response) for sample in samples})
         return accumulate(self, samples, loss)
 
-    monkeypatch.setattr(BuiltinSampler, "generate", generate_and_note)
+    monkeypatch.setattr(BuiltinSampler, "sample", sample_and_note)
     monkeypatch.setattr(Trainer, "accumulate", accumulate_and_note)
     rows = write_jsonl(tmp_path / "one.jsonl", [{"prompt": "the same"}])
     run = train(tmp_path / "run", f"data.train={rows}", "optimizer.lr=1e-12", "run.steps=2").run_dir
