@@ -1,5 +1,6 @@
 """Times generation alone, by Galley's sampler or by transformers, in a process of its own."""
 
+import atexit
 import json
 import sys
 import time
@@ -35,6 +36,7 @@ def galley_sampler(model: str, workload: Workload, stop: int) -> Generate:
         workers, "policy", TrainerSpec(SourceModel.open(model), schema.Trainer(), None)
     )
     sampler = BuiltinSampler(workers, trainer, schema.Rollout().cache_gib)
+    atexit.register(sampler.close)
     sampler.load_weights(0)
     sampling = SamplingParams(workload.new_tokens, frozenset([stop]))
 
