@@ -11,7 +11,7 @@ from galley.ops.verify.comparison import verify
 from galley.ops.verify.reference import plain_model
 from galley.platform import detect_platform
 
-LEAST_ACCURACY = 0.8
+MIN_ACCURACY = 0.8
 SHORT_RUN = [
     "reward.function=hashed",
     "algorithm.kl_coef=0.01",
@@ -74,6 +74,6 @@ def train_and_resume(scratch: Path, family: str, *keys: str) -> str:
 def learning(scratch: Path, family: str) -> str:
     metrics = galley.train(galley.load_recipe(f"{family}/tiny", [f"run.dir={scratch}/run"])).metrics
     first, last = metrics[0]["val/accuracy"], metrics[-1]["val/accuracy"]
-    if last < LEAST_ACCURACY:
+    if last < MIN_ACCURACY:
         raise Failed(f"held-out accuracy ends at {last:.0%}")
     return f"held-out accuracy {first:.0%} to {last:.0%}"

@@ -25,7 +25,7 @@ from parts import PARTS
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
-LIMIT_SECONDS, MOST_AT_ONCE, LINES_SHOWN = 8 * 60 - 10, 6, 40
+LIMIT_SECONDS, MAX_AT_ONCE, LINES_SHOWN = 8 * 60 - 10, 6, 40
 ERROR_END = 200
 REQUIRED = ("torch", "transformers", "pebble", "pydantic", "ruamel.yaml")
 OPTIONAL = ("triton", "flash-linear-attention", "torch-npu", "megatron-core", "vllm")
@@ -40,7 +40,7 @@ class Runner:
         self._scratch, self._deadline = scratch, time.monotonic() + LIMIT_SECONDS
         self._processes: list[subprocess.Popen] = []
         cores = len(os.sched_getaffinity(0))
-        self.at_once = min(cores, MOST_AT_ONCE)
+        self.at_once = min(cores, MAX_AT_ONCE)
         folders = [*_checkout_as_installed(scratch), *filter(None, [os.environ.get("PYTHONPATH")])]
         self._variables = os.environ | {
             "HF_HUB_OFFLINE": "1",

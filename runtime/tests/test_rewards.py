@@ -1,5 +1,6 @@
 """How reward functions are called, and what becomes of their results."""
 
+import asyncio
 import math
 from ast import literal_eval
 from itertools import groupby
@@ -111,15 +112,16 @@ def test_a_verl_function_works_unchanged():
 
 
 def test_answers_are_scored_while_others_are_still_generated(tmp_path, monkeypatch):
-    mark, generate = tmp_path / "mark", BuiltinSampler.generate
+    mark, sample, requests = tmp_path / "mark", BuiltinSampler.sample, []
 
-    def stalling(*args):
-        first, *others = reversed(list(generate(*args)))
-        yield first
-        wait_for(mark.exists, 60)
-        yield from others
+    async def stalling(*args, **keywords):
+        requests.append(request := object())
+        trajectory = await sample(*args, **keywords)
+        if request is not requests[-1]:  # the last one must be scored before the others end
+            await asyncio.to_thread(wait_for, mark.exists, 60)
+        return trajectory
 
-    monkeypatch.setattr(BuiltinSampler, "generate", stalling)
+    monkeypatch.setattr(BuiltinSampler, "sample", stalling)
     rows = write_jsonl(
         tmp_path / "rows.jsonl", [{"prompt": f"q{n}", "file": str(mark)} for n in range(12)]
     )

@@ -212,7 +212,7 @@ def test_a_trainer_call_and_a_sampler_call_are_under_way_together_under_split(se
 @pytest.mark.parametrize(
     ("fault", "error", "message"),
     [
-        (engines.divide_by_zero, RunError, r"(?s) 0 failed during sampler\.advance.*planted"),
+        (engines.divide_by_zero, RunError, r"(?s) 0 failed during sampler\.generate.*planted"),
         (engines.die, WorkerLost, r" 0 died during .*SIGKILL"),
     ],
     ids=["exception", "death"],

@@ -17,7 +17,7 @@ class Gate:
     """Lets an engine take only the steps that it is given, and notes the prompts that reach it."""
 
     def __init__(self, worker):
-        cache.MOST_SAMPLES = PLACES
+        cache.MAX_SAMPLES = PLACES
         self._engine = engine = worker.objects["sampler"]
         self._add, engine._add = engine._add, self._noted_add
         self._step, engine._step = engine._step, self._gated_step
@@ -100,14 +100,14 @@ def serve_at_random(engine, seed):
         leaving = [r.id for r in requests if r.id not in finished and random.random() < 0.02]
         requests += new
         cancelled += leaving
-        outputs += engine.advance(Changes(new, leaving, 0))
-    outputs += engine.advance(Changes([], [], math.inf))
+        outputs += engine.generate(Changes(new, leaving, 0))
+    outputs += engine.generate(Changes([], [], math.inf))
     assert sorted(o.request_id for o in outputs) == sorted({*range(len(requests))} - {*cancelled})
     return [(requests[output.request_id], output) for output in outputs]
 
 
 def assert_each_is_as_if_alone(served, engine):
     for request, output in served:
-        (alone,) = engine.advance(Changes([request], [], math.inf))
+        (alone,) = engine.generate(Changes([request], [], math.inf))
         assert output.tokens.tolist() == alone.tokens.tolist()
         assert abs(output.log_probs - alone.log_probs).max() < 2e-5

@@ -67,7 +67,7 @@ class Changes:
 class Engine(ABC):
     """Generates with continuous batching, in short calls between which requests come and go."""
 
-    def advance(self, changes: Changes) -> list[Output]:
+    def generate(self, changes: Changes) -> list[Output]:
         """Applies the changes, decodes for a short time, and returns the requests that finished."""
         deadline, finished = time.monotonic() + changes.seconds, []
         if changes.cancelled:

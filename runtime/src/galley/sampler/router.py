@@ -124,7 +124,7 @@ class Router:
             replica.sent |= dict.fromkeys(replica.unsent, self._version)
             replica.unsent, replica.cancelled = {}, []
             try:
-                call = self._engines.scatter(Engine.advance, {replica.number: changes})
+                call = self._engines.scatter(Engine.generate, {replica.number: changes})
                 (outputs,) = await asyncio.wrap_future(call)
             except Exception as error:
                 self._fail(error)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 # Beyond this a batch gains little speed, and its logits take much memory.
-MOST_SAMPLES = 512
+MAX_SAMPLES = 512
 # A resize copies the cache and discards the captured graphs, so it leaves room for more arrivals.
 GROWTH = 1.5
 
@@ -119,7 +119,7 @@ class CacheBudget:
             prompts = min(len(group_sizes), samples, 2 * math.ceil(samples / smallest_group))
             return CacheShape(prompts, prompt_tokens, samples, new_tokens - 1)
 
-        wanted = range(1, min(sum(group_sizes), MOST_SAMPLES) + 1)
+        wanted = range(1, min(sum(group_sizes), MAX_SAMPLES) + 1)
         samples = bisect.bisect_right(
             wanted, self.limit, key=lambda count: self.probe.bytes_at(shape(count))
         )
@@ -132,7 +132,7 @@ class CacheBudget:
                 has if needs <= has else max(needs, math.ceil(factor * has))
                 for has, needs in zip(present, best, strict=True)
             )
-            grown = grown._replace(sample_slots=min(grown.sample_slots, MOST_SAMPLES))
+            grown = grown._replace(sample_slots=min(grown.sample_slots, MAX_SAMPLES))
             if self.probe.bytes_at(grown) <= self.limit:
                 return grown
         # At the limit, one dimension grows only at another's cost. A small gain is not worth it.

@@ -33,9 +33,9 @@ class BuiltinEngine(Engine):
         self._clear()
 
     @sampler_pass()
-    def advance(self, changes: Changes) -> list[Output]:
+    def generate(self, changes: Changes) -> list[Output]:
         try:
-            return super().advance(changes)
+            return super().generate(changes)
         except BaseException:  # a step that was cut short leaves the cache and the batch at odds
             self._clear()
             raise
