@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -47,7 +48,10 @@ def private(launch: Launch, devices: int) -> Iterator[None]:
     # It is under /tmp because the paths of Ray's sockets may have only 107 bytes.
     folder = TemporaryDirectory(prefix="galley-", dir="/tmp", ignore_cleanup_errors=True)
     with folder as scratch, ExitStack() as forking:
-        actor_variables = {"HOME": os.environ.get("HOME", scratch)}  # it holds the model cache
+        actor_variables = {
+            "HOME": os.environ.get("HOME", scratch),  # it holds the model cache
+            "PYTHONPATH": os.pathsep.join(sys.path),  # a user's loss may be in a module of theirs
+        }
         runtime_env: dict[str, Any] = {"env_vars": actor_variables}
         if launch.platform.start_method == "forkserver":
             of_ranks = worker_variables(launch.platform, launch.specs[0], LOOPBACK)
