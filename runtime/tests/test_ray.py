@@ -235,7 +235,8 @@ def test_nothing_outlives_a_killed_driver(attached, checkpoint, is_private, monk
         finally:
             driver.kill()
     assert len(processes) == 6
-    wait_for(lambda: have_ended(processes + children), 60)
+    wait_for(lambda: have_ended(processes), 30)
+    wait_for(lambda: have_ended(children), 150)  # Ray's two agents call its dead head for a minute
 
 
 def test_a_small_cluster_is_reported_with_what_it_has(attached, checkpoint):
