@@ -1,4 +1,4 @@
-"""GRPO written out by hand. It has the same gradient as Galley's built-in GRPO.
+"""GRPO written out by hand. If every answer has a reward, its gradient is the built-in GRPO's.
 
 python examples/grpo.py [key=value ...]
 """
@@ -10,8 +10,9 @@ import galley
 
 def train_step(session):
     rollout = session.sample()  # a group of scored answers for each of the next prompts
-    rewards = rollout.rewards  # [prompts, samples for each prompt]
-    advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-6)
+    rewards = rollout.rewards  # [prompts, samples for each prompt], NaN where there is none
+    centred = (rewards - rewards.nanmean(1, keepdim=True)).nan_to_num()
+    advantages = centred / (centred.std(1, keepdim=True) + 1e-6)
     tokens = sum(sample.scored_tokens for sample in rollout.samples)
 
     def loss(log_probs, advantage):

@@ -17,10 +17,10 @@ import torch
 import galley
 from galley.algorithms import grpo
 from galley.cluster.group import WorkerGroup
-from galley.cluster.pickling import dumps
 from galley.cluster.pool import WorkerPool
 from galley.cluster.worker import Task
 from galley.data.encoding import Prompt
+from galley.pickling import dumps
 from galley.plan.placement import WorkerSpec
 from galley.platform.cpu import CpuPlatform
 from galley.rewards.results import RewardResult

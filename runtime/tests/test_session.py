@@ -1,6 +1,8 @@
 """galley.Session, as a user's program calls it."""
 
 import asyncio
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -72,9 +74,60 @@ def test_a_loss_may_report_terms_and_train_the_critic(session):
     assert torch.cat(session.score(samples, "critic")).mean() > before.mean()
 
 
+class Scaled(galley.Loss):
+    """Is not a dataclass, as a user's class may not be."""
+
+    def __init__(self, targets, scale=1.0, result=lambda total: {"loss": total}):
+        super().__init__(targets)
+        self.scale, self.result = scale, result
+
+    def __call__(self, batch):
+        return self.result(self.scale * batch.outputs.sum())
+
+
+class Triples(Scaled):
+    unit = 3
+
+
+def test_a_loss_class_keeps_its_arguments(session):
+    samples = session.sample().samples
+    sums = session.accumulate(samples, Scaled([None] * 16, scale=5.0))
+    assert sums["loss"] == pytest.approx(5 * torch.cat(session.score(samples)).sum().item())
+    session.step(lr=0)
+
+
+def test_a_failed_accumulate_leaves_no_gradient_behind(tmp_path):
+    def loss(log_probs, divisor):
+        return log_probs.sum() * (1 / divisor)
+
+    with Session(small_recipe(tmp_path, "trainer.tokens_per_microbatch=32")) as session:
+        samples = session.sample().samples
+        session.accumulate(samples, loss, [1] * 16)
+        clean = session.step(lr=0)
+        for place in (0, 15):  # one of these comes after other micro-batches
+            with pytest.raises(ZeroDivisionError):
+                session.accumulate(samples, loss, [int(n != place) for n in range(16)])
+            session.accumulate(samples, loss, [1] * 16)
+            assert session.step(lr=0) == clean
+
+
+@pytest.mark.parametrize(
+    "groups", [[2, 3], (-2, -1), [False, False, True, True], torch.arange(4) > 1, range(2, 4)]
+)
+def test_groups_are_selected_by_number_or_by_mask(groups, session):
+    rollout = session.sample()
+    assert rollout.select(groups).samples == rollout.samples[8:]
+    assert not rollout.select([]).samples
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
+        (lambda s, x: s.accumulate(x, Scaled(x, result=lambda _: {})), "one named 'loss'"),
+        (lambda s, x: s.accumulate(x, Scaled(x, scale=s)), "cannot be pickled"),
+        (lambda s, x: s.accumulate(x, Triples(x)), "3 at a time, and there are 16"),
+        (lambda s, x: s.sample().select([4]), "has 4 groups"),
+        (lambda s, x: s.sample().select([True]), "has 4 groups"),
         (lambda s, x: s.accumulate(x, lambda p, _: p), "a tensor of one number"),
         (lambda s, x: s.accumulate(x, lambda p, _: p.detach().sum()), "depends on log_probs"),
         (lambda s, x: s.accumulate(x, lambda p, _: {"kl": p.sum()}), "one named 'loss'"),
@@ -147,6 +200,55 @@ def test_a_run_folder_holds_one_algorithm(tmp_path):
         pytest.raises(InputError, match="holds no critic"),
     ):
         session.run(reinforce)
+
+
+def test_a_users_grpo_is_not_the_built_in_one_and_logs_its_own_rate(tmp_path):
+    def grpo(session):
+        session.step(lr=5e-7)
+
+    with Session(small_recipe(tmp_path, "run.steps=1")) as session:
+        assert session.run(grpo).metrics[-1]["train/lr"] == 5e-7
+    with pytest.raises(InputError, match="run of the algorithm 'grpo'"):
+        train(tmp_path)
+
+
+def test_samples_from_before_a_crash_are_not_on_policy_after_it(tmp_path):
+    kept = []
+
+    def crashing(session):
+        kept.append(session.sample().samples)
+        reinforce(session)
+        if len(kept) == 2:
+            raise ZeroDivisionError
+
+    with Session(small_recipe(tmp_path, "checkpoint.every=1")) as session:
+        with pytest.raises(ZeroDivisionError):
+            session.run(lambda session: (reinforce(session), crashing(session))[1])
+        for _ in range(4):
+            assert not any(map(session.is_on_policy, kept))
+            reinforce(session)
+
+
+UNCLOSED = """
+import functools, sys, galley
+
+@functools.cache
+def scale():
+    return 2
+
+session = galley.Session(galley.load_recipe("qwen3/tiny-sft", sys.argv[1:]))
+samples = [sample for row in session.next_rows(2) for sample in row.samples]
+print(session.accumulate(samples, lambda log_probs, _: log_probs.exp().sum() * scale()))
+"""
+
+
+@pytest.mark.slow
+def test_a_script_with_a_cached_helper_and_no_close_ends_quietly(tmp_path):
+    command = [sys.executable, "-c", UNCLOSED, f"run.dir={tmp_path}", "cluster.devices_per_node=2"]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert ended.returncode == 0, ended.stderr
+    assert "'loss'" in ended.stdout
+    assert "Traceback" not in ended.stderr
 
 
 def test_a_recipe_without_rollouts_has_rows_and_no_sampler(tmp_path):

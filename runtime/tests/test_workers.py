@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from galley.cluster import threads, worker_process
-from galley.cluster.pickling import dumps
 from galley.errors import RunError
+from galley.pickling import dumps
 from galley.plan.placement import WorkerSpec
 from galley.platform import PLATFORMS
 from support import faults

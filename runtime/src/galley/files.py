@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import shutil
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -146,5 +147,7 @@ def file_digest(path: Path) -> str:
 
 def file_digests(paths: Sequence[Path]) -> list[str]:
     """Hashes the files in parallel, since a large model has dozens of them."""
+    if not threading.main_thread().is_alive():  # an unclosed Session closes while Python exits
+        return list(map(file_digest, paths))
     with ThreadPoolExecutor() as pool:
         return list(pool.map(file_digest, paths))

@@ -17,7 +17,7 @@ from galley.recipe import Recipe
 from galley.rewards.loading import TrainerState
 from galley.rollout.episode import Rollout
 from galley.rollout.mismatch import sampler_mismatch
-from galley.run.loop import Algorithm
+from galley.run.loop import AlgorithmSteps
 from galley.run.python_inputs import PythonInputs
 from galley.run.reference import sample_key
 from galley.run.resources import CRITIC, POLICY, REFERENCE, Resources
@@ -170,8 +170,9 @@ class Session:
 
     def step(self, model: str = POLICY, lr: float | None = None) -> float:
         """Clips and applies the accumulated gradient, clears it, and returns its norm."""
-        norm = self._trainer(model, to_train=True).step(self.lr if lr is None else lr)
-        self._log.add_update(model, norm)
+        lr = self.lr if lr is None else float(lr)
+        norm = self._trainer(model, to_train=True).step(lr)
+        self._log.add_update(model, norm, lr)
         if model == POLICY and self._resources.sync:
             self._resources.sync.note_update()
         if model == POLICY and not self._log.is_in_run:
@@ -194,7 +195,7 @@ class Session:
                 "This session has trained outside run(), which no checkpoint could repeat. "
                 "Close it, and call run() on a new one."
             )
-        algorithm = Algorithm(
+        algorithm = AlgorithmSteps(
             name or getattr(train_step, "__name__", type(train_step).__name__),
             partial(self._perform, train_step, "train"),
             partial(self._perform, validate or default_validation, "val"),

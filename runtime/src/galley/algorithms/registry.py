@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from galley.algorithms import dpo, grpo, ppo, sft
+from galley.run.loop import BUILT_IN
 from galley.run.training_run import TrainResult
 from galley.session import Session, StepFunction, default_validation
 
@@ -22,5 +23,4 @@ BUILTINS = {
 
 def run_builtin(session: Session) -> TrainResult:
     """Runs the algorithm that the session's recipe names."""
-    name = session.recipe.algorithm.name
-    return session.run(*BUILTINS[name], name=name)
+    return session.run(*BUILTINS[session.recipe.algorithm.name], name=BUILT_IN)

@@ -10,12 +10,12 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-from galley.cluster.pickling import dumps
 from galley.cluster.pool import WorkerPool
 from galley.cluster.worker import Task
 from galley.cluster.worker_process import Launch, TaskError
 from galley.errors import InputError, RunError, WorkerLost
 from galley.exhaustion import exhaustion
+from galley.pickling import dumps
 from galley.plan.placement import WorkerSpec
 
 SHUTDOWN_SECONDS = 10.0

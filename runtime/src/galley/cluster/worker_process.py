@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 
-from galley.cluster.pickling import dumps
 from galley.cluster.threads import set_rank_threads
 from galley.cluster.worker import Rendezvous, Worker
 from galley.errors import InputError
+from galley.pickling import dumps
 from galley.plan.placement import WorkerSpec
 from galley.platform import Network, Platform
 

@@ -67,11 +67,14 @@ class Rollout:
         lengths = [sum(len(s.response) for s in episode.samples) for episode in self.episodes]
         return torch.tensor(lengths).view(-1, self.group_size)
 
-    def select(self, groups: Sequence[int]) -> Self:
-        """Returns a rollout of the groups with these numbers."""
-        size = self.group_size
-        kept = [e for group in groups for e in self.episodes[group * size : (group + 1) * size]]
-        return replace(self, episodes=kept)
+    def select(self, groups: Sequence[int] | Tensor) -> Self:
+        """Returns a rollout of some groups, chosen by their numbers or by a boolean mask."""
+        places = torch.arange(len(self.episodes)).view(-1, self.group_size)
+        try:
+            kept = places[groups if isinstance(groups, Tensor) else list(groups), :]
+        except IndexError as error:
+            raise InputError(f"The rollout has {len(places)} groups: {error}") from None
+        return replace(self, episodes=[self.episodes[place] for place in kept.flatten().tolist()])
 
     def __add__(self, later: Self) -> Self:
         """Joins two rollouts. The later one's `unfinished_reward` has seen more, so it holds."""

@@ -10,6 +10,7 @@ from galley.platform.base import Platform, Transport
 from galley.run.display import Display
 from galley.run.folder import RunFolder
 from galley.run.inputs import Inputs
+from galley.run.loop import BUILT_IN
 from galley.run.survey import describe_fields
 from galley.trainer.adaptation import Adaptation
 
@@ -26,7 +27,7 @@ def announce(
 ) -> None:
     recipe = inputs.recipe
     layout = describe_layout(recipe.trainer, workers.size)
-    label = algorithm.upper() if algorithm == recipe.algorithm.name else algorithm
+    label = recipe.algorithm.name.upper() if algorithm == BUILT_IN else algorithm
     subject = f"Training {recipe.model.describe()} with {label}" if label else "Starting a session"
     display.say(f"{subject} on {workers.pool.describe()} ({layout}), in {folder.path}")
     for part in inputs.train:

@@ -28,9 +28,12 @@ from galley.trainer.schedule import learning_rate
 
 logger = logging.getLogger(__name__)
 
+BUILT_IN = "built-in"
+"""The name under which the recipe's own algorithm runs. A user's may well be called `grpo`."""
+
 
 @dataclass(frozen=True)
-class Algorithm:
+class AlgorithmSteps:
     """An algorithm as the loop sees it: two functions of a step's number."""
 
     name: str
@@ -49,7 +52,7 @@ class Loop:
         self._throughput = Throughput(self._recipe, resources.workers, resources.trained.values())
         self._has_warned = False
 
-    def run(self, algorithm: Algorithm, steps_done: int) -> Progress:
+    def run(self, algorithm: AlgorithmSteps, steps_done: int) -> Progress:
         """Runs the steps after `steps_done`. A new run begins with step 0, which only validates."""
         recipe, folder, stopping = self._recipe, self._folder, self._stopping
         first, last = steps_done + 1 if steps_done else 0, max(recipe.run.steps, steps_done)
@@ -82,7 +85,7 @@ class Loop:
                 raise stopping.ending(last)
         return self._progress(last)
 
-    def _train(self, algorithm: Algorithm, step: int) -> StepResult:
+    def _train(self, algorithm: AlgorithmSteps, step: int) -> StepResult:
         recipe, resources = self._recipe, self._resources
         is_traced = step in recipe.run.profile
         with traced(resources.workers, self._folder.profiles, step) if is_traced else nullcontext():

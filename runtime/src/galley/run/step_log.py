@@ -67,7 +67,9 @@ class StepLog:
         _add(self.pending.setdefault(model, {}), terms)
         self._trained_tokens += _count_tokens(samples) if model == POLICY else 0
 
-    def add_update(self, model: str, grad_norm: float) -> None:
+    def add_update(self, model: str, grad_norm: float, lr: float) -> None:
+        if model == POLICY:
+            self.training_metrics["train/lr"] = lr
         terms = self.pending.pop(model, {})
         self._updates[model].append({"loss": 0.0, **terms, "grad_norm": grad_norm})
 

@@ -16,7 +16,7 @@ from galley.run.checkpoints import Progress, load_newest
 from galley.run.display import Display
 from galley.run.folder import RunFolder
 from galley.run.inputs import open_inputs
-from galley.run.loop import Algorithm, Loop
+from galley.run.loop import BUILT_IN, AlgorithmSteps, Loop
 from galley.run.pruning import remove_unfinished
 from galley.run.python_inputs import PythonInputs
 from galley.run.reference import precompute_reference
@@ -54,7 +54,7 @@ class TrainingRun:
         self._claim, self._started = ExitStack(), ExitStack()
         self._folder = self._claim.enter_context(RunFolder.claim(self._recipe, fresh=fresh))
         self._resources: Resources | None = None
-        self._is_closed = False
+        self._is_closed, self._unused_version = False, 0
         self.progress = Progress()
         """Where the run stood when its workers started, or when its last step ended."""
 
@@ -67,12 +67,12 @@ class TrainingRun:
         """The workers and the models. They start when they are first asked for."""
         return self._resources or self._start(Display(), None)
 
-    def train(self, algorithm: Algorithm) -> TrainResult:
+    def train(self, algorithm: AlgorithmSteps) -> TrainResult:
         """Runs the steps that are left, and exports the model."""
         self._refuse_if_closed()
         recipe, folder = self._recipe, self._folder
         stopping = Stopping(recipe.run.max_minutes)
-        folder.claim_for(None if algorithm.name == recipe.algorithm.name else algorithm.name)
+        folder.claim_for(None if algorithm.name == BUILT_IN else algorithm.name)
         with Display() as display:
             if folder.has_finished(recipe) and _has_whole_model(folder):
                 done, key = folder.record.exported_step, "epochs" if recipe.run.epochs else "steps"
@@ -91,7 +91,7 @@ class TrainingRun:
             self._stop()
 
     def _train_with_restarts(
-        self, algorithm: Algorithm, display: Display, stopping: Stopping
+        self, algorithm: AlgorithmSteps, display: Display, stopping: Stopping
     ) -> None:
         allowed = self._recipe.run.max_restarts
         for attempt in range(allowed + 1):
@@ -107,7 +107,7 @@ class TrainingRun:
                     raise
                 logger.warning("%s Restart %d of %d.", error, attempt + 1, allowed)
 
-    def _start(self, display: Display, algorithm: Algorithm | None) -> Resources:
+    def _start(self, display: Display, algorithm: AlgorithmSteps | None) -> Resources:
         self._refuse_if_closed()
         folder, name = self._folder, algorithm.name if algorithm else None
         with ExitStack() as stack:
@@ -124,7 +124,7 @@ class TrainingRun:
             self.progress = _load_checkpoint(resources, folder, display)
             self._resources, self._started = resources, stack.pop_all()
         if resources.sync:
-            resources.sync.version = self.progress.step
+            resources.sync.version = max(self.progress.step, self._unused_version)
         return self._rewind()
 
     def _rewind(self) -> Resources:
@@ -140,6 +140,8 @@ class TrainingRun:
         return self._resources
 
     def _stop(self) -> None:
+        if self._resources and self._resources.sync:  # the user may keep samples over a restart
+            self._unused_version = self._resources.sync.version + 1
         self._resources = None
         self._started.close()
 

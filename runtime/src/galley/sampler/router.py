@@ -29,7 +29,7 @@ class Replica:
 
 
 @dataclass
-class Group:
+class GroupRoute:
     """Ties the open requests of one group to a replica."""
 
     id: int
@@ -43,7 +43,7 @@ class Router:
     def __init__(self, engines: RemoteObject[Any]) -> None:
         self._engines, self.ids = engines, itertools.count()
         self._replicas = [Replica(number) for number in range(engines.workers.size)]
-        self._groups: dict[Hashable, Group] = {}
+        self._groups: dict[Hashable, GroupRoute] = {}
         self._arrivals: list[tuple[Request, Replica]] = []
         self._replies: dict[int, asyncio.Future[tuple[Output, int]]] = {}
         self._version: int | None = None  # None while the engines are paused
@@ -53,11 +53,11 @@ class Router:
         return [self._pump(replica) for replica in self._replicas for _ in range(CALLS_IN_FLIGHT)]
 
     @contextmanager
-    def route(self, key: Hashable) -> Iterator[Group]:
+    def route(self, key: Hashable) -> Iterator[GroupRoute]:
         """Counts an open request on its group's replica. A new group gets the least busy one."""
         if key not in self._groups:
             least_busy = min(self._replicas, key=lambda replica: replica.open_requests)
-            self._groups[key] = Group(next(self.ids), least_busy)
+            self._groups[key] = GroupRoute(next(self.ids), least_busy)
         group = self._groups[key]
         group.open_requests += 1
         group.replica.open_requests += 1

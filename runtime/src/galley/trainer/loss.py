@@ -1,13 +1,17 @@
 """Defines the interface between a trainer and a loss."""
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Self
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from typing_extensions import TypeVar
+
+from galley.errors import InputError
 
 Target = TypeVar("Target", default=Any)
 
@@ -46,12 +50,43 @@ class Loss(ABC, Generic[Target]):
     unit: ClassVar[int] = 1
     """This many consecutive samples must share a micro-batch, as the two of a DPO pair do."""
 
-    def select(self, samples: Sequence[int]) -> Self:
-        return replace(self, targets=[self.targets[index] for index in samples])
-
     @abstractmethod
     def __call__(self, outputs: TokenOutputs, /) -> dict[str, Tensor]:
         """Returns named sums. All are reported, and the one named `loss` is differentiated."""
+
+    def select(self, samples: Sequence[int]) -> Self:
+        """Returns this loss for some of its samples."""
+        return _with_targets(self, [self.targets[index] for index in samples])
+
+
+AnyLoss = TypeVar("AnyLoss", bound=Loss)
+
+
+def _with_targets(loss: AnyLoss, targets: list[Any]) -> AnyLoss:
+    changed = copy.copy(loss)  # a user's subclass may have an __init__ of its own
+    object.__setattr__(changed, "targets", targets)
+    return changed
+
+
+def evaluate_loss(loss: Loss, batch: TokenOutputs) -> dict[str, Tensor]:
+    """Calls a loss with its targets on the model's device, and returns its checked terms."""
+
+    def beside(tensor: Tensor) -> Tensor:  # and out of float64, which some devices lack
+        return tensor.to(batch.outputs if tensor.is_floating_point() else batch.outputs.device)
+
+    return checked_terms(_with_targets(loss, tree_map_only(Tensor, beside, loss.targets))(batch))
+
+
+def checked_terms(returned: Any) -> dict[str, Tensor]:
+    """Returns what a loss returned as named terms, or says what is wrong with it."""
+    terms = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
+    are_scalars = all(isinstance(term, Tensor) and not term.dim() for term in terms.values())
+    if not (are_scalars and "loss" in terms and terms["loss"].requires_grad):
+        raise InputError(
+            "A loss returns a tensor of one number that depends on log_probs, or a dict of "
+            f"such tensors with one named 'loss'. This one returned {returned!r:.120}."
+        )
+    return terms
 
 
 def k3(log_ratio: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from galley.packing.batch import PackedBatch
 from galley.packing.routing import RoutingMonitor
-from galley.trainer.loss import Loss, TokenOutputs
+from galley.trainer.loss import Loss, TokenOutputs, evaluate_loss
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Microbatch:
 
     def evaluate(self, token_outputs: TokenOutputs) -> tuple[Tensor, MicrobatchResult]:
         """Returns the loss to differentiate, and the result to send to the driver."""
-        sums = self.loss(token_outputs) if self.loss and self.samples else {}
+        sums = evaluate_loss(self.loss, token_outputs) if self.loss and self.samples else {}
         reported = {name: value.item() for name, value in sums.items()}
         outputs = token_outputs.outputs.detach().cpu().split(list(token_outputs.counts))
         by_sample = dict(zip(self.samples, outputs, strict=False))

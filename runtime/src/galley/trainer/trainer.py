@@ -47,6 +47,7 @@ class Trainer:
         self._dimensions = Dimensions.of(spec.source.family, spec.source.text_config)
         self._flop_counter, self._has_gradient = FlopCounter(), False
         self._loss_is_finite, self._consecutive_skips = True, 0
+        self._has_partial_gradient = False
         self._offloaded: set[Part] = set()
         self._offload_optimizer()
 
@@ -56,9 +57,12 @@ class Trainer:
 
     def accumulate(self, samples: Sequence[Sample], loss: Loss) -> BatchResult:
         """Adds the gradient of `loss`, and returns the outputs of its forward pass."""
+        self._discard_partial_gradient()
         with self._flop_counter.timing():
             self.onload("weights", "gradients")
+            self._has_partial_gradient = True
             result = self._compute(samples, loss)
+            self._has_partial_gradient = False
         head_rows = 1 if self.spec.source.predicts_values else self._dimensions.vocabulary
         self._flop_counter.flops += training_flops(self._dimensions, samples, head_rows)
         self._has_gradient = True
@@ -70,6 +74,7 @@ class Trainer:
 
         If the loss or the gradient is not finite, every rank skips the update, and this is NaN.
         """
+        self._discard_partial_gradient()
         with self._flop_counter.timing():
             self.onload(*PARTS)
             norm = self._ranks.call(Backend.step, lr if self._loss_is_finite else None)[0]
@@ -137,6 +142,14 @@ class Trainer:
     def export(self, folder: Path, dtype: torch.dtype | None) -> None:
         self._make_room_to_gather()
         self._ranks.call(Backend.export, folder.resolve(), dtype)
+
+    def _discard_partial_gradient(self) -> None:
+        """Clears the gradient if the last `accumulate` raised after only some micro-batches."""
+        if self._has_partial_gradient:
+            self.onload(*PARTS)
+            self._ranks.call(Backend.step, None)
+            self._has_partial_gradient, self._loss_is_finite = False, True
+            logger.warning("The last accumulate failed, so the %s's gradient is reset.", self.role)
 
     def _make_room_to_gather(self) -> None:
         """Frees the gradients' buffers, since whole float32 tensors are about to be assembled."""
