@@ -6,7 +6,9 @@ from functools import cache
 
 import torch
 
-LONG_ENOUGH_SECONDS, LARGEST_SIZE, REPEATS, MAX_GROWTH = 0.004, 12288, 16, 3
+LONG_ENOUGH_SECONDS, LARGEST_SIZE, MAX_GROWTH = 0.004, 12288, 3
+# Ranks that share a few cores, as in a rehearsal, would spend seconds on all the repeats.
+MIN_REPEATS, MAX_REPEATS, SECONDS_PER_SIZE = 3, 16, 0.2
 Product = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
@@ -16,7 +18,10 @@ def measured_flops(product: Product, dtype: torch.dtype, device: torch.device) -
     size, best = 192, 0.0
     while True:
         matrix = torch.ones(size, size, dtype=dtype, device=device)
-        seconds = min(_product_seconds(product, matrix) for _ in range(REPEATS))
+        times = [_product_seconds(product, matrix) for _ in range(MIN_REPEATS)]
+        while len(times) < MAX_REPEATS and sum(times) < SECONDS_PER_SIZE:
+            times.append(_product_seconds(product, matrix))
+        seconds = min(times)
         rate = 2 * size**3 / seconds
         # While a fixed cost sets the time, the rate still grows steeply with the size.
         is_settled = seconds > LONG_ENOUGH_SECONDS and rate < MAX_GROWTH * best

@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 import ray
 
-from galley.cluster.ray.forking import FORKING_PYTHON_VARIABLE
+from galley.cluster.ray.forking import FORK_VARIABLE
 from galley.cluster.ray.source_hash import source_hashes
 from galley.cluster.worker import Rendezvous, serve_rendezvous
 from galley.cluster.worker_process import WorkerProcess, worker_variables
@@ -74,11 +74,10 @@ class Node:
         variables |= worker_variables(platform, spec, _network_of(address))
         # Otherwise Ray may hide every device from an actor that asks for none.
         variables["RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO"] = "0"
-        python = shlex.join([sys.executable, "-P"])
-        if spec.role == "rank":
-            python = os.environ.get(FORKING_PYTHON_VARIABLE, python)
-        supervisor = f"{python} -m {__package__}.supervisor {self._scratch.name}"
-        return {"env_vars": variables, "py_executable": supervisor}
+        if spec.role == "replica":  # it must import torch under its own variables
+            variables[FORK_VARIABLE] = ""
+        supervisor = [sys.executable, "-P", "-m", f"{__package__}.supervisor", self._scratch.name]
+        return {"env_vars": variables, "py_executable": shlex.join(supervisor)}
 
     def watch(self, spec: WorkerSpec, supervisor_id: int) -> None:
         """Connects to a worker's supervisor. From then on, the worker ends if this actor does."""

@@ -15,7 +15,7 @@ import ray
 from ray._private import ray_constants
 from ray.exceptions import RayError
 
-from galley.cluster.ray.forking import FORKING_PYTHON_VARIABLE, forking_python
+from galley.cluster.ray.forking import FORK_VARIABLE, forking
 from galley.cluster.worker_process import Launch, worker_variables
 from galley.environment import environment
 from galley.errors import InputError
@@ -47,16 +47,15 @@ def private(launch: Launch, devices: int) -> Iterator[None]:
         raise InputError("This needs a Ray cluster of its own. Call ray.shutdown() first.")
     # It is under /tmp because the paths of Ray's sockets may have only 107 bytes.
     folder = TemporaryDirectory(prefix="galley-", dir="/tmp", ignore_cleanup_errors=True)
-    with folder as scratch, ExitStack() as forking:
+    with folder as scratch, ExitStack() as stack:
         actor_variables = {
             "HOME": os.environ.get("HOME", scratch),  # it holds the model cache
             "PYTHONPATH": os.pathsep.join(sys.path),  # a user's loss may be in a module of theirs
         }
-        runtime_env: dict[str, Any] = {"env_vars": actor_variables}
         if launch.platform.start_method == "forkserver":
             of_ranks = worker_variables(launch.platform, launch.specs[0], LOOPBACK)
-            python = forking.enter_context(forking_python(scratch, launch.preload, of_ranks))
-            runtime_env["py_executable"] = actor_variables[FORKING_PYTHON_VARIABLE] = python
+            forks = forking(scratch, launch.preload, of_ranks)
+            actor_variables[FORK_VARIABLE] = stack.enter_context(forks)
         # Without this file in HOME, a head asks the cloud metadata addresses where it runs.
         Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
         variables = {
@@ -67,6 +66,11 @@ def private(launch: Launch, devices: int) -> Iterator[None]:
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
             "RAY_worker_register_timeout_seconds": "600",  # the first fork waits for the imports
+            "RAY_worker_maximum_startup_concurrency": str(len(launch.specs) + 1),
+            # With no dashboard to read them, these only take CPU time from the ranks.
+            "RAY_enable_metrics_collection": "0",
+            "RAY_event_stats": "0",
+            "RAY_task_events_report_interval_ms": "0",
             **_token_variables(),
         }
         # This process read the variable for loopback when it imported Ray.
@@ -77,7 +81,7 @@ def private(launch: Launch, devices: int) -> Iterator[None]:
                     "local",
                     **as_ray_options({"CPU": 1, launch.platform.ray_resource: devices}),
                     object_store_memory=OBJECT_STORE_BYTES,
-                    runtime_env=runtime_env,
+                    runtime_env={"env_vars": actor_variables},
                     include_dashboard=False,
                     logging_level=logging.ERROR,
                     _temp_dir=scratch,

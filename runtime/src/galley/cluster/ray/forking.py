@@ -1,11 +1,14 @@
 """Forks the actors of a private CPU cluster from one process that has already imported torch.
 
 A rehearsal starts 16 ranks on a laptop, where importing torch, transformers and Megatron in each
-of them would take minutes. So Ray is given this module as its `py_executable`. It hands its
-command line to the driver, which runs it in a child of multiprocessing's fork server.
+of them would take minutes. So Ray starts each worker through this file, in place of its own
+`setup_worker.py`. It hands the worker's command line to the driver, which runs it in a child of
+multiprocessing's fork server.
 """
 
+import argparse
 import gc
+import json
 import multiprocessing
 import os
 import runpy
@@ -19,23 +22,26 @@ from multiprocessing.connection import Client, Connection, Listener
 
 from galley.processes import main_hidden, start_fork_server
 
-FORKING_PYTHON_VARIABLE = "GALLEY_FORKING_PYTHON"
+FORK_VARIABLE = "GALLEY_FORK_SOCKET"
+"""A worker is forked if this variable of its `runtime_env` is not empty."""
 PRELOAD = (__name__, "ray._private.workers.default_worker", "galley.cluster.ray.actors")
 
 
 @contextmanager
-def forking_python(
-    folder: str, preload: Sequence[str], variables: Mapping[str, str]
-) -> Iterator[str]:
-    """Yields a command that stands in for `python`. It uses a Unix socket in `folder`."""
-    address = f"{folder}/fork"
+def forking(folder: str, preload: Sequence[str], variables: Mapping[str, str]) -> Iterator[str]:
+    """Serves forks to a cluster that starts meanwhile, and yields the value of `FORK_VARIABLE`."""
+    from ray._private import ray_constants
+
+    address, usual = f"{folder}/fork", ray_constants.SETUP_WORKER_FILENAME
     start_fork_server([*PRELOAD, *preload], variables)
     with Listener(address) as listener:
         server = threading.Thread(target=_serve, args=(listener,), daemon=True)
         server.start()
+        ray_constants.SETUP_WORKER_FILENAME = __file__
         try:
-            yield shlex.join([sys.executable, "-P", "-m", __name__, address])
+            yield address
         finally:
+            ray_constants.SETUP_WORKER_FILENAME = usual
             with Client(address) as connection:
                 connection.send(None)
             server.join()
@@ -61,15 +67,29 @@ def _run(caller: Connection, command: list[str], variables: dict[str, str]) -> N
     os.environ.clear()
     os.environ.update(variables)
     ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read its variable before the fork
-    if command[0] == "-m":
-        sys.argv = command[1:]
-        runpy.run_module(command[1], run_name="__main__")
+    if command[:2] == ["-P", "-m"]:
+        sys.argv = command[2:]
+        runpy.run_module(command[2], run_name="__main__")
     else:
         sys.argv = command
         runpy.run_path(command[0], run_name="__main__")
 
 
-if __name__ == "__main__":
-    with Client(sys.argv[1]) as driver:
-        driver.send((sys.argv[2:], dict(os.environ)))
+def _start_worker() -> None:
+    """Applies a worker's `runtime_env` as Ray would, without the half second of importing Ray."""
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--serialized-runtime-env-context", dest="context", default="{}")
+    parser.add_argument("--language")
+    options, arguments = parser.parse_known_args()
+    context = json.loads(options.context)
+    os.environ.update(context.get("env_vars", {}))
+    python, *flags = shlex.split(context.get("py_executable") or shlex.quote(sys.executable))
+    if not (address := os.environ.get(FORK_VARIABLE)):
+        os.execv(python, [python, *flags, *arguments])
+    with Client(address) as driver:
+        driver.send(([*flags, *arguments], dict(os.environ)))
         driver.poll(None)
+
+
+if __name__ == "__main__":
+    _start_worker()
