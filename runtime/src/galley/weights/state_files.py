@@ -10,6 +10,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -21,6 +22,7 @@ from galley.files import flush, read_json, write_json
 
 WEIGHT, MOMENTS = "weight", ("exp_avg", "exp_avg_sq")
 RECEIPT_SUFFIX = ".receipt"
+MAX_MAPPED_BYTES = 2**24
 
 
 def own_rows(rows: int, rank: int, ranks: int) -> slice:
@@ -64,6 +66,8 @@ class SavedState:
         with safe_open(folder / file_of(0), "pt") as file:
             metadata = file.metadata()
         self.updates, self._writers = int(metadata["updates"]), int(metadata.get("ranks", 1))
+        self._open_files: dict[int, Any] = {}
+        self._mapped_bytes = 0
 
     def read(self, kind: str, name: str, rows: slice = slice(None)) -> Tensor:
         total, *rest = self._tensors[name].shape
@@ -73,11 +77,19 @@ class SavedState:
             held = own_rows(total, writer, self._writers)
             start, stop = max(wanted.start, held.start), min(wanted.stop, held.stop)
             if start < stop:
-                # The file is opened for each read, so that its mapped pages do not pile up.
-                with safe_open(self._folder / file_of(writer), "pt") as file:
-                    part = file.get_slice(f"{kind}/{name}")[start - held.start : stop - held.start]
-                    tensor[start - wanted.start : stop - wanted.start] = part
+                saved = self._file(writer).get_slice(f"{kind}/{name}")
+                part = saved[start - held.start : stop - held.start]
+                tensor[start - wanted.start : stop - wanted.start] = part
+                self._mapped_bytes += part.nbytes
         return tensor
+
+    def _file(self, writer: int) -> Any:
+        """Keeps files open for small reads, and closes them before their mapped pages pile up."""
+        if self._mapped_bytes > MAX_MAPPED_BYTES:
+            self._open_files, self._mapped_bytes = {}, 0
+        if writer not in self._open_files:
+            self._open_files[writer] = safe_open(self._folder / file_of(writer), "pt")
+        return self._open_files[writer]
 
 
 def file_of(rank: int) -> str:
