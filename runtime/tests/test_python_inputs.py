@@ -293,6 +293,7 @@ with galley.Session(galley.load_recipe("qwen3/tiny", keys), data=rows, reward=re
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", [["program.py"], ["-c", PROGRAM]], ids=["script", "no file"])
 def test_a_reward_of_the_main_module_runs_without_the_program_running_again(arguments, tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
