@@ -16,8 +16,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # Pickle would send a function under `functools.cache` by a name that no worker can import.
         if isinstance(value, _lru_cache_wrapper) and value.__module__ == "__main__":
             return _cached, (value.__wrapped__, value.cache_parameters())
-        # torch's own way is many times slower, and sends all the storage behind a view. The storage
-        # can never be resized again, so send only copies of tensors that may be offloaded.
+        # A tensor goes as a NumPy array, since torch's own pickling is many times slower and sends
+        # all the storage behind a view. NumPy stops that storage from being resized, so pass a copy
+        # of any tensor that may be offloaded.
         torch = sys.modules.get("torch")  # reward workers do without it
         if (
             torch

@@ -120,7 +120,7 @@ class DynamicSampling(Section):
 class Grpo(PolicyGradient):
     name: Literal["grpo"] = "grpo"
     baseline: Literal["group_mean", "leave_one_out", "batch_mean", "none"] = "group_mean"
-    """Is subtracted from each reward. `leave_one_out` is the mean of the rest of the group."""
+    """This is subtracted from each reward. `leave_one_out` is the rest of the group's mean."""
     normalize: Literal["group", "batch", "none"] = "group"
     """Divides the advantages by the standard deviation of the group's or the batch's rewards."""
     dynamic_sampling: DynamicSampling | None = None

@@ -54,7 +54,7 @@ class TrainingRun:
         self._claim, self._started = ExitStack(), ExitStack()
         self._folder = self._claim.enter_context(RunFolder.claim(self._recipe, fresh=fresh))
         self._resources: Resources | None = None
-        self._is_closed, self._unused_version = False, 0
+        self._is_closed, self._next_policy_version = False, 0
         self.progress = Progress()
         """Where the run stood when its workers started, or when its last step ended."""
 
@@ -124,7 +124,7 @@ class TrainingRun:
             self.progress = _load_checkpoint(resources, folder, display)
             self._resources, self._started = resources, stack.pop_all()
         if resources.sync:
-            resources.sync.version = max(self.progress.step, self._unused_version)
+            resources.sync.version = max(self.progress.step, self._next_policy_version)
         return self._rewind()
 
     def _rewind(self) -> Resources:
@@ -141,7 +141,7 @@ class TrainingRun:
 
     def _stop(self) -> None:
         if self._resources and self._resources.sync:  # the user may keep samples over a restart
-            self._unused_version = self._resources.sync.version + 1
+            self._next_policy_version = self._resources.sync.version + 1
         self._resources = None
         self._started.close()
 

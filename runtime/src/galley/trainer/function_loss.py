@@ -40,8 +40,10 @@ def as_loss(loss: SampleLoss | Loss, targets: Iterable[Any] | None, samples: int
         raise InputError(f"There are {len(loss.targets)} targets for {samples} samples.")
     if samples % loss.unit:
         raise InputError(f"The loss takes samples {loss.unit} at a time, and there are {samples}.")
+    # A rank inside the driver needs no pickle, but it should refuse what a cluster would.
+    first_sample = [0] if samples else []
     try:
-        dumps(loss.select(range(samples)[:1]))  # so that one rank refuses what a cluster would
+        dumps(loss.select(first_sample))
     except Exception as error:
         raise InputError(
             f"The loss is sent to the ranks, and it cannot be pickled: {error}. It must not "

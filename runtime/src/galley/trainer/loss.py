@@ -71,10 +71,12 @@ def _with_targets(loss: AnyLoss, targets: list[Any]) -> AnyLoss:
 def evaluate_loss(loss: Loss, batch: TokenOutputs) -> dict[str, Tensor]:
     """Calls a loss with its targets on the model's device, and returns its checked terms."""
 
-    def beside(tensor: Tensor) -> Tensor:  # and out of float64, which some devices lack
+    def to_device(tensor: Tensor) -> Tensor:
+        # Floats also take the outputs' dtype, because some devices have no float64.
         return tensor.to(batch.outputs if tensor.is_floating_point() else batch.outputs.device)
 
-    return checked_terms(_with_targets(loss, tree_map_only(Tensor, beside, loss.targets))(batch))
+    on_device = _with_targets(loss, tree_map_only(Tensor, to_device, loss.targets))
+    return checked_terms(on_device(batch))
 
 
 def checked_terms(returned: Any) -> dict[str, Tensor]:

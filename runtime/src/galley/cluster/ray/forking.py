@@ -29,7 +29,7 @@ PRELOAD = (__name__, "ray._private.workers.default_worker", "galley.cluster.ray.
 
 @contextmanager
 def forking(folder: str, preload: Sequence[str], variables: Mapping[str, str]) -> Iterator[str]:
-    """Serves forks to a cluster that starts meanwhile, and yields the value of `FORK_VARIABLE`."""
+    """Makes a cluster that starts in this block fork its workers. Yields the socket's path."""
     from ray._private import ray_constants
 
     address, usual = f"{folder}/fork", ray_constants.SETUP_WORKER_FILENAME
