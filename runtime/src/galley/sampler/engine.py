@@ -22,6 +22,8 @@ class SamplingParams:
     """A temperature of 0 picks the likeliest token."""
     top_k: int | None = None
     top_p: float = 1.0
+    stop: tuple[str, ...] = ()
+    """A response also ends with the token that completes one of these strings in its text."""
 
     @property
     def truncates(self) -> bool:
