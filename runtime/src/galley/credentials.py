@@ -9,6 +9,7 @@ SECRET_FORM = re.compile(
     r"\bhf_[A-Za-z0-9]{30,}|\bsk-[\w-]{32,}|(?<=Bearer )[\w.~+/-]{16,}|(?<=://)[^\s/:@]*:[^\s/@]{9,}(?=@)"
 )
 SHORTEST_SECRET = 12
+URL_USER_OR_QUERY = re.compile(r"(?<=://)[^\s/]*@|\?[^\s'\"]*=[^\s'\"]*")
 
 
 def redacted(text: str) -> str:
@@ -16,6 +17,11 @@ def redacted(text: str) -> str:
         if len(value) >= SHORTEST_SECRET and SECRET_NAME.search(name):
             text = text.replace(value, f"[{name}]")
     return SECRET_FORM.sub("[hidden]", text)
+
+
+def redacted_urls(text: str) -> str:
+    """Also leaves out the user, password and query of each URL, where a key may have any form."""
+    return redacted(URL_USER_OR_QUERY.sub("", text))
 
 
 def looks_secret(key: str, value: str) -> bool:

@@ -29,6 +29,10 @@ class EventLoop:
 
         return asyncio.run_coroutine_threadsafe(start_all(), self._loop).result()
 
+    def submit(self, coroutine: Coroutine[Any, Any, Result]) -> Future[Result]:
+        """Starts one coroutine without waiting for the loop, so that another loop may call this."""
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
     def close(self) -> None:
         """Cancels the coroutines that still run, and ends the thread."""
         if self._thread.is_alive():
