@@ -4,6 +4,7 @@ from pathlib import Path
 
 from galley.family import ModelFamily, Trimming, decoder_tensors
 
+RECIPES = Path(__file__).parent / "recipes"
 SMOLLM2_135M = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -27,8 +28,9 @@ FAMILY = ModelFamily(
     architectures=("LlamaForCausalLM",),
     published={"HuggingFaceTB/SmolLM2-135M-Instruct": SMOLLM2_135M},
     tensors=decoder_tensors,
+    tools_template=RECIPES / "tools.jinja",
     stop_tokens=("<|im_end|>", "<|endoftext|>"),
     trimming=Trimming(widths={"hidden_size": 72, "intermediate_size": 16, "head_dim": 8}),
-    recipes=Path(__file__).parent / "recipes",
+    recipes=RECIPES,
     default_recipes=("quickstart",),
 )

@@ -47,6 +47,8 @@ class ModelFamily:
     weights: WeightMap = field(default_factory=WeightMap)
     renderer: Renderer = field(default_factory=Renderer)
     """Says how the family writes its turns. The default suits templates in the style of ChatML."""
+    tools_template: Path | None = None
+    """Names a chat template that adds tools to the family's own, for agents."""
     stop_tokens: tuple[str, ...] = ()
     """These tokens end an answer, besides those that the checkpoint's own files name."""
     quirks: tuple[Quirk, ...] = ()

@@ -2,6 +2,15 @@
 
 from dataclasses import dataclass
 
+from galley.family.tool_calls import (
+    CallFormat,
+    ToolCall,
+    Tools,
+    parse_json_call,
+    parse_xml_call,
+    split_calls,
+)
+
 
 @dataclass(frozen=True)
 class Reply:
@@ -35,6 +44,28 @@ class Renderer:
             return Reply(response.replace(self.thinking_start, "", 1), "", is_still_thinking=True)
         text = rest.partition(self.thinking_start)[0]
         return Reply(thinking.replace(self.thinking_start, "", 1), text)
+
+    def split_thinking(self, response: str, *, opens_thinking: bool) -> Reply | None:
+        """Splits off the thinking block with which a response begins, if it begins with one.
+
+        Unlike `parse_reply`, it discards no text: any later tag is part of what the turn says.
+        """
+        if not (opens_thinking or response.lstrip().startswith(self.thinking_start)):
+            return None
+        inside = response.lstrip().removeprefix(self.thinking_start)
+        thinking, end, text = inside.partition(self.thinking_end)
+        return Reply(thinking, text, is_still_thinking=not end)
+
+    def find_call_format(self, rendering: str, call: ToolCall) -> CallFormat | None:
+        """Returns the format that reads `call` back from a chat template's rendering of it."""
+        formats = (parse_json_call, parse_xml_call)
+        return next((each for each in formats if call in split_calls(rendering, each, ())[1]), None)
+
+    def parse_calls(
+        self, text: str, call_format: CallFormat, tools: Tools
+    ) -> tuple[str, list[ToolCall]]:
+        """Splits what a turn says after its thinking into the content and the tool calls."""
+        return split_calls(text, call_format, tools)
 
     def parse_written_turn(self, content: str) -> Reply:
         """Splits a turn of the data. Unlike `parse_reply`, it discards no text.

@@ -11,6 +11,7 @@ from jinja2 import TemplateSyntaxError
 
 from galley.errors import InputError
 from galley.family import Renderer
+from galley.family.tool_calls import CallFormat, ToolCall
 
 Messages = Sequence[Mapping[str, Any]]
 Arguments = Mapping[str, Any]
@@ -80,6 +81,15 @@ class ChatTemplate:
     def has_thinking_field(self) -> bool:
         answer = {"role": "assistant", "content": "!", self._renderer.thinking_field: MARK}
         return MARK in self._render_answer(answer)
+
+    @cached_property
+    def call_format(self) -> CallFormat | None:
+        """Returns the parser of the calls that this template writes, if the Renderer has one."""
+        probe = ToolCall("f", {"x": 1})
+        function = {"name": probe.name, "arguments": probe.arguments}
+        call = {"id": "0" * 9, "type": "function", "function": function}
+        text = self._render_answer({"role": "assistant", "content": "", "tool_calls": [call]})
+        return self._renderer.find_call_format(text, probe)
 
     @cached_property
     def end_of_turn(self) -> str:

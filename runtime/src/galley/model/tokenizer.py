@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,20 +10,28 @@ from transformers import AutoTokenizer
 
 from galley.errors import InputError
 from galley.family import Config
+from galley.family.tool_calls import CALL_END, CALL_START, without_surrogates
 from galley.files import read_json, write_json, write_text
-from galley.model.chat_template import Arguments, ChatTemplate
+from galley.model.chat_template import QUESTION, Arguments, ChatTemplate
+from galley.model.markup import Markup, split_at_breaks
 from galley.model.source import SourceModel
 from galley.recipe.data import Data
 
 MAX_TEXT_CHARACTERS = 2**22  # a million tokens or so
 GENERATION_CONFIG = "generation_config.json"
+TAG = re.compile(r"<.+>")
 
 
 class ChatTokenizer:
     """Encodes and decodes a model's text, and knows the tokens that end its turns."""
 
     def __init__(
-        self, source: SourceModel, template_arguments: Arguments, template_file: Path | None = None
+        self,
+        source: SourceModel,
+        template_arguments: Arguments,
+        template_file: Path | None = None,
+        *,
+        with_tools: bool = False,
     ) -> None:
         try:
             self._tokenizer: Any = AutoTokenizer.from_pretrained(
@@ -30,6 +39,8 @@ class ChatTokenizer:
             )
         except (OSError, ValueError) as error:
             raise InputError(f"The tokenizer in {source.folder} does not load: {error}") from None
+        if with_tools and not template_file and self._gains_tools(source):
+            template_file = source.family.tools_template
         self._source, self._replaces_template = source, template_file is not None
         if template_file:
             self._tokenizer.chat_template = read_template(template_file)
@@ -46,16 +57,65 @@ class ChatTokenizer:
         self.stop_ids = self._find_stop_ids()
         texts = (self.decode([token], special=True) for token in self.stop_ids)
         self.stop_tokens = set(filter(None, texts))  # a config may name ids beyond the vocabulary
+        added = self._tokenizer.added_tokens_decoder.values()
+        special = {
+            token.content for token in added if token.special or token.content in self.stop_tokens
+        }
+        self.markup = Markup(special)
+        # A tool's result could otherwise close its own block, or pose as a call or as thinking.
+        self.result_markup = Markup(
+            special | {t.content for t in added if TAG.fullmatch(t.content)}
+        )
 
     @classmethod
-    def open(cls, source: SourceModel, data: Data) -> Self:
-        """Opens the model's tokenizer with the template and the arguments that a recipe gives."""
+    def open(cls, source: SourceModel, data: Data, *, with_tools: bool = False) -> Self:
+        """Opens the model's tokenizer with the template and the arguments that a recipe gives.
+
+        `with_tools` prefers the family's template with tools to a checkpoint's that has none.
+        """
         file = Path(data.chat_template) if data.chat_template else None
-        return cls(source, data.chat_template_kwargs, file)
+        return cls(source, data.chat_template_kwargs, file, with_tools=with_tools)
+
+    def require_tool_calls(self) -> None:
+        """Raises InputError unless the template shows tools, and its calls can be parsed."""
+        advice = "Set data.chat_template to a template that"
+        if not self.template.takes("tools"):
+            raise InputError(f"The model's chat template has no tools. {advice} has them.")
+        if not self.template.call_format:
+            raise InputError(
+                "The model's chat template writes tool calls in a format that Galley cannot parse. "
+                f"{advice} writes JSON or <function=NAME> between {CALL_START} and {CALL_END}."
+            )
 
     def encode(self, text: str) -> tuple[int, ...]:
         _check_text(text)
         return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def encode_escaped(self, text: str) -> tuple[int, ...]:
+        """Encodes a text in which whatever a `Markup` has escaped stays ordinary text."""
+        return tuple(chain.from_iterable(map(self.encode, split_at_breaks(text))))
+
+    def truncate(self, text: str, max_tokens: int) -> str:
+        """Cuts a tool's result to at most `max_tokens`, with a note of the cut if that fits."""
+
+        def encode(part: str) -> tuple[int, ...]:
+            return self.encode_escaped(self.result_markup.escape(part))
+
+        # A result may have megabytes, so only as much of it is encoded as could fit.
+        length = min(4 * max_tokens + 4, MAX_TEXT_CHARACTERS)
+        while len(tokens := encode(text[:length])) <= max_tokens and length < MAX_TEXT_CHARACTERS:
+            if length >= len(text):
+                return without_surrogates(text)
+            length = min(2 * length, MAX_TEXT_CHARACTERS)
+        note = f"\n[cut from {len(text)} characters]"
+        if len(encode(note)) >= max_tokens:
+            note = ""
+        # Text may take more tokens once it is cut and joined to the note.
+        for count in range(max_tokens - len(encode(note)), 0, -1):
+            head = self.decode(tokens[:count], special=True).removesuffix("\ufffd")
+            if len(encode(head + note)) <= max_tokens:
+                return head + note
+        return note
 
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """Returns the tokens, and the range of characters that each one covers."""
@@ -85,6 +145,22 @@ class ChatTokenizer:
         if missing := sorted(self.stop_ids - {*declared}):
             stops = sorted(declared + missing, key=lambda token: token != self._turn_end_id)
             write_json(folder / GENERATION_CONFIG, {**generation, "eos_token_id": stops})
+
+    def _gains_tools(self, source: SourceModel) -> bool:
+        """Returns True if the family's template with tools differs from this one only by those."""
+        file = source.family.tools_template
+        if not (file and self._tokenizer.chat_template):
+            return False
+        own = ChatTemplate(self._tokenizer, str(source.folder), {}, source.family.renderer)
+        plain = [QUESTION, {"role": "assistant", "content": "!"}, QUESTION]
+        other = {"chat_template": read_template(file)}
+        try:
+            return not own.takes("tools") and all(
+                own.render(messages) == own.render(messages, other)
+                for messages in (plain, [{"role": "system", "content": "."}, *plain])
+            )
+        except InputError:
+            return False
 
     def _generation_config(self) -> Config:
         """Returns generation_config.json, or else the token ids in the model's config."""
