@@ -1,3 +1,5 @@
+import html
+import json
 import os
 import re
 import shutil
@@ -5,6 +7,8 @@ import subprocess
 
 import pytest
 
+from galley.ops.report.history import read_histories
+from galley.ops.report.page import render_page
 from support.runs import cli, train, write_jsonl
 
 HOSTILE = (
@@ -32,6 +36,54 @@ def test_runs_are_overlaid_on_one_scale_and_answers_are_escaped(runs):
     assert npu[1].split(",") == [gpu[2].split(",")[0], gpu[1].split(",")[1]]
     assert re.findall(r"<td>(\d\.\d\d)</td>", page)[:4] == ["1.00", "2.00", "2.00", "0.00"]
     assert not re.search("<script|<img|https?:", page)
+
+
+def test_an_episode_is_shown_as_its_conversation_with_the_trained_tokens_marked(runs):
+    call = {"type": "function", "function": {"name": "look", "arguments": {"at": HOSTILE}}}
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": "é"}]},
+        {"role": "assistant", "content": None, "reasoning_content": HOSTILE, "tool_calls": [call]},
+        {"role": "tool", "name": HOSTILE, "content": "<mark>seen</mark>"},
+        {"role": "assistant", "content": "done", "tool_calls": None},
+    ]
+    texts = ["q", HOSTILE, "\n<mark>seen</mark>", "\ndone"]
+    sequence = [{"text": text, "trained": n % 2 == 1} for n, text in enumerate(texts)]
+    line = {
+        "step": 1,
+        "split": "val",
+        "prompt": "asked",
+        "response": "done",
+        "reward": 1,
+        "stop_reason": "stop",
+    }
+    episodes = [(messages, [sequence]), ([], [sequence[:2], sequence[2:]]), (messages[:1], [])]
+    lines = [line | {"messages": m, "sequences": s} for m, s in episodes]
+    write_jsonl(runs / "npu" / "samples.jsonl", lines)
+    counts = ["train/turns", "train/tool_calls", "train/tool_errors"]
+    write_jsonl(runs / "npu" / "metrics.jsonl", [{"step": 1, **dict.fromkeys(counts, 2)}])
+
+    page = render_page(read_histories([runs / "gpu", runs / "npu"]))
+    assert not re.search("<script|<img", page)
+    assert all(name in page.partition("<details>")[0] for name in counts)
+    answers, episodes = page.split("<h2>Answers of gpu</h2>")[1].split("<h2>Episodes of npu</h2>")
+    assert "<mark>" not in answers
+
+    def found(pattern, text):
+        return [html.unescape(match) for match in re.findall(pattern, text, re.DOTALL)]
+
+    whole, without_messages, _ = episodes.split("<tr>")[2:]
+    roles = ["user", "assistant", f"tool: {HOSTILE}", "assistant", "sequence 1 of 1"]
+    assert found('"role">(.*?)</div>', whole) == roles
+    assert found('"text[^>]*>(.*?)</div>', whole)[:5] == [
+        '[{"type": "text", "text": "é"}]',
+        HOSTILE,
+        f"→ look({json.dumps({'at': HOSTILE})})",
+        "<mark>seen</mark>",
+        "done",
+    ]
+    assert "asked" in without_messages
+    for row in (whole, without_messages):
+        assert found("<mark>(.*?)</mark>", row) == texts[1::2]
 
 
 def test_a_picture_and_a_wrong_folder(runs):

@@ -22,6 +22,9 @@ HEADLINE = (
     "train/kl",
     "train/gen_kl_error",
     "train/response_tokens",
+    "train/turns",
+    "train/tool_calls",
+    "train/tool_errors",
     "time/step",
 )
 

@@ -1,5 +1,6 @@
 """Renders a report as one HTML file, with no script and no outside resource."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
@@ -29,19 +30,21 @@ def render_page(histories: Sequence[History]) -> str:
         [_chart(name, histories) for name in part] for part in metrics_in(histories)
     )
     longest = max(sum(history.seconds_by_phase.values()) for history in histories)
-    return (
-        Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-        .from_string(template)
-        .render(
-            histories=histories,
-            headline=headline,
-            others=others,
-            longest=longest,
-            samples=[(history, _some_samples(history)) for history in histories if history.samples],
-            plot={"left": LEFT, "right": LEFT + WIDTH, "bottom": TOP + HEIGHT},
-            most_marked=MAX_MARKED_POINTS,
-        )
+    environment = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["as_text"] = _as_text
+    return environment.from_string(template).render(
+        histories=histories,
+        headline=headline,
+        others=others,
+        longest=longest,
+        samples=[(history, _some_samples(history)) for history in histories if history.samples],
+        plot={"left": LEFT, "right": LEFT + WIDTH, "bottom": TOP + HEIGHT},
+        most_marked=MAX_MARKED_POINTS,
     )
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _chart(metric: str, histories: Sequence[History]) -> Chart:
