@@ -95,3 +95,6 @@ def test_every_id_of_a_large_random_vocabulary_has_a_text(tmp_path):
     assert len({tokenizer.decode([token]) for token in range(264, 5000)}) == 5000 - 264
     assert tokenizer.encode("[300]<|im_end|>") == [*tokenizer.encode("[300]"), end_of_turn]
     assert len(tokenizer.encode("[300]")) == 5
+    call = '<tool_call>\n{"name": "roll_die", "arguments": {}}\n</tool_call>'
+    assert tokenizer.decode([264]) == call
+    assert len(tokenizer.encode(call)) == len(call)

@@ -39,6 +39,9 @@ def write_tokenizer(folder, template):
     )
     core.train_from_iterator(["\n\n", "user assistant system tool call"] * 9, trainer)
     core.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    core.add_tokens(["<tool_response>", "</tool_response>"])
+    pictures = ("vision_start", "vision_end", "image_pad", "video_pad")
+    core.add_special_tokens([f"<|{name}|>" for name in pictures])
     file, architecture = QWEN.get(template, (template, "Qwen3ForCausalLM"))
     text = real_template(file).read_text() if file.endswith(".jinja") else template
     tokenizer = PreTrainedTokenizerFast(

@@ -121,8 +121,8 @@ class Chat:
         return Context(tokens, self._renderer.opens_thinking(text), text, shown, key, tools)
 
     def _last_sampled_turn(self, key: tuple[object, ...]) -> _SampledTurn | None:
-        turns = (self._turns.get(key[:length]) for length in range(len(key), 2, -1))
-        return next(filter(None, turns), None)
+        lengths = sorted(set(map(len, self._turns)), reverse=True)
+        return next(filter(None, (self._turns.get(key[:length]) for length in lengths)), None)
 
     def _extend(self, turn: _SampledTurn, text: str) -> tuple[int, ...] | None:
         """Returns the turn's ids and the glue after them, or None if `text` rewrites the turn."""

@@ -13,6 +13,7 @@ WORDS = (THINK, END_THINK, "system", "user", "assistant")
 WHOLE_CALL = '<tool_call>\n{"name": "roll_die", "arguments": {}}\n</tool_call>'
 """The text of the first spare id. A random model would never spell a valid call byte by byte."""
 
+SKIP_THINKING = f"{{{{ '{THINK}\\n\\n{END_THINK}\\n\\n' if enable_thinking is false }}}}"
 TEMPLATE = (
     "{% set merged = tools and messages[0].role == 'system' %}"
     "{% if tools %}"
@@ -27,7 +28,9 @@ TEMPLATE = (
     "{{ '\\n<tool_response>\\n' ~ message.content ~ '\\n</tool_response>' }}"
     "{{ '<|im_end|>\\n' if loop.last or loop.nextitem.role != 'tool' }}"
     "{% else %}"
-    "{{ '<|im_start|>' ~ message.role ~ '\\n' ~ (message.content or '') }}"
+    "{{ '<|im_start|>' ~ message.role ~ '\\n' }}"
+    f"{{% if tools and message.role == 'assistant' %}}{SKIP_THINKING}{{% endif %}}"
+    "{{ message.content or '' }}"
     "{% for call in message.tool_calls or [] %}"
     "{% set call = call.function or call %}"
     "{{ '\\n' if message.content or not loop.first }}"
@@ -40,9 +43,7 @@ TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}"
     "{{ '<|im_start|>assistant\\n' }}"
-    "{% if enable_thinking is false %}"
-    f"{{{{ '{THINK}\\n\\n{END_THINK}\\n\\n' }}}}"
-    "{% endif %}"
+    f"{SKIP_THINKING}"
     "{% endif %}"
 )
 
