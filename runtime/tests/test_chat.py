@@ -426,7 +426,7 @@ def test_a_result_that_fits_is_not_cut(under):
     case, text = Case(under, "qwen3"), " assistant" * 100
     count = len(case.encode(text))
     assert case.tokenizer.truncate(text, count) == text != case.tokenizer.truncate(text, count - 1)
-    assert case.tokenizer.truncate("a\ud83d", 9) == "a\ufffd"
+    assert case.tokenizer.truncate("a\ud83d", 10**9) == "a\ufffd"
 
 
 NO_TOOLS = "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"

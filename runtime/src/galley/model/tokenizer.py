@@ -18,6 +18,7 @@ from galley.model.source import SourceModel
 from galley.recipe.data import Data
 
 MAX_TEXT_CHARACTERS = 2**22  # a million tokens or so
+MAX_RESULT_CHARACTERS = MAX_TEXT_CHARACTERS // 2  # leaves room for the rest of a prompt
 GENERATION_CONFIG = "generation_config.json"
 TAG = re.compile(r"<.+>")
 
@@ -102,11 +103,13 @@ class ChatTokenizer:
             return self.encode_escaped(self.result_markup.escape(part))
 
         # A result may have megabytes, so only as much of it is encoded as could fit.
-        length = min(4 * max_tokens + 4, MAX_TEXT_CHARACTERS)
-        while len(tokens := encode(text[:length])) <= max_tokens and length < MAX_TEXT_CHARACTERS:
+        length = min(4 * max_tokens + 4, MAX_RESULT_CHARACTERS)
+        while len(tokens := encode(text[:length])) <= max_tokens:
             if length >= len(text):
                 return without_surrogates(text)
-            length = min(2 * length, MAX_TEXT_CHARACTERS)
+            if length == MAX_RESULT_CHARACTERS:
+                break
+            length = min(2 * length, MAX_RESULT_CHARACTERS)
         note = f"\n[cut from {len(text)} characters]"
         if len(encode(note)) >= max_tokens:
             note = ""
