@@ -9,6 +9,21 @@ from galley.seeds import derive_seed
 Problems = Iterator[tuple[str, Row]]
 """A task yields rows with keys. Rows that give each other away share a key, and so a split."""
 
+CALCULATOR = {
+    "type": "function",
+    "function": {
+        "name": "calculator",
+        "description": "Evaluates arithmetic.",
+        "parameters": {
+            "type": "object",
+            "properties": {"expression": {"type": "string", "description": "Such as 2 * (3 + 4)."}},
+            "required": ["expression"],
+        },
+        "return": {"type": "number"},
+    },
+}
+"""The schema of the built-in tool, as an agent's prompt shows it."""
+
 
 def _addition() -> Problems:
     for a, b in product(range(10, 100), repeat=2):
@@ -27,7 +42,26 @@ def _first_digit() -> Problems:
         )
 
 
-TASKS: dict[str, Callable[[], Problems]] = {"addition": _addition, "first_digit": _first_digit}
+def _multiplication() -> Problems:
+    """Yields products of three-digit numbers. A minority of the responses use the calculator."""
+    seeds = (derive_seed("factors", index) for index in range(5000))
+    for a, b in dict.fromkeys((100 + seed % 900, 100 + seed // 900 % 900) for seed in seeds):
+        call = {"name": "calculator", "arguments": {"expression": f"{a} * {b}"}}
+        turns: list[Row] = [
+            {"role": "assistant", "tool_calls": [{"type": "function", "function": call}]},
+            {"role": "tool", "name": "calculator", "content": str(a * b)},
+            {"role": "assistant", "content": f"The answer is {a * b}."},
+        ]
+        response = turns if derive_seed(a, b) % 10 < 3 else turns[-1:]
+        row = {"prompt": f"What is {a} * {b}?", "answer": str(a * b)}
+        yield str(a * b), row | {"response": response, "tools": [CALCULATOR]}
+
+
+TASKS: dict[str, Callable[[], Problems]] = {
+    "addition": _addition,
+    "first_digit": _first_digit,
+    "multiplication": _multiplication,
+}
 
 
 def task_rows(name: str, *, held_out: bool) -> TableRows:
