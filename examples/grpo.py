@@ -21,7 +21,7 @@ def train_step(session):
         ratio = (log_probs - log_probs.detach()).exp()
         return -(advantage * ratio).sum() / tokens
 
-    session.accumulate(rollout.samples, loss, advantages.flatten())
+    session.accumulate(rollout.samples, loss, advantages.flatten()[rollout.episode_of])
     session.step()
     return {"largest_advantage": advantages.max()}  # logged as train/largest_advantage
 

@@ -18,7 +18,7 @@ def starts_with_answer(response, row):
 
 def train_step(session):
     rollout = session.sample()
-    rewards = rollout.rewards.flatten().tolist()
+    rewards = rollout.rewards.flatten()[rollout.episode_of].tolist()
     accepted = [
         sample for sample, reward in zip(rollout.samples, rewards, strict=True) if reward == 1
     ]

@@ -56,9 +56,7 @@ def steps_in(folder):
 
 def ranks_of(driver):
     under = psutil.Process(driver.pid).children(recursive=True)
-    return [
-        p for p in under if p.ppid() != driver.pid and "galley.rewards.watchdog" not in p.cmdline()
-    ]
+    return [p for p in under if p.ppid() != driver.pid and "galley.watchdog" not in p.cmdline()]
 
 
 def assert_gone(processes):

@@ -101,6 +101,7 @@ ELSEWHERE = (
     "algorithm.dynamic_sampling.",
     "algorithm.max_response_tokens",
     "model.",
+    "agent.",
     "data.train",
     "data.revision",
     "data.columns.",

@@ -100,7 +100,10 @@ def test_a_lock_holds_only_exact_pins(stack):
 
 @pytest.mark.parametrize("stack", ["cuda", "ascend"])
 def test_a_lock_meets_its_inputs_and_the_runtimes_requirements(stack):
-    wanted = [*requirements_in(f"{stack}.in"), *runtime_requirements(f"{stack},mcp,tensorboard,wandb")]
+    wanted = [
+        *requirements_in(f"{stack}.in"),
+        *runtime_requirements(f"{stack},mcp,tensorboard,wandb"),
+    ]
     assert not unmet(wanted, locked_releases(stack)), "run: hatch run lock"
 
 

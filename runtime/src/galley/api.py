@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from galley.processes import refuse_in_reward_worker
+from galley.processes import refuse_in_user_process
 from galley.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ def train(
     reward: Any = None,
 ) -> "TrainResult":
     """Runs or resumes a recipe. The keywords are those of `Session`."""
-    refuse_in_reward_worker()  # before torch is imported, which a reward's timeout may not allow
+    refuse_in_user_process()  # before torch is imported, which a reward's timeout may not allow
     from galley.algorithms.registry import run_builtin
     from galley.session import Session
 

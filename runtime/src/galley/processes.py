@@ -13,7 +13,7 @@ from types import ModuleType
 from galley.environment import environment
 from galley.errors import InputError
 
-REWARD_WORKER_VARIABLE = "GALLEY_REWARD_WORKER"
+USER_PROCESS_VARIABLE = "GALLEY_USER_PROCESS"
 _main_lock = threading.Lock()
 
 
@@ -54,10 +54,10 @@ def kill_with_group(process: BaseProcess) -> None:
     process.kill()  # it may not lead its group yet
 
 
-def refuse_in_reward_worker() -> None:
-    """Raises in a reward worker, which gets here by importing a file that also starts the run."""
-    if REWARD_WORKER_VARIABLE in os.environ:
+def refuse_in_user_process() -> None:
+    """Raises in a worker that gets here by importing a user's file, which also starts the run."""
+    if USER_PROCESS_VARIABLE in os.environ:
         raise InputError(
-            "it starts a run when it is imported, and every reward worker imports it. Put that "
-            'code under `if __name__ == "__main__":`, or move the reward to a file of its own.'
+            "it starts a run when it is imported, as a file of rewards or tools is. Put that code "
+            'under `if __name__ == "__main__":`, or move the functions to a file of their own.'
         )

@@ -12,7 +12,7 @@ from torch import Tensor
 from galley.data.encoding import Prompt
 from galley.errors import InputError, suggest
 from galley.packing.batch import Sample
-from galley.processes import refuse_in_reward_worker
+from galley.processes import refuse_in_user_process
 from galley.recipe import Recipe
 from galley.rewards.loading import TrainerState
 from galley.rollout.episode import Rollout
@@ -59,7 +59,7 @@ class Session:
         `data`, `validation` and `reward` take the place of the recipe's own. `models` adds a
         "reference" or a "critic" to the models that the recipe's algorithm needs.
         """
-        refuse_in_reward_worker()
+        refuse_in_user_process()
         if not isinstance(recipe, Recipe):
             raise TypeError(f"This takes a Recipe: write galley.load_recipe({recipe!r})")
         if isinstance(models, str) or not {*models} <= {REFERENCE, CRITIC}:

@@ -3,7 +3,7 @@
 from typing import cast
 
 from galley.algorithms.advantages import group_advantages, rank_last, shape_rewards, varies
-from galley.algorithms.updates import counted_samples, minibatches, update_policy
+from galley.algorithms.updates import counted_episodes, minibatches, update_policy
 from galley.recipe.algorithms import DynamicSampling, Grpo
 from galley.rollout.episode import Rollout
 from galley.session import Session
@@ -29,13 +29,14 @@ def train_step(session: Session) -> dict[str, float]:
 
 
 def update(session: Session, rollout: Rollout) -> dict[str, float]:
-    """Gives all the tokens of an answer its advantage in the group, and updates the policy."""
+    """Gives all the tokens of an episode its advantage in the group, and updates the policy."""
     recipe, settings = session.recipe, cast(Grpo, session.recipe.algorithm)
     rewards = shape_rewards(rollout.rewards, rollout.lengths, settings, recipe.longest_response)
-    by_sample = group_advantages(rank_last(rewards, rollout.unfinished), settings).flatten()
+    by_episode = group_advantages(rank_last(rewards, rollout.unfinished), settings).flatten()
     advantages = {
-        index: by_sample[index].repeat(rollout.samples[index].scored_tokens)
-        for index in counted_samples(rollout, settings)
+        index: by_episode[number].repeat(rollout.samples[index].scored_tokens)
+        for number in counted_episodes(rollout, settings)
+        for index in rollout.samples_of[number]
     }
     return update_policy(session, rollout, advantages, minibatches(session, rollout))
 

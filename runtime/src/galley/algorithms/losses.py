@@ -34,6 +34,8 @@ class PolicyTarget:
     """None for an on-policy update, where they equal the present log-probabilities."""
     reference_log_probs: Tensor | None = None
     sampler_log_probs: Tensor | None = None
+    episode_share: float = 1.0
+    """This share of its episode's scored tokens is in the sample."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class UpdateSize:
     """The size of a whole update, including the samples that were skipped for zero advantage."""
 
     tokens: int
-    samples: int
+    episodes: int
     longest_possible: int
 
 
@@ -82,9 +84,10 @@ class PolicyLoss(Loss[PolicyTarget]):
             case "token":
                 return loss.sum() / self.size.tokens
             case "sequence":
-                return (loss / batch.spread(batch.lengths)).sum() / self.size.samples
+                shares = loss.new_tensor([target.episode_share for target in self.targets])
+                return (loss / batch.spread(batch.lengths / shares)).sum() / self.size.episodes
             case "constant":
-                return loss.sum() / (self.size.samples * self.size.longest_possible)
+                return loss.sum() / (self.size.episodes * self.size.longest_possible)
 
 
 @dataclass(frozen=True)

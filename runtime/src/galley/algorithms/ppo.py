@@ -9,7 +9,7 @@ from torch import Tensor
 
 from galley.algorithms.advantages import clipped, gae, rank_last, shape_rewards, whiten
 from galley.algorithms.losses import ValueLoss, ValueTarget
-from galley.algorithms.updates import counted_samples, minibatches, update_policy
+from galley.algorithms.updates import counted_episodes, minibatches, update_policy
 from galley.recipe.algorithms import Ppo
 from galley.rollout.episode import Rollout
 from galley.session import Session
@@ -28,6 +28,8 @@ def train_step(session: Session) -> dict[str, float]:
 def update(session: Session, rollout: Rollout) -> dict[str, float]:
     """Estimates each token's advantage with GAE, and updates the critic and then the policy."""
     settings, samples = cast(Ppo, session.recipe.algorithm), rollout.samples
+    if not samples:  # the agent failed in every episode
+        return update_policy(session, rollout, advantages={}, minibatches=[[]])
     values = session.score(samples, "critic")
     metrics, log_probs = {"critic/value": torch.cat(values).mean().item()}, None
     rewards = [torch.zeros_like(row) for row in values]
@@ -36,10 +38,13 @@ def update(session: Session, rollout: Rollout) -> dict[str, float]:
         gaps = [theirs - ours for theirs, ours in zip(reference, log_probs, strict=True)]
         rewards = [settings.kl_coef * gap for gap in gaps]
         metrics["train/kl"] = k3(torch.cat(gaps)).mean().item()
-    _add_final_rewards(rewards, rollout, settings, session.recipe.longest_response)
+    by_episode = _by_episode(rewards, rollout)
+    _add_final_rewards(by_episode, rollout, settings, session.recipe.longest_response)
 
-    estimates = gae(rewards, values, settings.gamma, settings.gae_lambda)
-    counted, parts = counted_samples(rollout, settings), minibatches(session, rollout)
+    joined = gae(by_episode, _by_episode(values, rollout), settings.gamma, settings.gae_lambda)
+    estimates = torch.cat(joined).split([len(row) for row in values])
+    counted = [i for n in counted_episodes(rollout, settings) for i in rollout.samples_of[n]]
+    parts = minibatches(session, rollout)
     targets = {i: ValueTarget(estimates[i] + values[i], values[i]) for i in counted}
     _update_critic(session, rollout, targets, parts)
 
@@ -52,6 +57,12 @@ def update(session: Session, rollout: Rollout) -> dict[str, float]:
     return metrics | update_policy(session, rollout, advantages, policy_parts, log_probs)
 
 
+def _by_episode(rows: Sequence[Tensor], rollout: Rollout) -> list[Tensor]:
+    """Joins the rows of each episode's sequences, so that a reward reaches back through all."""
+    lengths = [episode.scored_tokens for episode in rollout.episodes]
+    return list(torch.cat(list(rows)).split(lengths))
+
+
 def _add_final_rewards(
     per_token: Sequence[Tensor], rollout: Rollout, settings: Ppo, longest_response: int
 ) -> None:
@@ -62,7 +73,7 @@ def _add_final_rewards(
     lowered = rank_last(finals + penalties, rollout.unfinished) - penalties
     finals = torch.where(rollout.unfinished, lowered, finals)
     for row, final in zip(per_token, finals.flatten(), strict=True):
-        row[-1] += final
+        row[-1:] += final
 
 
 def _update_critic(

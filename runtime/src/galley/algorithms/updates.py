@@ -1,6 +1,7 @@
 """The policy's updates on one rollout, which GRPO and PPO share once they have advantages."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import cast
 
 import numpy as np
@@ -15,13 +16,13 @@ from galley.seeds import derive_seed
 from galley.session import Session
 
 
-def counted_samples(rollout: Rollout, settings: PolicyGradient) -> list[int]:
-    """Returns the samples that are in the loss and its normalisers at all."""
-    has_reward = rollout.rewards.flatten().isfinite()
+def counted_episodes(rollout: Rollout, settings: PolicyGradient) -> list[int]:
+    """Returns the episodes that are in the loss and its normalisers at all."""
+    has_reward = rollout.rewards.flatten().isfinite().tolist()
     return [
-        index
-        for index, episode in enumerate(rollout.episodes)
-        if has_reward[index] and not (settings.mask_overlong and episode.is_truncated)
+        number
+        for number, episode in enumerate(rollout.episodes)
+        if has_reward[number] and not (settings.mask_overlong and episode.is_truncated)
     ]
 
 
@@ -30,8 +31,12 @@ def minibatches(session: Session, rollout: Rollout) -> list[list[int]]:
     settings, (groups, size) = cast(PolicyGradient, session.recipe.algorithm), rollout.rewards.shape
     seed = derive_seed(session.recipe.run.seed, "minibatches", session.step_number)
     parts = min(settings.minibatches, groups)
+    by_group = [
+        list(chain(*rollout.samples_of[group * size : (group + 1) * size]))
+        for group in range(groups)
+    ]
     return [
-        [group * size + index for group in sorted(part.tolist()) for index in range(size)]
+        [index for group in sorted(part.tolist()) for index in by_group[group]]
         for epoch in range(settings.epochs)
         for part in np.array_split(permutation(groups, seed, epoch), parts)
     ]
@@ -49,7 +54,7 @@ def update_policy(
     `advantages` has an entry for each counted sample. `log_probs` are the policy's for all the
     samples, if the caller has already scored them.
     """
-    recipe, samples = session.recipe, rollout.samples
+    recipe, samples, episode_of = session.recipe, rollout.samples, rollout.episode_of
     settings = cast(PolicyGradient, recipe.algorithm)
     # A sample without advantage adds nothing to the gradient, unless the loss has other terms.
     keeps_all = settings.kl_loss_coef or settings.entropy_coef or recipe.model.router_aux_loss_coef
@@ -67,22 +72,25 @@ def update_policy(
     else:
         old = score(kept, "policy")
     reference = score(kept, "reference") if settings.kl_loss_coef else {}
+    episode_tokens = [episode.scored_tokens for episode in rollout.episodes]
     targets = {
         i: PolicyTarget(
             advantages[i],
             old.get(i),
             reference.get(i),
             torch.from_numpy(samples[i].log_probs[samples[i].loss_mask]),
+            samples[i].scored_tokens / episode_tokens[episode_of[i]],
         )
         for i in kept
     }
 
     for part in minibatches:
-        lengths = [samples[index].scored_tokens for index in part if index in advantages]
+        counted = {episode_of[index] for index in part if index in advantages}
+        lengths = [episode_tokens[number] for number in counted]
         size = UpdateSize(sum(lengths), len(lengths), recipe.longest_response)
         trained = [index for index in part if index in targets]
         loss = PolicyLoss([targets[index] for index in trained], settings, size)
         session.accumulate([samples[index] for index in trained], loss)
         session.step()
-    trained_groups = len({index // rollout.group_size for index in kept})
+    trained_groups = len({episode_of[index] // rollout.group_size for index in kept})
     return {"train/skipped_groups": 1 - trained_groups / len(rollout.rewards)}

@@ -2,19 +2,19 @@
 
 import re
 from collections.abc import Iterator
-from itertools import groupby
 
 import typer
 
 from galley.data.encoding import Prompt
-from galley.data.prompts import PromptSet, open_prompts
+from galley.data.prompts import PromptSet
 from galley.errors import InputError
 from galley.model.tokenizer import ChatTokenizer
 from galley.packing.batch import Sample
 from galley.recipe import Recipe
 from galley.rewards.scorer import Scorer
 from galley.run.folder import with_recorded_commits
-from galley.run.survey import describe_fields, open_tokenizer
+from galley.run.samples import text_runs
+from galley.run.survey import describe_fields, open_rows
 
 # A terminal would obey these, and not show them.
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -23,7 +23,7 @@ CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def preview_rows(recipe: Recipe, count: int) -> Iterator[str]:
     """Yields a block of text for each row, and raises at the end if any of them was bad."""
     recipe = with_recorded_commits(recipe)
-    train, _ = open_prompts(recipe, open_tokenizer(recipe), Scorer(recipe.reward).check)
+    train, _ = open_rows(recipe, Scorer.of(recipe))
     bad = 0
     for part in train:
         for position in range(min(count, len(part))):
@@ -58,12 +58,8 @@ def _show_prompt(prompt: Prompt, part: PromptSet) -> str:
 
 
 def _show_sample(sample: Sample, tokenizer: ChatTokenizer) -> str:
-    pieces = [_plain(tokenizer.decode(sample.prompt, special=True))]
-    pairs = zip(sample.response.tolist(), sample.loss_mask, strict=True)
-    for is_trained, run in groupby(pairs, lambda pair: pair[1]):
-        text = _plain(tokenizer.decode([token for token, _ in run], special=True))
-        pieces.append(_marked(text) if is_trained else text)
-    return "".join(pieces)
+    runs = text_runs(sample, tokenizer)
+    return "".join(_marked(_plain(text)) if trained else _plain(text) for text, trained in runs)
 
 
 def _marked(text: str) -> str:

@@ -9,9 +9,10 @@ from galley.data.fields import Fields, decoded
 from galley.data.layouts import Layout
 from galley.data.messages import THINKING_KEYS, Messages, Turn
 from galley.data.rows import Row
-from galley.data.tools import row_tools, take_tools
+from galley.data.tools import AgentTools, Tool, offered_tools, row_tools, take_tools
 from galley.data.turns import Conversation
 from galley.errors import InputError
+from galley.model.chat_template import Arguments
 from galley.model.tokenizer import ChatTokenizer
 from galley.packing.batch import Sample
 from galley.recipe import Recipe
@@ -39,17 +40,33 @@ class Prompt:
     """The conversation that the model is to answer, as the chat template was given it."""
     is_conversational: bool = False
     """True if the row gave its prompt as messages, not as text."""
+    template_arguments: Arguments = field(default_factory=dict)
+    """The row's own arguments of the chat template, with the tools that it is offered."""
+    task: str = ""
+    """The whole row as text, if an environment or a program makes the task from it."""
+
+    @property
+    def task_hash(self) -> int:
+        """Rows that set the model the same task have the same hash."""
+        return hash((self.tokens, self.task))
 
     @property
     def identity(self) -> tuple[object, ...]:
-        return self.tokens, *(sample.response.tobytes() for sample in self.samples)
+        return self.task_hash, *(sample.response.tobytes() for sample in self.samples)
 
 
 class RowEncoder:
     """Encodes the rows of one source, and keeps a report of the fields that it has met."""
 
-    def __init__(self, columns: Columns, recipe: Recipe, tokenizer: ChatTokenizer) -> None:
+    def __init__(
+        self,
+        columns: Columns,
+        recipe: Recipe,
+        tokenizer: ChatTokenizer,
+        agent_tools: AgentTools | None = None,
+    ) -> None:
         self._columns, self._tokenizer = columns, tokenizer
+        self._agent, self._agent_tools = recipe.agent, agent_tools
         self._kind, self._system_prompt = recipe.algorithm.needs.data, recipe.data.system_prompt
         self.report = FieldReport(columns.ignore)
 
@@ -69,14 +86,20 @@ class RowEncoder:
         return Prompt(samples[0][0].prompt, "", dict(row), where, samples=tuple(chain(*samples)))
 
     def _question(self, row: Row, layout: Layout, where: str) -> Prompt:
-        turns, last = layout.question()
-        conversation = self._conversation(turns, layout.fields, where)
+        agent = self._agent
+        is_blank = agent.reads_rows and not layout.has_question
+        turns, last = ([Turn("user", "")], None) if is_blank else layout.question()
+        has_tool_loop = agent.is_set and not agent.function
+        callable_tools = self._agent_tools(row) if self._agent_tools and has_tool_loop else None
+        conversation = self._conversation(turns, layout.fields, where, callable_tools)
         text, answer = conversation.render_prompt(), layout.answer(has_last_turn=bool(last))
         renderer, left_out = self._tokenizer.renderer, conversation.left_out
         if last and answer is None:
             answer = renderer.parse_written_turn(last.content).text or None
         elif last:
             left_out.append("the assistant's last turn")
+        for name in layout.fields.unused if agent.reads_rows else ():
+            layout.fields.use(name, "for the agent")
         self.report.add_fields(layout.fields, turns, where)
         self.report.add_left_out(left_out, where)
         mapped = {"choices": list(layout.options.values())} if self._columns.options else {}
@@ -88,6 +111,8 @@ class RowEncoder:
             renderer.opens_thinking(text),
             messages=conversation.messages,
             is_conversational=layout.is_conversational,
+            template_arguments=conversation.arguments,
+            task=repr(row) if agent.reads_rows else "",
         )
 
     def _demonstration(self, layout: Layout, where: str) -> list[Turn]:
@@ -122,9 +147,18 @@ class RowEncoder:
             self.report.warn_once(warning, where)
         return samples
 
-    def _conversation(self, turns: list[Turn], fields: Fields, where: str) -> Conversation:
-        arguments = self._template_arguments(fields, where)
-        turns, tools = take_tools(turns, row_tools(fields))
+    def _conversation(
+        self,
+        turns: list[Turn],
+        fields: Fields,
+        where: str,
+        callable_tools: list[Tool] | None = None,
+    ) -> Conversation:
+        arguments, tools = self._template_arguments(fields, where), row_tools(fields)
+        if callable_tools is None:
+            turns, tools = take_tools(turns, tools)
+        else:
+            tools = offered_tools(tools, callable_tools)
         if self._system_prompt and turns[0].role != "system":
             turns = [Turn("system", self._system_prompt), *turns]
         return Conversation(turns, arguments | ({"tools": tools} if tools else {}), self._tokenizer)

@@ -68,6 +68,12 @@ class Layout:
     def options(self) -> dict[str, str]:
         return self._parts.options
 
+    @property
+    def has_question(self) -> bool:
+        field = self._field("prompt")
+        is_given = self.fields.get(field) not in (None, "", [{"role": "user", "content": ""}])
+        return is_given or bool(self._without_prompt_field())
+
     def question(self) -> tuple[list[Turn], Turn | None]:
         """Returns the prompt, and the assistant's turn that followed it, if there was one."""
         turns = self._without_prompt_field() or self._prompt(self._field("prompt"))

@@ -14,6 +14,7 @@ from galley.data.encoding import Prompt, RowEncoder
 from galley.data.layouts import known_fields
 from galley.data.rows import JoinedRows, Rows
 from galley.data.sources import open_rows
+from galley.data.tools import AgentTools
 from galley.errors import InputError
 from galley.model.tokenizer import ChatTokenizer
 from galley.recipe import Recipe
@@ -98,7 +99,7 @@ class PromptSet:
             self.summaries[index] = RowSummary(self.rows.where(index), str(error))
             return None
         self.summaries[index] = RowSummary(
-            prompt.where, None, hash(prompt.tokens), hash(prompt.identity), self.fits(prompt)
+            prompt.where, None, prompt.task_hash, hash(prompt.identity), self.fits(prompt)
         )
         return prompt
 
@@ -117,7 +118,7 @@ class PromptSet:
 
     def withholds(self, prompt: Prompt) -> bool:
         """Returns True for a training row whose prompt is in the holdout."""
-        return hash(prompt.tokens) in self.withheld
+        return prompt.task_hash in self.withheld
 
     def fits(self, prompt: Prompt) -> bool:
         longest_prompt, longest = self.recipe.data.max_prompt_tokens, self.recipe.longest_response
@@ -150,6 +151,7 @@ def open_prompts(
     check: Callable[[Prompt], None] | None = None,
     bad_rows_file: Path | None = None,
     tables: Mapping[str, Rows] | None = None,
+    agent_tools: AgentTools | None = None,
 ) -> tuple[list[PromptSet], list[PromptSet]]:
     """Opens the parts of the training mixture, and those of the validation set.
 
@@ -167,7 +169,8 @@ def open_prompts(
             revisions=data.revisions,
             tables=tables,
         )
-        indices, encoder = np.arange(len(rows)), RowEncoder(source.columns, recipe, tokenizer)
+        indices = np.arange(len(rows))
+        encoder = RowEncoder(source.columns, recipe, tokenizer, agent_tools)
         return PromptSet(source, rows, indices, recipe, tokenizer, encoder, check, bad_rows)
 
     def some(whole: PromptSet, count: int) -> PromptSet:

@@ -16,7 +16,7 @@ MAX_READ, MAX_SCORED = 100_000, 500
 def survey(
     train: Sequence[PromptSet],
     validation: Sequence[PromptSet],
-    score: Callable[[list[Prompt]], list[bool]],
+    score: Callable[[list[Prompt]], list[bool]] | None,
 ) -> dict[str, Any]:
     """Reads the rows and counts what is wrong with them.
 
@@ -58,7 +58,7 @@ def survey(
     partly = {"among": f"{len(trained)} of {total} training rows"} if len(trained) < total else {}
     for name, rows in counted.items():
         found[name] = _listed([row.problem or row.where for row in rows]) | partly
-    if answered:
+    if answered and score:
         failed = [p for p, correct in zip(answered, score(answered), strict=True) if not correct]
         found["reference answers scored"] = len(answered)
         found["reference answers without full marks"] = _listed([p.where for p in failed])

@@ -57,10 +57,16 @@ def _multiplication() -> Problems:
         yield str(a * b), row | {"response": response, "tools": [CALCULATOR]}
 
 
+def _seeds() -> Problems:
+    """Yields rows without a question, for an environment or a program that makes its own."""
+    return ((str(seed), {"prompt": "", "seed": seed}) for seed in range(10_000))
+
+
 TASKS: dict[str, Callable[[], Problems]] = {
     "addition": _addition,
     "first_digit": _first_digit,
     "multiplication": _multiplication,
+    "seeds": _seeds,
 }
 
 

@@ -1,14 +1,18 @@
 """Finds the schemas of the tools that a row offers the model."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from galley.data.fields import Fields, as_list, decoded
 from galley.data.messages import Turn
+from galley.data.rows import Row
 from galley.errors import InputError
 
 Tool = dict[str, Any]
+AgentTools = Callable[[Row], list[Tool]]
+"""Returns the tools that the agent can call in a row's episodes."""
 
 
 def row_tools(fields: Fields) -> list[Tool]:
@@ -37,8 +41,23 @@ def take_tools(turns: list[Turn], tools: list[Tool]) -> tuple[list[Turn], list[T
     return [replace(first, extra=extra), *turns[1:]], tools
 
 
+def offered_tools(own: list[Tool], callable_tools: list[Tool]) -> list[Tool]:
+    """Returns the agent's tools, or those of them that the row lists, as the row describes them."""
+    known = [_name(tool) for tool in callable_tools]
+    if unknown := [_name(tool) for tool in own if _name(tool) not in known]:
+        raise InputError(
+            f"it offers the tool {unknown[0]!r:.80}, which the agent does not have. "
+            "data.columns.ignore=[tools] offers the agent's own."
+        )
+    return own or callable_tools
+
+
+def _name(tool: Tool) -> Any:
+    return (tool["function"] if isinstance(tool.get("function"), dict) else tool).get("name")
+
+
 def _is_listed(tool: Tool, text: str) -> bool:
-    name = (tool["function"] if isinstance(tool.get("function"), dict) else tool).get("name")
+    name = _name(tool)
     return bool(re.search(rf"""["']name["']\s*:\s*["']{re.escape(str(name))}["']""", text))
 
 

@@ -28,7 +28,7 @@ class Conversation:
     """A row's turns under a chat template that is known to show each of them."""
 
     def __init__(self, turns: list[Turn], arguments: Arguments, tokenizer: ChatTokenizer) -> None:
-        self._arguments, self._tokenizer = arguments, tokenizer
+        self.arguments, self._tokenizer = arguments, tokenizer
         self._template, self._renderer = tokenizer.template, tokenizer.renderer
         self._turns = [self._with_thinking_apart(self._unwrapped(turn)) for turn in turns]
         self.messages = [self._as_message(turn) for turn in self._turns]
@@ -38,7 +38,7 @@ class Conversation:
         self._check_that_all_is_shown()
 
     def render_prompt(self) -> str:
-        return self._template.render(self.messages, self._arguments)
+        return self._template.render(self.messages, self.arguments)
 
     def samples(self) -> list[Sample]:
         """Returns one sample, or several if the template rewrites a turn once another follows."""
@@ -104,7 +104,7 @@ class Conversation:
 
     def _check_that_all_is_shown(self) -> None:
         advice = "data.chat_template names another template."
-        for index, key in self._template.hidden_parts(self.messages, self._arguments):
+        for index, key in self._template.hidden_parts(self.messages, self.arguments):
             role = self._turns[index].role
             if key == "tools":
                 raise InputError(
@@ -122,8 +122,8 @@ class Conversation:
 
     def _render_up_to(self, index: int) -> _Rendering:
         """Renders the conversation with this assistant's turn as the last, up to its stop token."""
-        prompt = self._template.render(self.messages[:index], self._arguments)
-        text = self._template.render(self.messages[: index + 1], self._arguments, open_answer=False)
+        prompt = self._template.render(self.messages[:index], self.arguments)
+        text = self._template.render(self.messages[: index + 1], self.arguments, open_answer=False)
         if not text.startswith(prompt):
             prompt, text = self._align(index, prompt, text)
         answer = text[len(prompt) :]
@@ -146,11 +146,11 @@ class Conversation:
         may show a finished answer with another block or with none, and earlier turns differently.
         """
         renderer, earlier = self._renderer, self.messages[:index]
-        history = self._template.render(earlier, self._arguments, open_answer=False)
+        history = self._template.render(earlier, self.arguments, open_answer=False)
         opening = prompt.removeprefix(history)
         header = opening.partition(renderer.thinking_start)[0]
         marked = [*earlier, {"role": "assistant", "content": MARK}]
-        before = self._template.render(marked, self._arguments, open_answer=False)
+        before = self._template.render(marked, self.arguments, open_answer=False)
         before = before.rpartition(MARK)[0]
         history, found, _ = before.rpartition(header) if header else (before, "-", "")
         if not found or not text.startswith(history + header):

@@ -59,7 +59,7 @@ class PolicyGradient(Section):
     advantage_clip: PositiveFloat | None = None
     """Advantages are clipped to ± this."""
     mask_overlong: bool = False
-    """Answers cut off at `rollout.max_new_tokens` are left out of the loss."""
+    """Answers and episodes that a limit cut off are left out of the loss."""
     overlong_tokens: NonNegativeInt = 0
     """Over this many last tokens of the budget, a penalty rises to `overlong_penalty`."""
     overlong_penalty: PositiveFloat = 1.0
@@ -78,17 +78,17 @@ class PolicyGradient(Section):
     def kl_loss_coef(self) -> float:
         return self.kl_coef
 
-    def check_rollout(self, prompts: int, samples_per_prompt: int, max_new_tokens: int) -> None:
+    def check_rollout(self, prompts: int, samples_per_prompt: int, budget: int) -> None:
         """Raises ValueError if these keys cannot work with a rollout of that size."""
         if self.minibatches > prompts:
             raise ValueError(
                 f"algorithm.minibatches ({self.minibatches}) is above "
                 f"rollout.prompts_per_step ({prompts}): each needs a prompt"
             )
-        if self.overlong_tokens > max_new_tokens:
+        if self.overlong_tokens > budget:
             raise ValueError(
                 f"algorithm.overlong_tokens ({self.overlong_tokens}) is above "
-                f"rollout.max_new_tokens ({max_new_tokens})"
+                f"rollout.max_new_tokens, or an agent's max_tokens ({budget})"
             )
 
     @model_validator(mode="after")
@@ -135,11 +135,11 @@ class Grpo(PolicyGradient):
             )
         return self
 
-    def check_rollout(self, prompts: int, samples_per_prompt: int, max_new_tokens: int) -> None:
+    def check_rollout(self, prompts: int, samples_per_prompt: int, budget: int) -> None:
         compares = self.baseline in ("group_mean", "leave_one_out") or self.dynamic_sampling
         if compares and samples_per_prompt < 2:
             raise ValueError("GRPO compares answers: rollout.samples_per_prompt must be 2 or more")
-        super().check_rollout(prompts, samples_per_prompt, max_new_tokens)
+        super().check_rollout(prompts, samples_per_prompt, budget)
 
 
 class Ppo(PolicyGradient):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 HOLDOUT = "holdout"
-TASK_NAMES = ("addition", "first_digit", "multiplication")
+TASK_NAMES = ("addition", "first_digit", "multiplication", "seeds")
 # A recipe names the objects that a program passes as `python:data`, `python:my_reward` and so on.
 PYTHON_PREFIX = "python:"
 PYTHON_TABLES = ("python:data", "python:validation")

@@ -24,6 +24,11 @@ FREE_KEYS = (
     "data.max_bad_fraction",
     *(f"rollout.{key}" for keys in ENGINE_KEYS.values() for key in keys),
     "cluster.",
+    "agent.workers",
+    "agent.host",
+    "agent.max_stall_seconds",
+    "agent.timeout_seconds",
+    "agent.tool_timeout_seconds",
     "reward.workers",
     "reward.max_failure_rate",
     "reward.timeout_seconds",
@@ -58,9 +63,9 @@ def without_ignored_columns(recipe: Recipe) -> Recipe:
 
 def _comparable(recipe: Recipe) -> dict[str, Any]:
     tree = _with_real_paths(recipe.model_dump(mode="json"))
-    # A reward's file counts by its name, since each submission unpacks it in a new folder.
-    for term in (tree["reward"], *tree["reward"]["extra"]):
-        term["function"] = term["function"].rpartition("/")[2]
+    # A file of code counts by its name, since each submission unpacks it in a new folder.
+    code = {section: tree[section] for section in ("agent", "reward")}
+    tree |= map_paths(code, lambda key, path: path.rpartition("/")[2])
     mixture = tree["data"]["train"]
     for part in (part for part in mixture if isinstance(part, dict)):
         part["columns"] = {k: v for k, v in part["columns"].items() if v or k in HASHED_COLUMNS}

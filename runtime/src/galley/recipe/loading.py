@@ -64,7 +64,7 @@ def validate(overlays: Sequence[Overlay], origin: str) -> Recipe:
             raise InputError(
                 f"{overlay.origin}: {key} looks like a token or a key, and a recipe is "
                 "stored with its "
-                "run. Put it in an environment variable, which a reward can read."
+                "run. Put it in an environment variable, which a reward or a tool can read."
             )
     try:
         return Recipe.model_validate(merge(overlays))

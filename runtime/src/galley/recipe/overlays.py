@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from galley.errors import InputError
+from galley.recipe.agent import TOOL_KEYS
 from galley.recipe.algorithms import ALGORITHMS, DEFAULT_ALGORITHM
 from galley.recipe.files import MAX_LEVELS, find_recipe, parse_yaml
 from galley.recipe.hub_names import hub_dataset_names
@@ -100,6 +101,8 @@ def _outdated_by(values: dict[str, Any], inherited: dict[str, Any]) -> Iterator[
         yield "model.trim"
         if inherited.get("model.path", values["model.path"]) != values["model.path"]:
             yield "model.revision"
+    if values.get("agent.function") is not None:  # a program calls its own tools
+        yield from (f"agent.{key}" for key in TOOL_KEYS)
     if "reward.function" in values:
         yield "reward.arguments"
     if values.get("run.epochs") is not None:
@@ -110,7 +113,7 @@ def _outdated_by(values: dict[str, Any], inherited: dict[str, Any]) -> Iterator[
     if (name := values.get("algorithm.name", algorithm)) != algorithm:
         yield "algorithm"
         if (section := ALGORITHMS.get(str(name))) and not section().needs.rollouts:
-            yield from ("rollout", "reward")
+            yield from ("rollout", "agent", "reward")
     for engine, keys in ENGINE_KEYS.items():
         if values.get("rollout.engine", engine) != engine:
             yield from (f"rollout.{key}" for key in keys)

@@ -9,14 +9,19 @@ from typing import Any
 from galley.recipe.hub_names import BUILT_IN_NAMES, glob_matches, is_glob
 
 DATA_KEYS = {"data.train", "data.train.source", "data.validation", "data.validation.source"}
-REWARD_KEYS = {"reward.function", "reward.extra.function"}
-PATH_KEYS = {"model.path", "data.chat_template", *DATA_KEYS, *REWARD_KEYS}
+CODE_KEYS = {
+    *("reward.function", "reward.extra.function"),
+    *("agent.tools", "agent.environment", "agent.function"),
+}
+COMMAND_KEY = "agent.mcp_servers"
+PATH_KEYS = {"model.path", "data.chat_template", COMMAND_KEY, *DATA_KEYS, *CODE_KEYS}
+SCRIPT_ENDINGS = (".py", ".js", ".mjs", ".ts", ".sh")
 
 
 def map_paths(value: Any, change: Callable[[str, str], str], key: str = "") -> Any:
     """Returns a recipe's tree with `change(key, path)` in place of each text that may be a path.
 
-    A reward's path is that of its file, without the function's name.
+    The path of `file.py:name` is that of its file. In a command, only a script is a path.
     """
     if isinstance(value, dict):
         return {k: map_paths(v, change, f"{key}.{k}".lstrip(".")) for k, v in value.items()}
@@ -24,7 +29,9 @@ def map_paths(value: Any, change: Callable[[str, str], str], key: str = "") -> A
         return [map_paths(item, change, key) for item in value]
     if key not in PATH_KEYS or not isinstance(value, str) or not value:
         return value
-    if key not in REWARD_KEYS:
+    if key == COMMAND_KEY and ("://" in value or not value.endswith(SCRIPT_ENDINGS)):
+        return value
+    if key not in CODE_KEYS:
         return change(key, value)
     file, marker, function = value.partition(".py:")
     return f"{change(key, f'{file}.py')}:{function}" if marker else value

@@ -7,6 +7,8 @@ from pydantic import JsonValue, PositiveFloat, PositiveInt, model_validator
 from galley.recipe.hub_names import PYTHON_PREFIX
 from galley.recipe.section import Fraction, Section, Text
 
+DEFAULT_FUNCTION = "math_answer"
+
 
 class RewardTerm(Section):
     function: Text
@@ -30,9 +32,10 @@ class RewardTerm(Section):
 
 
 class Reward(Section):
-    function: Text = "math_answer"
+    function: Text | None = DEFAULT_FUNCTION
     """A built-in name, or `file.py:name`: a function of `(response, row)`, verl's or TRL's.
-    `python:name` is a function that a program passes as `reward=`."""
+    `python:name` is a function that a program passes as `reward=`. `null`, the default with
+    `agent.environment`, is its `get_reward`, or `math_answer` if it has none."""
     weight: float = 1.0
     """The weight of `function` in the sum of rewards."""
     arguments: dict[str, JsonValue] = {}
@@ -48,11 +51,12 @@ class Reward(Section):
     workers: PositiveInt | None = None
     """The number of reward processes. By default it is half the cores, from 2 to 8."""
     require_stop: bool = False
-    """An answer cut off at `rollout.max_new_tokens` is not scored, and counts as unfinished."""
+    """An answer or an episode that a limit cut off is not scored, and counts as unfinished."""
 
     @property
     def terms(self) -> list[RewardTerm]:
-        first = RewardTerm(function=self.function, weight=self.weight, arguments=self.arguments)
+        function = self.function or DEFAULT_FUNCTION
+        first = RewardTerm(function=function, weight=self.weight, arguments=self.arguments)
         return [first, *self.extra]
 
     @model_validator(mode="after")

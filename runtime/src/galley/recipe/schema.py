@@ -19,6 +19,7 @@ from pydantic import (
 
 from galley.family.shrink import Division
 from galley.hardware import AcceleratorPlatform
+from galley.recipe.agent import DEFAULT_FURTHER_TOKENS, Agent
 from galley.recipe.algorithms import (
     ALGORITHMS,
     DEFAULT_ALGORITHM,
@@ -117,7 +118,7 @@ class Rollout(Section):
     samples_per_prompt: PositiveInt = 8
     """The number of answers to each prompt, which is the size of a group."""
     max_new_tokens: PositiveInt = 256
-    """The longest answer, its stop token included."""
+    """The longest answer, or turn of an agent, its stop token included."""
     temperature: PositiveFloat = 1.0
     """Divides the logits, in the sampler and in the trainer."""
     top_k: PositiveInt | None = None
@@ -360,6 +361,7 @@ class Recipe(Section):
     algorithm: Algorithm = ALGORITHMS[DEFAULT_ALGORITHM]()
     model: Model
     data: Data
+    agent: Agent = Agent()
     reward: Reward = Reward()
     rollout: Rollout = Rollout()
     trainer: Trainer = Trainer()
@@ -370,8 +372,18 @@ class Recipe(Section):
     checkpoint: Checkpoint = Checkpoint()
     logging: Logging = Logging()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _environment_scores_by_default(cls, tree: Any) -> Any:
+        match tree:
+            case {"agent": {"environment": str()}} if isinstance(tree.get("reward", {}), dict):
+                return tree | {"reward": {"function": None, **tree.get("reward", {})}}
+        return tree
+
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
+        if self.reward.function is None and not self.agent.reads_rows:
+            raise ValueError("reward.function: null needs agent.environment or agent.function")
         if self.data.validation is None:
             self.validation.refuse_changed("every", "rows", because="with data.validation: null")
             self.checkpoint.refuse_changed("keep_best", because="with data.validation: null")
@@ -382,10 +394,10 @@ class Recipe(Section):
             columns.refuse_changed(*keys, because=f"in data.columns under {algorithm.name}")
         if algorithm.needs.rollouts:
             cast(PolicyGradient, algorithm).check_rollout(
-                rollout.prompts_per_step, rollout.samples_per_prompt, rollout.max_new_tokens
+                rollout.prompts_per_step, rollout.samples_per_prompt, self.longest_response
             )
             return self
-        for name, section in (("rollout", rollout), ("reward", self.reward)):
+        for name, section in (("rollout", rollout), ("agent", self.agent), ("reward", self.reward)):
             section.refuse_changed(because=f"in {name}: {algorithm.name} samples nothing")
         self.logging.refuse_changed(
             "samples", because=f"in logging: {algorithm.name} samples nothing"
@@ -418,6 +430,9 @@ class Recipe(Section):
 
     @property
     def longest_response(self) -> int:
+        """The most tokens that follow a prompt, with all of an agent's turns and results."""
+        if self.agent.is_set:
+            return self.agent.max_tokens or self.rollout.max_new_tokens + DEFAULT_FURTHER_TOKENS
         if self.algorithm.needs.rollouts:
             return self.rollout.max_new_tokens
         return cast(Offline, self.algorithm).max_response_tokens

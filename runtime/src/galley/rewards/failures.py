@@ -28,7 +28,7 @@ class FailureMonitor:
         self._recent.extend((self._batches, where) if r.failure else None for where, r in batch)
         while len(self._recent) > max(WINDOW_ANSWERS, len(batch)):
             self._recent.popleft()
-        if causes := [f"{where}: the reward {r.failure}" for where, r in batch if r.failure]:
+        if causes := [f"{where}: {r.failure}" for where, r in batch if r.failure]:
             self._stop_above_limit(causes[0])
             self._warn("A reward failed on", len(causes), causes[0])
         if rows := [where for where, r in batch if r.is_left_out and not r.failure]:

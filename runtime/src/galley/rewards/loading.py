@@ -1,20 +1,17 @@
 """Finds the function that `reward.function` names, and the convention by which it is called."""
 
-import importlib.util
 import inspect
-import site
-import sys
-import sysconfig
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
 from galley import rewards
 from galley.errors import InputError, suggest
+from galley.rewards.agent_result import AgentResult
 from galley.rewards.pickling import Functions
+from galley.user_code import run_file
 
 TRL_PARAMETERS = {"prompts", "completions", "completion_ids"}
 
@@ -36,10 +33,14 @@ class Call:
     """The function's place in `Reward.terms`."""
     row: Mapping[str, Any]
     responses: list[str]
+    messages: list[dict[str, Any]] | None = None
+    """The whole conversation, for a function of one response that asks for it."""
     prompt: str | list[dict[str, Any]] = ""
     """This and the fields below are filled only for a function that scores groups."""
     token_ids: list[list[int]] = field(default_factory=list)
     trainer_state: TrainerState = TrainerState()
+    episodes: list[AgentResult] = field(default_factory=list)
+    """What an agent says of each response's episode."""
 
 
 class RewardFunction:
@@ -62,6 +63,11 @@ class RewardFunction:
         declared = signature.parameters.get("completions")
         self.takes_messages = bool(declared and "dict" in str(declared.annotation).lower())
         """True if the function's type annotation asks for messages, as TRL's own do."""
+        wanted = self._names - arguments.keys()
+        self.takes_conversation = not self.scores_groups and "messages" in wanted
+        self.takes_environments = self.scores_groups and (
+            self._takes_any or "environments" in wanted
+        )
         try:
             # Which columns a function of TRL's will be given is not known before the data is read.
             check = signature.bind_partial if self.scores_groups else signature.bind
@@ -94,6 +100,8 @@ class RewardFunction:
     def _apply(self, target: Callable[..., Any], call: Call, loggers: Mapping[str, Any]) -> Any:
         # Calls that reach a worker together share their row, and a function may change it.
         row, arguments = deepcopy(call.row), deepcopy(self._arguments)
+        if self.takes_conversation:
+            arguments = {**arguments, "messages": deepcopy(call.messages)}
         if self._convention == "galley":
             return target(call.responses[0], row, **arguments)
         if self._convention == "trl":
@@ -115,7 +123,7 @@ def _trl_arguments(call: Call) -> dict[str, Any]:
         name: [deepcopy(value) for _ in call.responses]
         for name, value in (columns | {"prompts": call.prompt}).items()
     }
-    return repeated | {
+    offered = repeated | {
         "completions": [
             text if isinstance(call.prompt, str) else [{"role": "assistant", "content": text}]
             for text in call.responses
@@ -123,17 +131,12 @@ def _trl_arguments(call: Call) -> dict[str, Any]:
         "completion_ids": deepcopy(call.token_ids),
         "trainer_state": call.trainer_state,
     }
-
-
-def local_files(module_names: Collection[str]) -> list[Path]:
-    """Returns the files of these modules, less those of Python, its packages and Galley."""
-    installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    libraries = [Path(folder).resolve() for folder in installed]
-    libraries.append(Path(rewards.__file__).resolve().parents[1])
-    # A lazy module would import more if it were asked for an attribute in the usual way.
-    names = (inspect.getattr_static(sys.modules[name], "__file__", None) for name in module_names)
-    files = {Path(name).resolve() for name in names if isinstance(name, str)}
-    return sorted(f for f in files if f.is_file() and not any(map(f.is_relative_to, libraries)))
+    if episodes := deepcopy(call.episodes):
+        offered["prompts"] = [each.messages[: each.prompt_length] for each in episodes]
+        offered["completions"] = [each.messages[each.prompt_length :] for each in episodes]
+    if copies := [each.environment.load() for each in episodes if each.environment]:
+        offered["environments"] = copies
+    return offered
 
 
 def _find(reference: str) -> Callable[..., Any]:
@@ -152,29 +155,8 @@ def _find(reference: str) -> Callable[..., Any]:
         built_in: Callable[..., Any] = getattr(rewards, reference)
         return built_in
     functions: dict[str, Callable[..., Any]] = {
-        key: value for key, value in _run_file(Path(file)).items() if callable(value)
+        key: value for key, value in run_file(Path(file)).items() if callable(value)
     }
     if name not in functions:
         raise InputError(f"{file} has no function '{name}'. {suggest(name, functions)}")
     return functions[name]
-
-
-@cache
-def _run_file(path: Path) -> dict[str, Any]:
-    name = f"galley_reward_{path.stem}"
-    while name in sys.modules:  # a file of the same name in another folder
-        name += "_"
-    spec = importlib.util.spec_from_file_location(name, path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise InputError(f"There is no Python file {path.resolve()} to take the reward from.")
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    # The modules beside the file come after installed ones, and before the working directory's.
-    sys.path.append(str(path.parent))
-    sys.path.sort(key=lambda folder: Path(folder).resolve() == Path.cwd())
-    try:
-        spec.loader.exec_module(module)
-    except InputError as error:
-        raise InputError(f"{path} does not load: {error}") from None
-    except (Exception, SystemExit) as error:
-        raise InputError(f"{path} does not load: {type(error).__name__}: {error}") from None
-    return vars(module)

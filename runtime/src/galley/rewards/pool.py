@@ -13,12 +13,13 @@ from multiprocessing import resource_tracker
 from pebble import ProcessExpired, ProcessPool
 
 from galley.errors import InputError
-from galley.processes import refuse_in_reward_worker
+from galley.processes import refuse_in_user_process
 from galley.recipe.reward import Reward
 from galley.rewards import worker
 from galley.rewards.loading import Call
 from galley.rewards.results import TIMED_OUT, RewardResult
 from galley.rewards.worker import Outcome
+from galley.user_process import safe_path
 
 MIN_DEFAULT_WORKERS, MAX_DEFAULT_WORKERS = 2, 8
 CONCURRENT_CALLS = 32
@@ -51,7 +52,7 @@ class RewardPool:
 
     def __init__(self, settings: Reward, pickled: bytes | None = None) -> None:
         """Starts the workers. `pickled` holds the functions that a program passed as `reward=`."""
-        refuse_in_reward_worker()
+        refuse_in_user_process()
         self._pickled = pickled
         self._terms, self._timeout = settings.terms, settings.timeout_seconds
         self._is_closed = False
@@ -60,7 +61,7 @@ class RewardPool:
         self._changed = threading.Condition()
         half = max(MIN_DEFAULT_WORKERS, (os.cpu_count() or 1) // 2)
         count = settings.workers or min(MAX_DEFAULT_WORKERS, half)
-        with worker.safe_path():
+        with safe_path():
             resource_tracker.ensure_running()  # multiprocessing's own helper process
         self._workers = [self._new_worker() for _ in range(count)]
         try:

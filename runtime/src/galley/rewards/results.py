@@ -35,6 +35,7 @@ class RewardResult:
         return math.isnan(self.total) and not self.is_unfinished
 
 
+UNFINISHED = RewardResult(correct=False, is_unfinished=True)
 TIMED_OUT = RewardResult(failure="ran out of time (reward.timeout_seconds)", timed_out=True)
 
 

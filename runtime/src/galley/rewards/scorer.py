@@ -7,17 +7,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from galley.data.encoding import Prompt
 from galley.errors import InputError
 from galley.family import Renderer
-from galley.recipe.reward import Reward
+from galley.recipe import Recipe
+from galley.recipe.reward import Reward, RewardTerm
+from galley.rewards.agent_result import AgentResult
 from galley.rewards.failures import FailureMonitor
 from galley.rewards.loading import Call, TrainerState
 from galley.rewards.pool import RewardPool
 from galley.rewards.references import check_reference, reference_as_response
-from galley.rewards.results import RewardResult
+from galley.rewards.results import UNFINISHED, RewardResult
 
 logger = logging.getLogger(__name__)
 
@@ -39,17 +41,44 @@ class Completion(NamedTuple):
     token_ids: Sequence[int] = ()
     place: tuple[int, int] | None = None
     """The number of its group and its index there. Without one, it is a group of its own."""
+    agent: AgentResult | None = None
+
+    @property
+    def agent_reward(self) -> RewardResult | None:
+        return self.agent.reward if self.agent else None
+
+    @property
+    def has_failed(self) -> bool:
+        """True if the agent broke down, so that no reward can judge the episode."""
+        return bool(self.agent_reward and self.agent_reward.failure)
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        reply = {"role": "assistant", "content": self.text}
+        return self.agent.messages if self.agent else [*map(dict, self.prompt.messages), reply]
 
 
 class Scorer:
-    def __init__(self, settings: Reward, pickled: bytes | None = None) -> None:
-        """Starts no process yet. `pickled` holds the functions passed as `reward=`."""
+    def __init__(
+        self, settings: Reward, pickled: bytes | None = None, *, agent_scores: bool = False
+    ) -> None:
+        """Starts no process yet. `pickled` holds the functions passed as `reward=`.
+
+        With `agent_scores`, an agent's own reward takes the place of `reward.function`. Without
+        it, that reward is added to the others.
+        """
         self._settings, self._terms, self._pickled = settings, settings.terms, pickled
+        self.agent_scores = agent_scores
         self._pool: RewardPool | None = None
         self._failures = FailureMonitor(settings.max_failure_rate)
         self._columns: dict[str, None] = {}
         self.lowest_reward = math.inf
         """The lowest reward of a training answer so far. Whoever trains keeps it up to date."""
+
+    @classmethod
+    def of(cls, recipe: Recipe, pickled: bytes | None = None) -> Self:
+        agent_scores = bool(recipe.agent.function) or recipe.reward.function is None
+        return cls(recipe.reward, pickled, agent_scores=agent_scores)
 
     def start(self) -> None:
         """Loads the functions, so that a fault in one shows before any model is loaded."""
@@ -64,12 +93,19 @@ class Scorer:
         """The rewards' own files, and the local modules that they import as they load."""
         return self._pool.loaded.files if self._pool else []
 
+    @property
+    def takes_environments(self) -> bool:
+        return bool(self._pool and self._pool.loaded.environment_terms)
+
     def check(self, prompt: Prompt) -> None:
-        """Raises InputError for a row whose reference a built-in reward cannot read."""
+        """Raises InputError for a row whose reference a built-in reward will need to read."""
+        self._check(prompt, range(self.agent_scores, len(self._terms)))
+
+    def _check(self, prompt: Prompt, terms: Iterable[int]) -> None:
         self._columns |= dict.fromkeys(prompt.row)
-        for term in () if prompt.samples else self._terms:
+        for term in () if prompt.samples else terms:
             try:
-                check_reference(term.function, prompt.row)
+                check_reference(self._terms[term].function, prompt.row)
             except InputError as error:
                 raise InputError(f"{prompt.where}: {error}") from None
 
@@ -86,32 +122,48 @@ class Scorer:
         pending: dict[int, dict[int, Pending]] = {}  # of finished answers only, by their term
         groups: dict[int, dict[int, int]] = defaultdict(dict)
         for number, completion in enumerate(completions):
-            prompt = completion.prompt
-            self.check(prompt)
             taken.append(completion)
-            reply = renderer.parse_reply(completion.text, opens_thinking=prompt.opens_thinking)
-            is_cut_off = self._settings.require_stop and not completion.stopped
-            if not (reply.is_still_thinking or is_cut_off):
-                pending[number] = {}
-                for index, term in enumerate(self._terms):
-                    if index not in self._pool.loaded.group_terms:
-                        text = reply.text if term.function in ANSWER_REWARDS else completion.text
-                        future = self._pool.submit(Call(index, prompt.row, [text]))
-                        pending[number][index] = future, 0
+            if (calls := self._submit(completion, renderer)) is not None:
+                pending[number] = calls
 
             group, position = completion.place or (number, 0)
             groups[group][position] = number
-            members = [member for _, member in sorted(groups[group].items())]
-            if len(members) == group_size and pending.keys() & members:
-                for index in self._pool.loaded.group_terms:
+            if len(groups[group]) < group_size:
+                continue
+            members = [m for _, m in sorted(groups[group].items()) if not taken[m].has_failed]
+            for index in self._pool.loaded.group_terms:
+                if any(index in self._terms_for(taken[m]) for m in pending.keys() & members):
                     future = self._submit_group(index, [taken[m] for m in members], trainer_state)
                     for position, member in enumerate(members):
                         pending.get(member, {})[index] = future, position
 
-        results = {n: self._combine(taken[n].prompt, calls) for n, calls in pending.items()}
-        self._failures.record([(taken[n].prompt.where, result) for n, result in results.items()])
-        unfinished = RewardResult(correct=False, is_unfinished=True)
-        return [results.get(number, unfinished) for number in range(len(taken))]
+        results = {n: self._combine(taken[n], calls) for n, calls in pending.items()}
+        results |= {
+            n: c.agent_reward for n, c in enumerate(taken) if c.agent_reward and c.has_failed
+        }
+        self._failures.record([(taken[n].prompt.where, results[n]) for n in results])
+        return [results.get(number, UNFINISHED) for number in range(len(taken))]
+
+    def _terms_for(self, completion: Completion) -> range:
+        return range(bool(self.agent_scores and completion.agent_reward), len(self._terms))
+
+    def _submit(self, completion: Completion, renderer: Renderer) -> dict[int, Pending] | None:
+        """Calls the rewards that score one response. Returns None if it is not to be scored."""
+        assert self._pool is not None
+        prompt, own, loaded = completion.prompt, completion.agent_reward, self._pool.loaded
+        self._check(prompt, terms := self._terms_for(completion))
+        opens_thinking = (completion.agent or prompt).opens_thinking
+        reply = renderer.parse_reply(completion.text, opens_thinking=opens_thinking)
+        is_unfinished = own.is_unfinished if own else reply.is_still_thinking
+        is_cut_off = self._settings.require_stop and not completion.stopped
+        if is_unfinished or is_cut_off or completion.has_failed:
+            return None
+        calls = {}
+        for index in (index for index in terms if index not in loaded.group_terms):
+            text = reply.text if self._terms[index].function in ANSWER_REWARDS else completion.text
+            messages = completion.messages if index in loaded.conversation_terms else None
+            calls[index] = self._pool.submit(Call(index, prompt.row, [text], messages)), 0
+        return calls
 
     def unfinished_reward(self, lowest: float) -> float:
         """Returns the reward of an unfinished answer, given the lowest one beside it.
@@ -119,7 +171,8 @@ class Scorer:
         It is NaN while nothing is known of the rewards' range, since any number could be a gain.
         """
         lowest, ceiling = min(lowest, self.lowest_reward), self._settings.failure_score
-        if lowest == math.inf and not ceiling and not all(t.is_built_in for t in self._terms):
+        is_range_known = all(term.is_built_in for term in self._terms) and not self.agent_scores
+        if lowest == math.inf and not ceiling and not is_range_known:
             return math.nan
         return min(lowest, ceiling)
 
@@ -138,7 +191,8 @@ class Scorer:
 
     def warn_of_failing_references(self, prompts: Iterable[Prompt]) -> None:
         """Scores a bounded sample of the references against themselves, with built-in rewards."""
-        terms = [i for i, term in enumerate(self._terms) if term.function in ANSWER_REWARDS]
+        used = range(self.agent_scores, len(self._terms))
+        terms = [index for index in used if self._terms[index].function in ANSWER_REWARDS]
         if not (self._pool and terms):
             return
         distinct: dict[str, Prompt] = {}
@@ -168,9 +222,11 @@ class Scorer:
             term,
             {**absent, **prompt.row},
             [completion.text for completion in group],
+            group[0].messages if term in self._pool.loaded.conversation_terms else None,
             [dict(m) for m in prompt.messages] if as_messages else prompt.question,
             [list(map(int, completion.token_ids)) for completion in group],
             trainer_state,
+            [completion.agent for completion in group if completion.agent],
         )
         return self._pool.submit(call)
 
@@ -182,17 +238,24 @@ class Scorer:
             function = self._terms[term].function
             raise InputError(f"{prompt.where}: the reward {function} {error}.") from None
 
-    def _combine(self, prompt: Prompt, calls: Mapping[int, Pending]) -> RewardResult:
+    def _combine(self, completion: Completion, calls: Mapping[int, Pending]) -> RewardResult:
         """Adds up the rewards that apply. If one fails, a sum without it would be a wrong one."""
-        results = [self._wait(prompt, index, calls[index]) for index in range(len(self._terms))]
-        scored = list(zip(self._terms, results, strict=True))
+        prompt, agent = completion.prompt, completion.agent
+        scored = [
+            (self._terms[i], self._wait(prompt, i, calls[i])) for i in self._terms_for(completion)
+        ]
+        if agent and agent.reward:
+            weight = self._settings.weight if self.agent_scores else 1.0
+            own = RewardTerm(function=f"agent:{agent.label}", weight=weight), agent.reward
+            scored = [own, *scored] if self.agent_scores else [*scored, own]
+        results = [result for _, result in scored]
         for term, result in scored:
             if result.failure:
                 # A built-in reward waits for nothing, so only the answer can have made it slow.
                 is_models_fault = result.timed_out and term.is_built_in
                 return replace(
                     result,
-                    failure=f"{term.function} {result.failure}",
+                    failure=f"the reward {term.function} {result.failure}",
                     is_unfinished=is_models_fault,
                     correct=False if is_models_fault else None,
                 )

@@ -6,32 +6,26 @@ It imports neither torch nor pydantic, since it starts again after each kill.
 import asyncio
 import inspect
 import math
-import multiprocessing
-import os
-import signal
-import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from io import TextIOWrapper
-from multiprocessing.context import SpawnContext, SpawnProcess
+from multiprocessing.context import SpawnContext
 from pathlib import Path
 from typing import Any
 
 from galley.credentials import redacted
-from galley.environment import environment
 from galley.errors import InputError
-from galley.processes import REWARD_WORKER_VARIABLE, kill_with_group, main_hidden
-from galley.rewards.loading import Call, RewardFunction, local_files
+from galley.rewards.loading import Call, RewardFunction
 from galley.rewards.pickling import unpickle_functions
 from galley.rewards.results import TIMED_OUT, RewardResult, read_group_results, read_result
+from galley.user_code import local_files
+from galley.user_process import UserProcess, prepare_for_user_code
 
 POLL_SECONDS = 0.05
 # With asyncio's few threads, a call to `to_thread` would spend its time behind stuck ones.
 MAX_THREADS = 1024
-SAFE_PATH_VARIABLE = "PYTHONSAFEPATH"
 MESSAGES_HINT = (
     " (where a prompt is text, so are its completions, unless the function declares "
     "`completions: list[list[dict]]`)"
@@ -47,28 +41,13 @@ class Loaded:
 
     group_terms: set[int]
     message_terms: set[int]
+    conversation_terms: set[int]
+    environment_terms: set[int]
     files: list[Path]
 
 
-def safe_path() -> AbstractContextManager[None]:
-    """Keeps a `signal.py` in the working directory from breaking a new Python as it starts."""
-    return environment({SAFE_PATH_VARIABLE: os.environ.get(SAFE_PATH_VARIABLE) or "galley"})
-
-
-class WorkerProcess(SpawnProcess):
-    """The process that pebble starts and stops for each worker."""
-
-    def start(self) -> None:
-        with main_hidden(), safe_path():
-            super().start()
-
-    def terminate(self) -> None:
-        """Kills the worker and whatever the reward has started. Workers ignore SIGTERM."""
-        kill_with_group(self)
-
-
 class WorkerContext(SpawnContext):
-    Process = WorkerProcess
+    Process = UserProcess
 
 
 _functions: list[RewardFunction] = []
@@ -81,17 +60,7 @@ _running: dict[int, asyncio.Task[Outcome]] = {}
 def initialize(terms: Sequence[tuple[str, Mapping[str, Any]]], pickled: bytes | None) -> None:
     """Prepares a new worker, and loads each function with its arguments."""
     global _loaded
-    os.setsid()  # Ctrl-C is the driver's to handle
-    signal.signal(signal.SIGTERM, lambda *_: None)  # the driver still finishes its step
-    # A reward ends its own forks with that signal, as when it limits a check's time.
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-    _end_with_driver()
-    os.environ[REWARD_WORKER_VARIABLE] = "1"
-    if os.environ.get(SAFE_PATH_VARIABLE) == "galley":  # a reward's own scripts need their folder
-        del os.environ[SAFE_PATH_VARIABLE]
-    multiprocessing.set_start_method(None, force=True)  # a reward's own processes get the default
-    if isinstance(sys.stdout, TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True, write_through=True)
+    prepare_for_user_code()
     _runner.get_loop().set_default_executor(ThreadPoolExecutor(MAX_THREADS))
     imported = set(sys.modules)
     try:
@@ -103,20 +72,10 @@ def initialize(terms: Sequence[tuple[str, Mapping[str, Any]]], pickled: bytes | 
     _loaded = Loaded(
         {term for term, function in enumerate(_functions) if function.scores_groups},
         {term for term, function in enumerate(_functions) if function.takes_messages},
+        {term for term, function in enumerate(_functions) if function.takes_conversation},
+        {term for term, function in enumerate(_functions) if function.takes_environments},
         local_files(sys.modules.keys() - imported),
     )
-
-
-def _end_with_driver() -> None:
-    """Has a shell kill this process group when the driver's end of a pipe closes.
-
-    A thread could not do it while a reward is stuck in C and holds the interpreter's lock.
-    """
-    driver = multiprocessing.parent_process()
-    assert driver is not None
-    script = "trap '' TERM; read -r _; kill -s KILL 0"
-    command = ["/bin/sh", "-c", script, "galley.rewards.watchdog"]
-    subprocess.Popen(command, stdin=driver.sentinel, stdout=subprocess.DEVNULL)
 
 
 def describe() -> Loaded:

@@ -8,11 +8,12 @@ from functools import partial
 
 from galley.cluster.pool import WorkerPool
 from galley.data.encoding import Prompt
-from galley.family import Renderer
+from galley.model.tokenizer import ChatTokenizer
 from galley.rewards.loading import TrainerState
 from galley.rewards.scorer import Completion, Scorer
 from galley.rollout.agents import Agent
 from galley.rollout.episode import Episode, Rollout
+from galley.rollout.episode_sampler import EpisodeSampler, Limits
 from galley.sampler.base import Sampler, SamplingParams
 from galley.seeds import derive_seed
 
@@ -21,10 +22,17 @@ class RolloutBuffer:
     """The buffer is synchronous: `take` waits for every group that `put` has started."""
 
     def __init__(
-        self, agent: Agent, sampler: Sampler, pool: WorkerPool, scorer: Scorer, renderer: Renderer
+        self,
+        agent: Agent,
+        limits: Limits,
+        sampler: Sampler,
+        pool: WorkerPool,
+        scorer: Scorer,
+        tokenizer: ChatTokenizer,
     ) -> None:
-        self._agent, self._sampler, self._pool = agent, sampler, pool
-        self._scorer, self._renderer = scorer, renderer
+        self._agent, self._pool, self._scorer = agent, pool, scorer
+        self._loop, self._renderer = sampler.loop, tokenizer.renderer
+        self._episode_sampler = partial(EpisodeSampler, sampler, tokenizer, limits)
         self._in_flight: list[Future[Episode]] = []
         self._group_size = 1
 
@@ -35,12 +43,11 @@ class RolloutBuffer:
         episodes = []
         for number, prompt in enumerate(prompts):
             group = derive_seed(seed, number)
-            sample = partial(self._sampler.sample, params=params, group=group)
             episodes += [
-                self._agent(prompt, partial(sample, seed=derive_seed(group, index)))
+                self._agent(prompt, self._episode_sampler(params, group, derive_seed(group, index)))
                 for index in range(group_size)
             ]
-        self._in_flight += self._sampler.loop.start(episodes)
+        self._in_flight += self._loop.start(episodes)
         self._group_size = group_size
 
     def take(self, state: TrainerState, *, training: bool) -> Rollout:
@@ -68,5 +75,6 @@ class RolloutBuffer:
 
 
 def _completion(episode: Episode, place: tuple[int, int]) -> Completion:
-    tokens = episode.samples[-1].response.tolist()
-    return Completion(episode.prompt, episode.response, not episode.is_truncated, tokens, place)
+    tokens = [token for sample in episode.samples for token in sample.response.tolist()]
+    stopped = not episode.is_truncated
+    return Completion(episode.prompt, episode.response, stopped, tokens, place, episode.agent)

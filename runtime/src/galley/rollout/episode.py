@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any, Self
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from galley.data.encoding import Prompt
 from galley.errors import InputError
+from galley.rewards.agent_result import AgentResult
 from galley.rewards.results import RewardResult
 from galley.sampler.base import Trajectory
 
@@ -19,20 +21,36 @@ from galley.sampler.base import Trajectory
 class Episode:
     prompt: Prompt
     samples: list[Trajectory]
-    """The sequences of tokens to train on. A single-turn episode has one."""
+    """The sequences of tokens to train on. There are none if the agent failed before any turn."""
     response: str
-    """The text that the reward judges."""
+    """The text of the model's last turn."""
     reward: RewardResult = field(default_factory=RewardResult)
+    agent: AgentResult | None = None
+    """It is None in single-turn RL, where the fields below keep their defaults."""
+    turns: int = 1
+    tool_calls: int = 0
+    tool_errors: int = 0
+    limit: str | None = None
+    """The key of `agent` whose limit the episode ran into."""
 
     @property
     def messages(self) -> list[dict[str, Any]]:
-        """The whole conversation, the model's reply included."""
-        return [*map(dict, self.prompt.messages), {"role": "assistant", "content": self.response}]
+        """The whole conversation, the model's last reply included."""
+        reply = {"role": "assistant", "content": self.response}
+        return self.agent.messages if self.agent else [*map(dict, self.prompt.messages), reply]
+
+    @property
+    def stop_reason(self) -> str:
+        return self.limit or (self.samples[-1].stop_reason if self.samples else "error")
 
     @property
     def is_truncated(self) -> bool:
-        """True if the token limit cut the response off."""
-        return self.samples[-1].stop_reason == "length"
+        """True if a limit cut the last turn or the episode off."""
+        return bool(self.limit) or self.stop_reason == "length"
+
+    @property
+    def scored_tokens(self) -> int:
+        return sum(sample.scored_tokens for sample in self.samples)
 
 
 @dataclass(frozen=True)
@@ -47,6 +65,17 @@ class Rollout:
     @cached_property
     def samples(self) -> list[Trajectory]:
         return [sample for episode in self.episodes for sample in episode.samples]
+
+    @cached_property
+    def episode_of(self) -> list[int]:
+        """Gives the place in `episodes` of each of the samples."""
+        return [number for number, episode in enumerate(self.episodes) for _ in episode.samples]
+
+    @cached_property
+    def samples_of(self) -> list[range]:
+        """Gives the places in `samples` of each episode's sequences."""
+        ends = accumulate((len(episode.samples) for episode in self.episodes), initial=0)
+        return [range(*pair) for pair in pairwise(ends)]
 
     @property
     def rewards(self) -> Tensor:
@@ -63,7 +92,7 @@ class Rollout:
 
     @property
     def lengths(self) -> Tensor:
-        """The number of response tokens in each episode, shaped like `rewards`."""
+        """Each episode's response tokens, tool results included, shaped like `rewards`."""
         lengths = [sum(len(s.response) for s in episode.samples) for episode in self.episodes]
         return torch.tensor(lengths).view(-1, self.group_size)
 

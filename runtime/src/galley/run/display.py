@@ -94,9 +94,10 @@ class Display(logging.Handler):
         if (unfinished := last.get("train/unfinished", 0)) > 0.5:
             self.say(f"{unfinished:.0%} of the last step's answers were unfinished, so not scored.")
         if last.get("train/truncated", 0) > 0.5 and last["train/response_tokens"] > 1:
+            keys = "rollout.max_new_tokens" + ", or limit of the agent," * ("train/turns" in last)
             self.say(
                 f"{last['train/truncated']:.0%} of the last step's answers were cut off. "
-                "A larger rollout.max_new_tokens gives them room."
+                f"A larger {keys} gives them room."
             )
         self._show_sample(read_journal(folder.samples_file))
         self.say(f"Model: {folder.model}")

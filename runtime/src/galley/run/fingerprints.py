@@ -78,7 +78,8 @@ def check_and_record_inputs(
         for name in (
             name for name, old in before["rewards"].items() if now["rewards"].get(name) != old
         ):
-            kind = "reward" if name.startswith(PYTHON_PREFIX) else "reward's file"
+            owner = "agent's or reward's" if recipe.agent.is_set else "reward's"
+            kind = "reward" if name.startswith(PYTHON_PREFIX) else f"{owner} file"
             logger.warning("The %s %s has changed since the run last went on.", kind, name)
     write_text(file, json.dumps(now) + "\n")
 
@@ -101,15 +102,15 @@ def _paired(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[tuple
     yield from zip(gone, new, strict=False)
 
 
-def fingerprint_rewards(
+def fingerprint_code(
     recipe: Recipe, modules: Sequence[Path], sources: Mapping[str, str]
 ) -> dict[str, str]:
-    """Returns the digests of the rewards' files and modules, by their path from a reward's file.
+    """Returns the digests of the rewards' and the agent's files, by their path from a named one.
 
     `sources` holds the code of the functions that a program passed, by their name in the recipe.
     """
-    terms = (term for term in recipe.reward.terms if not term.is_from_python)
-    named = (Path(term.function.rpartition(":")[0]) for term in terms)
+    rewards = [term.function for term in recipe.reward.terms if not term.is_from_python]
+    named = (Path(name.rpartition(":")[0]) for name in rewards + recipe.agent.references)
     files = [path.resolve() for path in named if path.is_file()]
     digests = {path.name: file_digest(path) for path in files}
     for path in modules if files else ():

@@ -1,4 +1,4 @@
-"""Opens and checks what a run reads, before any worker starts: its model, data and rewards."""
+"""Opens and checks what a run reads, before any worker starts: its model, data and code."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -18,10 +18,11 @@ from galley.plan.checks import check_recipe
 from galley.recipe import Recipe
 from galley.rewards.scorer import Scorer
 from galley.run.checkpoints import saved_checkpoints
-from galley.run.fingerprints import check_and_record_inputs, fingerprint_rewards
+from galley.run.fingerprints import check_and_record_inputs, fingerprint_code
 from galley.run.folder import RunFolder
 from galley.run.python_inputs import PythonInputs
 from galley.run.revisions import Pins
+from galley.tools.toolbox import Toolbox, open_toolbox
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Inputs:
     train: list[PromptSet]
     validation: list[Prompt]
     scorer: Scorer
+    toolbox: Toolbox
 
 
 def open_source(recipe: Recipe, trimmed_folder: Path, *, revealing: bool = False) -> SourceModel:
@@ -53,6 +55,15 @@ def open_source(recipe: Recipe, trimmed_folder: Path, *, revealing: bool = False
     return SourceModel.open(str(trimmed_folder))
 
 
+def tokenizer_for(source: SourceModel, recipe: Recipe, toolbox: Toolbox) -> ChatTokenizer:
+    """Opens the tokenizer, with a chat template that has tools if the agent may need them."""
+    with_tools = toolbox.has_tools or bool(recipe.agent.function)
+    tokenizer = ChatTokenizer.open(source, recipe.data, with_tools=with_tools)
+    if toolbox.has_tools:
+        tokenizer.require_tool_calls()
+    return tokenizer
+
+
 @contextmanager
 def open_inputs(
     recipe: Recipe,
@@ -63,7 +74,11 @@ def open_inputs(
     """Opens the inputs, the cheapest checks first. With a `folder`, it checks them against it."""
     objects = objects or PythonInputs()
     recipe.data.require_python_tables(objects.tables)
-    with closing(Scorer(recipe.reward, objects.pickled_rewards)) as scorer:
+    episodes = recipe.rows_per_step * recipe.samples_per_row
+    with (
+        closing(Scorer.of(recipe, objects.pickled_rewards)) as scorer,
+        open_toolbox(recipe.agent, episodes) as toolbox,
+    ):
         if recipe.algorithm.needs.rollouts:
             scorer.start()
         recorded = folder.pins if folder else Pins()
@@ -75,10 +90,10 @@ def open_inputs(
         pins = recorded.resolve(recipe, has_trimmed_model=trimmed_folder.exists())
         pinned = pins.apply(recipe)
         source = open_source(pinned, trimmed_folder)
-        tokenizer = ChatTokenizer.open(source, recipe.data)
+        tokenizer = tokenizer_for(source, recipe, toolbox)
         bad_rows_file = folder.bad_rows_file if folder else None
         train, held_out = open_prompts(
-            pinned, tokenizer, scorer.check, bad_rows_file, objects.tables
+            pinned, tokenizer, scorer.check, bad_rows_file, objects.tables, toolbox.schemas
         )
         parts, validation = [*train, *held_out], audit(train, held_out)
         scorer.warn_of_failing_references(_spread_prompts(parts))
@@ -86,11 +101,10 @@ def open_inputs(
             resumes = bool(saved_checkpoints(folder.checkpoints))
             if not resumes:  # it starts again, perhaps from another model
                 folder.reference_file.unlink(missing_ok=True)
-            rewards = fingerprint_rewards(recipe, scorer.files, objects.reward_sources)
-            check_and_record_inputs(
-                folder.inputs_file, resumes, recipe, source, parts, pins, rewards
-            )
-        yield Inputs(with_steps(recipe, train), source, tokenizer, train, validation, scorer)
+            code = fingerprint_code(recipe, scorer.files + toolbox.files, objects.reward_sources)
+            check_and_record_inputs(folder.inputs_file, resumes, recipe, source, parts, pins, code)
+        recipe = with_steps(recipe, train)
+        yield Inputs(recipe, source, tokenizer, train, validation, scorer, toolbox)
 
 
 def _spread_prompts(parts: Sequence[PromptSet]) -> Iterator[Prompt]:

@@ -5,9 +5,8 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 
-from galley.credentials import redacted
 from galley.files import flush
 from galley.journal import append_to_journal, read_journal, rewind_journal
 from galley.ops.report.history import read_histories
@@ -18,6 +17,7 @@ from galley.run.export import export_dtype
 from galley.run.folder import RunFolder
 from galley.run.profiling import prepare_traces, traced
 from galley.run.resources import POLICY, Resources
+from galley.run.samples import sample_line
 from galley.run.saving import Saver
 from galley.run.step_log import Metrics, StepResult
 from galley.run.stopping import Stopping
@@ -99,13 +99,13 @@ class Loop:
     def _log(self, results: dict[str, StepResult], step: int) -> Metrics:
         """Appends to samples.jsonl and metrics.jsonl, and returns all the step's metrics."""
         metrics: Metrics = {}
+        tokenizer = self._resources.inputs.tokenizer
         for split, result in results.items():
             metrics |= result.metrics
-            answers = (
-                replace(answer, prompt=redacted(answer.prompt), response=redacted(answer.response))
-                for answer in result.answers[: self._recipe.logging.samples]
+            lines = (
+                {"step": step, "split": split, **sample_line(episode, reward, tokenizer)}
+                for episode, reward in result.episodes[: self._recipe.logging.samples]
             )
-            lines = ({"step": step, "split": split, **asdict(answer)} for answer in answers)
             append_to_journal(self._folder.samples_file, lines)
         if metrics:
             append_to_journal(self._folder.metrics_file, [{"step": step, **metrics}])
@@ -150,7 +150,8 @@ class Loop:
         skipped_all = metrics.get("train/skipped_groups") == 1
         if skipped_all and not metrics.get("train/reward", 1) > 0 and not self._has_warned:
             cut_off, limit = metrics["train/truncated"], self._recipe.rollout.max_new_tokens
-            hint = f" {cut_off:.0%} were cut off at rollout.max_new_tokens={limit}."
+            others = ", or a limit of the agent" * self._recipe.agent.is_set
+            hint = f" {cut_off:.0%} were cut off at rollout.max_new_tokens={limit}{others}."
             logger.warning(
                 "No answer beat its group, so this step had nothing to learn from.%s",
                 hint if cut_off else "",

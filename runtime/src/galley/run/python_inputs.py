@@ -84,7 +84,7 @@ class PythonInputs:
         written = {term.function: term for term in settings.terms}
         first, *others = (written.get(name, RewardTerm(function=name)) for name in self._rewards)
         if settings.function not in self._rewards:
-            is_named = "function" in settings.model_fields_set
+            is_named = "function" in settings.model_fields_set and settings.function
             if is_named:
                 keys = "reward.function" + " and reward.arguments" * bool(settings.arguments)
                 logger.warning("reward= replaces the recipe's %s: %s.", keys, settings.function)

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 from galley.cluster.group import WorkerGroup
@@ -15,9 +14,9 @@ from galley.packing.log_probs import Cutoff
 from galley.plan.placement import Placement
 from galley.platform import Platform
 from galley.recipe import Recipe
-from galley.rollout.agents import single_turn
 from galley.rollout.buffer import RolloutBuffer
 from galley.rollout.weight_sync import WeightSync
+from galley.run.agent import episode_limits, open_agent
 from galley.run.inputs import Inputs
 from galley.sampler.start import start_sampler
 from galley.trainer.adaptation import Adaptation, adapt
@@ -98,8 +97,9 @@ def open_resources(
                     trainer.offload(*PARTS)
             sampler = start_sampler(workers, trainers[POLICY], recipe, quirks)
             stack.callback(sampler.close)
-            agent = partial(single_turn, tokenizer)
-            buffer = RolloutBuffer(agent, sampler, workers.pool, inputs.scorer, tokenizer.renderer)
+            agent = stack.enter_context(open_agent(inputs, sampler.loop))
+            limits = episode_limits(inputs)
+            buffer = RolloutBuffer(agent, limits, sampler, workers.pool, inputs.scorer, tokenizer)
             sync = WeightSync(sampler, trainers[POLICY], list(trainers.values()))
         stream = PromptStream(inputs.train, recipe.run.seed)
         yield Resources(inputs, stream, workers, trainers, buffer, sync)

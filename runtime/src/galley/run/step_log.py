@@ -11,7 +11,7 @@ from typing import Any, Literal
 from galley.errors import InputError
 from galley.packing.batch import Sample
 from galley.rewards.metrics import reward_metrics
-from galley.rollout.episode import Rollout
+from galley.rollout.episode import Episode, Rollout
 from galley.run.resources import POLICY
 from galley.trainer.batch_result import BatchResult
 
@@ -20,22 +20,10 @@ Split = Literal["train", "val"]
 
 
 @dataclass(frozen=True)
-class Answer:
-    """One line of samples.jsonl."""
-
-    prompt: str
-    response: str
-    reward: float
-    """NaN if the answer was left out."""
-    stop_reason: str
-    extra: dict[str, Any]
-    """The columns that a reward logged with TRL's `log_extra`."""
-
-
-@dataclass(frozen=True)
 class StepResult:
     metrics: Metrics
-    answers: list[Answer]
+    episodes: list[tuple[Episode, float]]
+    """Each of the step's episodes comes with the reward that it counted for."""
 
 
 @dataclass
@@ -61,7 +49,7 @@ class StepLog:
         added = {
             "time/rollout": seconds,
             "time/sync": sync_seconds,
-            "train/sampled_tokens": int(rollout.lengths.sum()),
+            "train/sampled_tokens": sum(episode.scored_tokens for episode in rollout.episodes),
             "train/tokens": _count_tokens(rollout.samples),
         }
         _add(self.training_metrics, added)
@@ -83,12 +71,12 @@ class StepLog:
 
     def result(self, returned: Mapping[str, Any] | None, lowest_reward: float) -> StepResult:
         """Puts together the step's metrics, with those that the algorithm `returned`."""
-        metrics, answers = {}, []
+        metrics, rewarded = {}, []
         if self.rollouts:
             episodes = [episode for rollout in self.rollouts for episode in rollout.episodes]
             whole = replace(self.rollouts[-1], episodes=episodes, group_size=1)
             metrics = {f"{self.split}/{k}": v for k, v in _rollout_metrics(whole).items()}
-            answers = _answers(whole)
+            rewarded = list(zip(episodes, whole.rewards.flatten().tolist(), strict=True))
         for model, updates in self._updates.items():
             prefix = "train" if model == POLICY else model
             for name in dict.fromkeys(name for update in updates for name in update):
@@ -98,7 +86,7 @@ class StepLog:
             metrics["train/computed_tokens"] = self._computed_tokens
             if math.isfinite(lowest_reward):  # a resumed run reads it back
                 metrics["train/lowest_reward"] = lowest_reward
-        return StepResult(metrics | _as_metrics(returned, self.split), answers)
+        return StepResult(metrics | _as_metrics(returned, self.split), rewarded)
 
 
 def _add(totals: Metrics, more: Metrics) -> None:
@@ -111,19 +99,15 @@ def _count_tokens(samples: Sequence[Sample]) -> int:
 
 
 def _rollout_metrics(rollout: Rollout) -> Metrics:
+    episodes = rollout.episodes
+    counts = ("turns", "tool_calls", "tool_errors") if episodes[0].agent else ()
     return {
         "reward": rollout.rewards.nanmean().item(),
         "response_tokens": rollout.lengths.double().mean().item(),
-        "truncated": fmean(episode.is_truncated for episode in rollout.episodes),
-        **reward_metrics([episode.reward for episode in rollout.episodes]),
+        "truncated": fmean(episode.is_truncated for episode in episodes),
+        **{name: fmean(getattr(episode, name) for episode in episodes) for name in counts},
+        **reward_metrics([episode.reward for episode in episodes]),
     }
-
-
-def _answers(rollout: Rollout) -> list[Answer]:
-    return [
-        Answer(e.prompt.question, e.response, reward, e.samples[-1].stop_reason, e.reward.extra)
-        for e, reward in zip(rollout.episodes, rollout.rewards.flatten().tolist(), strict=True)
-    ]
 
 
 def _as_metrics(returned: Mapping[str, Any] | None, split: Split) -> Metrics:

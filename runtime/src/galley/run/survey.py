@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from galley.data.encoding import Prompt
-from galley.data.prompts import PromptSet, open_prompts
+from galley.data.prompts import FIRST_ROWS, PromptSet, open_prompts
 from galley.data.stream import PromptStream
 from galley.data.survey import survey
 from galley.errors import InputError
@@ -25,23 +25,49 @@ from galley.plan.placement import Placement
 from galley.recipe import Recipe
 from galley.rewards.scorer import Scorer
 from galley.run.folder import with_recorded_commits
+from galley.run.inputs import tokenizer_for
+from galley.tools.toolbox import Toolbox, open_toolbox
 
 
 def survey_data(recipe: Recipe) -> dict[str, Any]:
     recipe = with_recorded_commits(recipe)
-    with closing(Scorer(recipe.reward)) as scorer:
+    with closing(Scorer.of(recipe)) as scorer:
 
         def score(prompts: list[Prompt]) -> list[bool]:
             scorer.start()
             failing = {id(prompt) for prompt in scorer.failing_references(prompts)}
             return [id(prompt) not in failing for prompt in prompts]
 
-        train, validation = open_prompts(recipe, open_tokenizer(recipe), scorer.check)
-        found = survey(train, validation, score)
+        train, validation = open_rows(recipe, scorer)
+        # An agent's rewards may need more than a reference answer to give full marks.
+        judges_answers = not scorer.agent_scores and (
+            recipe.reward.terms[0].is_built_in or not recipe.agent.is_set
+        )
+        found = survey(train, validation, score if judges_answers else None)
+        if recipe.agent.is_set and not recipe.agent.function:
+            found |= _tool_tokens(train[0])
         found["fields"] = " ".join(map(describe_fields, train))
         with suppress(InputError):  # the survey has counted the rows that leave no step to take
             found |= _sharing(recipe, train)
         return found
+
+
+def open_rows(recipe: Recipe, scorer: Scorer) -> tuple[list[PromptSet], list[PromptSet]]:
+    """Opens the rows as a run would have them, with the agent's tools in their prompts."""
+    with open_toolbox(recipe.agent) as toolbox:
+        tokenizer = _open_tokenizer(recipe, toolbox)
+    return open_prompts(recipe, tokenizer, scorer.check, agent_tools=toolbox.schemas)
+
+
+def _tool_tokens(part: PromptSet) -> dict[str, Any]:
+    """Counts what the tools' schemas add to the first row's prompt."""
+    prompt = next(filter(None, map(part.read, range(min(len(part), FIRST_ROWS)))), None)
+    if prompt is None:
+        return {}
+    others = dict(prompt.template_arguments)
+    tools = others.pop("tools", ())
+    without = part.tokenizer.encode(part.tokenizer.template.render(prompt.messages, others))
+    return {"tool schemas": {"tools": len(tools), "tokens": len(prompt.tokens) - len(without)}}
 
 
 def _sharing(recipe: Recipe, train: Sequence[PromptSet]) -> dict[str, Any]:
@@ -75,16 +101,16 @@ def _sharing(recipe: Recipe, train: Sequence[PromptSet]) -> dict[str, Any]:
     return {f"first step's {'prompt ' * needs.rollouts}tokens": counts}
 
 
-def open_tokenizer(recipe: Recipe) -> ChatTokenizer:
+def _open_tokenizer(recipe: Recipe, toolbox: Toolbox) -> ChatTokenizer:
     """Opens the tokenizer that a run of the recipe would have, and fetches no weights."""
     model, trim = recipe.model, recipe.model.trim
     if not (trim and (trim.weights == "random" or trim.params)):
         folder = model_folder(model.path, COMPANION_FILES, revision=model.revision)
-        return ChatTokenizer.open(SourceModel(folder), recipe.data)
+        return tokenizer_for(SourceModel(folder), recipe, toolbox)
     with TemporaryDirectory() as scratch:
         write_chatml_tokenizer(Path(scratch))
         write_json(Path(scratch, "config.json"), model_config(model.path, model.revision))
-        return ChatTokenizer.open(SourceModel(Path(scratch)), recipe.data)
+        return tokenizer_for(SourceModel(Path(scratch)), recipe, toolbox)
 
 
 def describe_fields(part: PromptSet) -> str:

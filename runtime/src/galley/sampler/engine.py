@@ -1,5 +1,7 @@
 """The interface of an engine, which generates on one replica, and what the driver sends it."""
 
+import itertools
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -64,6 +66,8 @@ class Changes:
     cancelled: list[int]
     seconds: float
     """The call returns after the first decode step that ends later than this."""
+    steps: float = math.inf
+    """It also returns after so many steps."""
 
 
 class Engine(ABC):
@@ -76,9 +80,9 @@ class Engine(ABC):
             self._cancel(changes.cancelled)
         if changes.new:
             self._add(changes.new)
-        while self._is_busy():
+        for step in itertools.count(1) if self._is_busy() else ():
             finished += self._step()
-            if time.monotonic() >= deadline:
+            if not self._is_busy() or step >= changes.steps or time.monotonic() >= deadline:
                 break
         return finished
 

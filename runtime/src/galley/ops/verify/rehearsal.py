@@ -10,12 +10,14 @@ from galley.algorithms.registry import run_builtin
 from galley.errors import InputError, RunError, suggest
 from galley.model.source import SourceModel
 from galley.model.tokenizer import read_template
+from galley.ops.verify import dialogue
 from galley.ops.verify.reference import plain_model
 from galley.ops.verify.scaled_down import scaled_down, without_ray, without_vllm
 from galley.plan.layout import describe_layout
 from galley.plan.placement import Placement
 from galley.platform import PLATFORMS, Platform
 from galley.recipe import Recipe, schema
+from galley.recipe.agent import Agent
 from galley.recipe.algorithms import DynamicSampling
 from galley.recipe.data import Data
 from galley.recipe.reward import Reward
@@ -25,9 +27,10 @@ from galley.run.folder import RunFolder
 from galley.run.python_inputs import PythonInputs
 from galley.run.training_run import TrainingRun
 from galley.session import Session
+from galley.tools.toolbox import open_toolbox
 
 STEPS_BEFORE_RESUMING, STEPS = 2, 3
-NEW_TOKENS, MAX_SAMPLES = 6, 4
+NEW_TOKENS, EPISODE_TOKENS, MAX_SAMPLES = 6, 48, 4
 PLATFORM_VARIABLE = "GALLEY_REHEARSAL_PLATFORM"
 
 
@@ -48,6 +51,8 @@ def rehearse(recipe: Recipe) -> list[dict[str, float]]:
             f"{platform.device_count()} of {platform.name}. Unset {PLATFORM_VARIABLE} for the CPU."
         )
     RewardPool(recipe.reward).close()  # it is not called, but it must load
+    with open_toolbox(recipe.agent):  # and so must the agent's code and servers
+        pass
     if recipe.data.chat_template:
         read_template(Path(recipe.data.chat_template))
     with TemporaryDirectory(prefix="galley-rehearsal-") as scratch:
@@ -109,6 +114,9 @@ def _shortened(recipe: Recipe, folder: Path, steps: int) -> Recipe:
         }
         changes["reward"] = Reward(function="hashed")
         changes["rollout"] = recipe.rollout.model_copy(update=rollout)
+    if recipe.agent.is_set:
+        environment = f"{dialogue.__file__}:{dialogue.Dialogue.__name__}"
+        changes["agent"] = Agent(environment=environment, max_tokens=EPISODE_TOKENS)
     return recipe.model_copy(update=changes)
 
 
@@ -164,7 +172,9 @@ def _summary(
         real.append(f"{sampler} on synced weights: log-probabilities within {error:.1e}")
         batch = f"{rollout.prompts_per_step} prompts x {rollout.samples_per_prompt} samples"
         if recipe.reward != small.reward:
-            substituted.append(f"a hashed reward for {recipe.reward.function}")
+            substituted.append(f"a hashed reward for {recipe.reward.function or 'the agent'}")
+        if recipe.agent.is_set:
+            substituted.append("a dialogue of two turns for the agent, whose code was only loaded")
         substituted.append(f"{batch} of {NEW_TOKENS} tokens a step")
     before = recipe.algorithm.model_dump()
     eased = {key: value for key, value in algorithm.model_dump().items() if value != before[key]}

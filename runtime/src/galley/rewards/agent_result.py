@@ -1,0 +1,54 @@
+"""Defines what an agent tells the rewards about an episode, besides the model's last turn."""
+
+import pickle
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from galley.pickling import dumps
+from galley.rewards.results import RewardResult
+from galley.user_code import run_file
+
+
+@dataclass(frozen=True)
+class EnvironmentCopy:
+    """Carries an environment, as its episode left it, to the rewards that take `environments`."""
+
+    file: str
+    """The file that defines its class, or nothing for a built-in one."""
+    pickled: bytes
+
+    def load(self) -> Any:
+        if self.file:
+            run_file(Path(self.file))
+        kind, attributes = pickle.loads(self.pickled)
+        environment = object.__new__(kind)
+        for name, value in attributes.items():
+            with suppress(Exception):  # much that pickles does not unpickle
+                object.__setattr__(environment, name, pickle.loads(value))
+        return environment
+
+
+def copy_environment(environment: object) -> bytes:
+    """Pickles an environment without the attributes that cannot be, such as a connection."""
+    attributes = {}
+    for name in [*getattr(environment, "__dict__", ()), *getattr(environment, "__slots__", ())]:
+        with suppress(Exception):
+            attributes[name] = pickle.dumps(getattr(environment, name))
+    return dumps((type(environment), attributes))
+
+
+@dataclass(frozen=True)
+class AgentResult:
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    """The conversation, up to and with the model's last turn."""
+    prompt_length: int = 0
+    """So many of the messages came before the model's first turn."""
+    opens_thinking: bool = False
+    """True if the template began a thinking block for the last turn."""
+    reward: RewardResult | None = None
+    """The reward of the environment or the program, or the failure that left it without one."""
+    label: str = "agent"
+    """The name of that reward in the metrics."""
+    environment: EnvironmentCopy | None = None

@@ -1,0 +1,63 @@
+"""The agent that runs the user's own program against an endpoint, and records what it asks."""
+
+import asyncio
+from dataclasses import dataclass, replace
+
+from galley.data.encoding import Prompt
+from galley.errors import InputError
+from galley.recipe.agent import Agent
+from galley.rewards.agent_result import AgentResult
+from galley.rewards.results import UNFINISHED, RewardResult
+from galley.rollout.agents import recorded_episode
+from galley.rollout.endpoint.server import Endpoint
+from galley.rollout.episode import Episode
+from galley.rollout.episode_sampler import EpisodeSampler
+from galley.tools.pool import CallFailed, ToolPool, ToolProcess
+from galley.tools.worker import Job, Worker
+
+
+@dataclass(frozen=True)
+class Program:
+    settings: Agent
+    pool: ToolPool
+    endpoint: Endpoint
+
+    async def __call__(self, prompt: Prompt, sampler: EpisodeSampler) -> Episode:
+        async with self.pool.borrow() as process:
+            with (
+                sampler.expecting_turns(self.settings.max_stall_seconds),
+                self.endpoint.serve(sampler, prompt.template_arguments) as base_url,
+                sampler.clock.running(),
+            ):
+                reward = await self._run(process, prompt, sampler, base_url)
+        if sampler.error:
+            raise sampler.error
+        label = str(self.settings.function).rpartition(":")[2]
+        episode = recorded_episode(prompt, sampler, AgentResult(reward=reward, label=label))
+        calls = [call for turn in sampler.turns for call in turn.parsed.calls]
+        malformed = sum(bool(call.problem) for call in calls)
+        return replace(episode, tool_calls=len(calls), tool_errors=malformed)
+
+    async def _run(
+        self, process: ToolProcess, prompt: Prompt, sampler: EpisodeSampler, base_url: str
+    ) -> RewardResult | None:
+        """Returns the program's reward. One that a limit has stopped short of it is unfinished."""
+        job = Job(Worker.run_program, (prompt.row, base_url), sampler.seed)
+        task = asyncio.ensure_future(process.run(job))
+        try:
+            while not task.done() and sampler.clock.seconds_left > 0:  # sampling stops the clock
+                await asyncio.wait([task], timeout=sampler.clock.seconds_left)
+        finally:
+            if task.cancel():
+                await asyncio.wait([task])  # it kills the process, which is then free to be lent
+        if task.cancelled():
+            sampler.limit = "timeout_seconds"
+            return UNFINISHED
+        try:
+            reward: RewardResult | None = task.result()
+        except CallFailed as error:
+            failed = RewardResult(failure=f"agent.function {error.cause}")
+            return UNFINISHED if sampler.limit else failed
+        except InputError as error:
+            raise InputError(f"{prompt.where}: agent.function {error}.") from None
+        return reward

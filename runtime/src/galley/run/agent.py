@@ -1,0 +1,41 @@
+"""Starts the agent that a recipe asks for."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from galley.cluster.event_loop import EventLoop
+from galley.rollout.agents import Agent, single_turn
+from galley.rollout.episode_sampler import Limits
+from galley.rollout.tool_loop import ToolLoop
+from galley.run.inputs import Inputs
+
+
+@contextmanager
+def open_agent(inputs: Inputs, loop: EventLoop) -> Iterator[Agent]:
+    settings, toolbox = inputs.recipe.agent, inputs.toolbox
+    if not settings.is_set:
+        yield single_turn
+    elif not settings.function:
+        yield ToolLoop(settings, toolbox, inputs.scorer.takes_environments)
+    else:
+        from galley.rollout.endpoint.server import Endpoint  # only programs need aiohttp
+        from galley.rollout.program import Program
+
+        assert toolbox.pool is not None
+        endpoint = Endpoint(settings.host, inputs.recipe.model.path)
+        loop.submit(endpoint.start()).result()
+        try:
+            yield Program(settings, toolbox.pool, endpoint)
+        finally:
+            loop.submit(endpoint.close()).result()
+
+
+def episode_limits(inputs: Inputs) -> Limits:
+    recipe = inputs.recipe
+    return Limits(
+        turns=recipe.agent.max_turns,
+        tokens=recipe.longest_response,
+        context_tokens=recipe.data.max_prompt_tokens + recipe.longest_response,
+        seconds=recipe.agent.timeout_seconds,
+        vocabulary=inputs.source.text_config["vocab_size"],
+    )

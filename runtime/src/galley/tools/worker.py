@@ -1,0 +1,190 @@
+"""Runs the user's tools, environments and programs, in processes that can be killed.
+
+One process imports the user's files, and forks the workers. It imports neither torch nor pydantic.
+"""
+
+import asyncio
+import inspect
+import multiprocessing
+import os
+import random
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+from pathlib import Path
+from typing import Any
+
+from galley.errors import InputError
+from galley.rewards.agent_result import copy_environment
+from galley.rewards.results import RewardResult, read_result
+from galley.tools.loading import (
+    AgentCode,
+    EnvironmentInfo,
+    Function,
+    Schema,
+    describe_environment,
+    schemas_of,
+    tools_of,
+)
+from galley.user_code import local_files
+from galley.user_process import prepare_for_user_code
+
+
+@dataclass(frozen=True)
+class Job:
+    """Asks a worker to call one of the methods of `Worker`."""
+
+    method: Function
+    arguments: Sequence[Any]
+    seed: int = 0
+    timeout: float | None = None
+
+
+@dataclass(frozen=True)
+class Raised:
+    """Takes the place of a job's result if the user's code raised an exception."""
+
+    kind: str
+    message: str
+
+
+class _Interrupt(BaseException):
+    """Ends a call at its time limit. A tool's own `except Exception` does not catch it."""
+
+
+class Worker:
+    """Serves one episode or one call at a time, and keeps its environments for the next."""
+
+    def __init__(self, code: AgentCode) -> None:
+        self._code, self._tools = code, code.tools
+        self._instances: dict[str | None, Any] = {}
+        self._environment: Any = None
+        # One loop serves the whole run, since a client that a tool keeps is tied to its loop.
+        self._runner = asyncio.Runner()
+        self._timeout: float | None = None
+
+    def describe(self) -> tuple[list[Schema], dict[str | None, EnvironmentInfo]]:
+        """Describes the code, and leaves the process unfit for other work."""
+        instances = {name: self._instance(name) for name in self._code.factories}
+        # To make a schema, transformers would spend seconds on importing torch.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+        os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+        found = {name: describe_environment(each) for name, each in instances.items()}
+        return schemas_of(self._code.tools), found
+
+    def reset(self, name: str | None, row: Mapping[str, Any]) -> str:
+        self._environment = self._instance(name)
+        self._tools = self._code.tools | tools_of(self._environment)
+        parameters = inspect.signature(self._environment.reset).parameters
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        columns = {key: value for key, value in row.items() if takes_any or key in parameters}
+        observation = self._call(self._environment.reset, **columns)
+        return "" if observation is None else _as_text(observation)
+
+    def call_tool(self, name: str, arguments: Mapping[str, Any], max_characters: int) -> str:
+        return _as_text(self._call(self._tools[name], **arguments))[:max_characters]
+
+    def get_user_message(self, reply: str) -> str | None:
+        message = self._call(self._environment.get_user_message, reply)
+        return None if message is None else _as_text(message)
+
+    def get_reward(self) -> RewardResult:
+        return read_result(self._call(self._environment.get_reward))
+
+    def copy_environment(self) -> bytes:
+        return copy_environment(self._environment)
+
+    def run_program(self, row: Mapping[str, Any], base_url: str) -> RewardResult | None:
+        assert self._code.program is not None
+        returned = self._call(self._code.program, row, base_url)
+        return None if returned is None else read_result(returned)
+
+    def serve(self, connection: Connection) -> None:
+        signal.signal(signal.SIGALRM, _interrupt)
+        connection.send(os.getpid())
+        while True:
+            job: Job = connection.recv()
+            _seed(job.seed)
+            self._timeout = job.timeout
+            try:
+                result = job.method(self, *job.arguments)
+            except InputError as error:
+                result = error
+            except _Interrupt:
+                result = TimeoutError()
+            except BaseException as error:  # sys.exit too
+                result = Raised(type(error).__name__, f"{error!s:.100000}")
+            connection.send(result)
+
+    def _instance(self, name: str | None) -> Any:
+        if name not in self._instances:
+            self._instances[name] = self._call(self._code.factories[name])
+        return self._instances[name]
+
+    def _call(self, function: Function, /, *arguments: Any, **keywords: Any) -> Any:
+        """Calls a plain or an async function. Interrupting it saves the environment's state."""
+        signal.setitimer(signal.ITIMER_REAL, self._timeout or 0)
+        try:
+            returned = function(*arguments, **keywords)  # outside the loop: it may run its own
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        if not inspect.isawaitable(returned):
+            return returned
+        task = asyncio.ensure_future(returned, loop=self._runner.get_loop())
+        self._runner.run(asyncio.wait([task], timeout=self._timeout))
+        if task.cancel():
+            self._runner.run(asyncio.wait([task]))
+            raise _Interrupt
+        return task.result()
+
+
+def _interrupt(*_: object) -> None:
+    raise _Interrupt
+
+
+def _seed(seed: int) -> None:
+    """Seeds the global generators, so that a call does not depend on the worker that gets it."""
+    random.seed(seed)
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed(seed % 2**32)
+
+
+def _as_text(result: Any) -> str:
+    """Returns `str(result)`, or the text of a list of content blocks, as TRL shows them."""
+    blocks = result if isinstance(result, list) else []
+    if blocks and all(isinstance(each, dict) and each.get("type") == "text" for each in blocks):
+        result = "".join(str(block.get("text", "")) for block in blocks)
+    return str(result).encode(errors="replace").decode()
+
+
+def fork_workers(
+    driver: Connection, tools: Sequence[str], environment: str | None, program: str | None
+) -> None:
+    """Loads the user's code, and then forks a worker for each connection that the driver sends."""
+    prepare_for_user_code()
+    multiprocessing.current_process().daemon = False  # a tool may start processes
+    imported = set(sys.modules)
+    try:
+        code = AgentCode.load(tools, environment, program)
+    except InputError as error:
+        driver.send(error)
+        return
+    files: list[Path] = local_files(sys.modules.keys() - imported)
+    driver.send(files)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # nobody waits for the workers
+    with suppress(EOFError):
+        while True:
+            with Connection(recv_handle(driver)) as connection:
+                if not os.fork():
+                    try:
+                        driver.close()
+                        os.set_inheritable(connection.fileno(), False)
+                        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                        prepare_for_user_code()
+                        Worker(code).serve(connection)
+                    finally:
+                        os._exit(0)
