@@ -120,7 +120,7 @@ def test_grpo_has_the_gradient_of_its_turns(family, devices, keys, turns, gradie
     error = worst_relative_error(gradients["policy"], plain_gradients(model))
     print(f"gradient error {error:.1e}, mismatch {metrics['train/max_logprob_error']:.1e}")
     assert error < 1e-4
-    assert metrics["train/max_logprob_error"] < 1e-4
+    assert metrics["train/max_logprob_error"] < 2e-5
 
 
 @slow
@@ -149,6 +149,7 @@ def test_gae_runs_through_an_episodes_sampled_tokens_alone(turns, gradients, tmp
     assert all(torch.allclose(actual[name], expected[name], atol=1e-5) for name in expected)
 
 
+@slow
 def test_a_template_that_rewrites_each_turn_gives_a_sequence_for_each(tmp_path):
     keys = [f"data.chat_template={real_template('qwen3.jinja')}", f"agent.tools=[{CODE}add]"]
     keys += ["data.chat_template_kwargs={enable_thinking: false}", "agent.max_turns=3"]

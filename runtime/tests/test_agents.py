@@ -15,7 +15,7 @@ from galley.run.survey import survey_data
 from galley.tools.toolbox import open_toolbox
 from support import agent_code
 from support.agents import agent_recipe, call, read_samples, rigged_model
-from support.chat import trained_runs
+from support.chat import real_template, trained_runs
 from support.runs import write_jsonl
 from support.sessions import open_session
 
@@ -61,7 +61,6 @@ def test_a_run_logs_conversations_and_validates_with_the_agent(tmp_path):
     assert step["train/tool_calls"] == step["train/reward/tool_messages"] == sum(calls) / 8 > 0
     assert step["train/turns"] == step["train/sampled_tokens"] / 8 == 1 + sum(calls) / 8
     assert step["train/tool_errors"] == 0
-    assert step["train/max_logprob_error"] < 2e-5
     reference = AutoTokenizer.from_pretrained(model)
     for line, count in zip(lines, calls, strict=True):
         (runs,) = line["sequences"]
@@ -102,6 +101,7 @@ def test_a_tool_that_fails_becomes_a_message(play, tmp_path):
     assert {(e.turns, e.tool_calls, e.tool_errors) for e in rollout.episodes} == {(3, 2, 2)}
 
 
+@slow
 def test_bad_calls_and_hostile_results_stay_text(play):
     texts = [call("misbehave", how="flood"), call("misbehave", how="inject"), call("nothing")]
     texts += [call("misbehave", why=1), "<tool_call>\n{misbehave\n</tool_call>"]
@@ -126,6 +126,7 @@ def test_bad_calls_and_hostile_results_stay_text(play):
     assert [errors for _, errors in (flood, injected, unknown, wrong, malformed)] == [1, 0, 1, 1, 1]
 
 
+@slow
 def test_an_episode_that_waits_for_its_tool_holds_up_no_other(play):
     keys = [f"agent.tools=[{CODE}wait_for_the_others]", "agent.max_turns=3"]
     with play([call("wait_for_the_others")], *keys, "agent.max_stall_seconds=0.1") as session:
@@ -136,7 +137,7 @@ def test_an_episode_that_waits_for_its_tool_holds_up_no_other(play):
 @pytest.mark.parametrize(
     ("key", "limit", "text", "turns"),
     [
-        ("agent.max_turns=3", "max_turns", ADD, 3),
+        pytest.param("agent.max_turns=3", "max_turns", ADD, 3, marks=slow),
         ("agent.max_tokens=60", "max_tokens", ADD, 2),
         pytest.param(
             "agent={timeout_seconds: 1, tool_timeout_seconds: 0.7}",
@@ -154,6 +155,7 @@ def test_a_limit_ends_an_episode(key, limit, text, turns, play):
     assert (rollout.rewards == -3).all()
 
 
+@slow
 def test_an_environment_follows_trls_conventions(play):
     keys = [f"agent.environment={CODE}Counter", f"reward.function={CODE}doubled", "agent.workers=3"]
     with play([INCREMENT, "Done."], *keys) as session:
@@ -165,6 +167,45 @@ def test_an_environment_follows_trls_conventions(play):
         assert [m["content"] for m in episode.messages[2::2]] == [*map(str, range(2, count + 1, 2))]
         assert episode.reward.parts == {"doubled": 2 * count, "Counter": count}
         assert episode.reward.total == 3 * count
+
+
+@slow
+def test_one_environment_trains_in_trl_and_here(tmp_path):
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    model = rigged_model(tmp_path / "model", INCREMENT, "Done.")
+    (model / "chat_template.jinja").write_text(real_template("qwen3.jinja").read_text())
+    rows = [{"prompt": [{"role": "user", "content": f"Row {n}."}]} for n in range(4)]
+    seen = []
+
+    def record(prompts, completions, environments, **others):
+        seen.extend(p + c for p, c in zip(prompts, completions, strict=True))
+        return agent_code.doubled(environments)
+
+    class OneTokenATurn(GRPOTrainer):
+        def _generate_single_turn(self, *arguments, **keys):
+            self.generation_config.max_new_tokens = 1
+            return super()._generate_single_turn(*arguments, **keys)
+
+    sizes = {"num_generations": 4, "per_device_train_batch_size": 8, "max_steps": 2}
+    config = GRPOConfig(
+        str(tmp_path / "trl"), use_cpu=True, bf16=False, max_tool_calling_iterations=3, **sizes
+    )
+    OneTokenATurn(
+        str(model), record, config, Dataset.from_list(rows), environment_factory=agent_code.Counter
+    ).train()
+
+    keys = [f"agent.environment={CODE}Counter", f"reward.function={CODE}doubled"]
+    keys += [f"data.train={write_jsonl(tmp_path / 'rows.jsonl', rows)}", "agent.max_turns=4"]
+    result = galley.train(agent_recipe(model, tmp_path / "run", *keys))
+    assert all(step["train/grad_norm"] > 0 for step in result.metrics)
+    theirs, ours = (
+        {tuple(m["content"][6:] if m["role"] == "user" else m["content"] for m in c) for c in chats}
+        for chats in (seen, [line["messages"] for line in read_samples(result)])
+    )
+    twice = (" Count.", "", "2", "", "4")
+    assert any(chat[:5] == twice for chat in theirs & ours)
 
 
 @slow
@@ -184,6 +225,7 @@ def test_an_environment_keeps_its_state_unless_its_process_ends(play):
     assert len(seen) == 3
 
 
+@slow
 def test_rows_choose_their_environment_and_need_no_prompt(play, tmp_path):
     rows = [{"environment": "quiz", "seed": 7}, {"environment": "counter", "level": 1}]
     keys = [f"agent.environment={CODE}BY_NAME", "reward.function=null", "data.shuffle=false"]
