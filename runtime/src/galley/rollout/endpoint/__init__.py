@@ -1,0 +1,1 @@
+"""Offers the policy to a user's own program through OpenAI's protocol."""
