@@ -1,7 +1,10 @@
 """Episodes with tools, environments and programs, from the recipe to the rewards."""
 
+import json
 import math
+import threading
 from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import psutil
@@ -275,6 +278,29 @@ def test_each_way_in_which_a_program_ends(play, tmp_path):
     assert "before the model's first turn" in silent.reward.failure
     assert (endless.stop_reason, len(endless.samples)) == ("max_turns", 16)
     assert asleep.stop_reason == "timeout_seconds"
+
+
+@slow
+def test_the_sandbox_example_sends_code_away(play, monkeypatch):
+    class Sandbox(BaseHTTPRequestHandler):
+        def do_POST(self):
+            job = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            status = "TimeLimitExceeded" if "while" in job["code"] else "Finished"
+            run = {"status": status, "stdout": f"{self.path} {job['code']}", "stderr": ""}
+            self.send_response(200)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps({"run_result": run}).encode())
+
+    texts = [call("run_python", code=code) for code in ("print(1)", "while 1: 1")]
+    tool = Path(__file__).parents[2] / "examples/sandbox.py:run_python"
+    with ThreadingHTTPServer(("127.0.0.1", 0), Sandbox) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("SANDBOX_URL", f"http://127.0.0.1:{server.server_port}")
+        with play(texts, f"agent.tools=[{tool}]", "agent.max_turns=3") as session:
+            results = {result for _, result in exchanges(session.sample())}
+        server.shutdown()
+    assert results == {"/run_code print(1)", "{'error': 'TimeLimitExceeded'}"}
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,8 @@ def export_run(run: Path, out: Path, step: int | None, dtype_name: str) -> int:
             _export_checkpoint(
                 places[step], source, partial, dtype or export_dtype(computed_in, step)
             )
-        ChatTokenizer.open(source, recipe.data).write_chat_settings(partial, step)
+        tokenizer = ChatTokenizer.open(source, recipe.data, with_tools=recipe.agent.is_set)
+        tokenizer.write_chat_settings(partial, step)
     return step
 
 

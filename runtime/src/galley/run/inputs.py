@@ -56,9 +56,8 @@ def open_source(recipe: Recipe, trimmed_folder: Path, *, revealing: bool = False
 
 
 def tokenizer_for(source: SourceModel, recipe: Recipe, toolbox: Toolbox) -> ChatTokenizer:
-    """Opens the tokenizer, with a chat template that has tools if the agent may need them."""
-    with_tools = toolbox.has_tools or bool(recipe.agent.function)
-    tokenizer = ChatTokenizer.open(source, recipe.data, with_tools=with_tools)
+    """Opens the tokenizer, and refuses a chat template that cannot show the agent's tools."""
+    tokenizer = ChatTokenizer.open(source, recipe.data, with_tools=recipe.agent.is_set)
     if toolbox.has_tools:
         tokenizer.require_tool_calls()
     return tokenizer
