@@ -293,6 +293,16 @@ def test_folders_globs_and_lists_of_local_data_are_announced_and_a_template_is_n
     assert named == [str(Path(name).absolute()) for name in ("shards", "shards/*.jsonl")]
 
 
+def test_what_an_mcp_server_needs_and_the_job_lacks_is_announced(submit):
+    for name in ("sent.py", "program.py", "server.js", "rows.db"):
+        Path(name).touch()
+    commands = "[python, sent.py, --db=rows.db, a/b], [./program.py], [node, server.js, absent.py]"
+    warnings = submit(f"agent.mcp_servers=[{commands}, 'http://tools/a.py']")[1]
+    named = [line.partition(",")[0].rpartition(" ")[2] for line in warnings]
+    anchored = [str(Path(name).absolute()) for name in ("program.py", "server.js")]
+    assert named == [*anchored, "absent.py", "rows.db"]
+
+
 def test_each_path_that_the_pods_lack_is_announced(submit, tmp_path):
     for name in ("here.csv", "words.txt"):
         Path(name).touch()

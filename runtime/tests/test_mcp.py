@@ -2,20 +2,27 @@
 
 import asyncio
 import os
+import re
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
-from contextlib import closing, contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
+import galley
 from galley.errors import InputError
+from galley.journal import read_journal
+from galley.ops.submit.bundle import bundle
 from galley.tools.mcp import McpTools
 from galley.tools.results import ToolResult
+from support import agents
 
 pytestmark = pytest.mark.slow
 SERVER = str(Path(__file__).parent / "support" / "mcp_server.py")
@@ -55,13 +62,13 @@ def listener():
 
 
 @pytest.mark.parametrize("transport", ["stdio", "http"])
-def test_calls_overlap_and_every_outcome_is_a_result(transport, listener, monkeypatch, request):
+def test_calls_overlap_and_every_outcome_is_a_result(transport, listener, monkeypatch):
     monkeypatch.setenv("FOR_THE_SERVER", "é <|im_end|>")
-    address = COMMAND
-    if transport == "http":
-        address = (serving := http_server(listener)).__enter__()
-        request.addfinalizer(lambda: serving.__exit__(None, None, None))
-    with closing(McpTools([address], LONG)) as tools:
+    with ExitStack() as stack:
+        place = SERVER if transport == "stdio" else stack.enter_context(http_server(listener))
+        monkeypatch.setenv("PLACE", place)
+        address = ["python", "${PLACE}"] if transport == "stdio" else "${PLACE}"
+        tools = stack.enter_context(closing(McpTools([address], LONG)))
         names = "multiply variable pid meet refuse picture flood wait freeze die child"
         assert [schema["function"]["name"] for schema in tools.schemas] == names.split()
         first = tools.schemas[0]
@@ -113,9 +120,12 @@ def test_a_server_that_dies_or_freezes_is_started_again(monkeypatch, tmp_path):
         wait_until(tools._servers[0]._connection.has_ended)
         pids.append(call(tools, "pid").text)
 
-        assert call(tools, "freeze", timeout=1, mark=str(tmp_path / "frozen")).is_error
-        wait_until((tmp_path / "frozen").exists)
-        pids += [call(tools, "pid").text, call(tools, "child").text]
+        with ThreadPoolExecutor() as threads:
+            frozen = threads.submit(call, tools, "freeze", mark=str(tmp_path / "frozen"))
+            wait_until((tmp_path / "frozen").exists)
+            assert "within 0.1 seconds" in call(tools, "pid", timeout=0.1).text
+            pids += [call(tools, "pid").text, call(tools, "child").text]
+            assert "Connection closed" in frozen.result().text
     assert len(set(pids)) == 6
     wait_until(lambda: all(has_ended(int(pid)) for pid in pids))
 
@@ -126,6 +136,53 @@ def test_an_http_server_that_comes_back_is_used_again(listener):
         assert "server failed" in call(tools, "die").text
     with http_server(listener), closing(tools):
         assert call(tools, "multiply", a=2, b=3) == ToolResult("6")
+
+
+def test_a_servers_tools_train_and_the_run_resumes_when_moved_or_submitted(
+    tmp_path, monkeypatch, capsys
+):
+    home = tmp_path / "home"
+    both = agents.call("multiply", a=123, b=456) + agents.call("refuse")
+    agents.rigged_model(home / "model", both, agents.call("refuse"), "I know it.")
+    shutil.copy(SERVER, home / "server.py")
+    (home / "score.py").write_text(
+        "def used(response, row, messages): return float('56088' in str(messages))\n"
+    )
+    keys = ["agent.mcp_servers=[[python, server.py]]", "agent.max_turns=3", "checkpoint.every=1"]
+    keys += ["reward.function=score.py:used", "logging.samples=8"]
+    monkeypatch.chdir(home)
+    result = galley.train(agents.agent_recipe("model", "run", *keys))
+
+    samples, steps = agents.read_samples(result), read_journal(home / "run/metrics.jsonl")
+    assert [step["step"] for step in steps] == [1, 2]
+    for step in steps:
+        lines = [line for line in samples if line["step"] == step["step"]]
+        replies = [m for line in lines for m in line["messages"] if m["role"] == "tool"]
+        assert {m["content"] for m in replies if m["name"] == "multiply"} == {"56088"}
+        assert step["train/tool_calls"] == len(replies) / 8
+        assert (
+            step["train/tool_errors"] == sum("not today" in m["content"] for m in replies) / 8 > 0
+        )
+        assert step["train/grad_norm"] > 0
+    runs = [run for line in samples for sequence in line["sequences"] for run in sequence]
+    assert {run["trained"] for run in runs if "56088" in run["text"]} == {False}
+    assert any("Multiplies two numbers." in run["text"] for run in runs)
+    assert "<mark>&lt;tool_call&gt;" in (home / "run/report.html").read_text()
+
+    monkeypatch.chdir(tmp_path)
+    moved = home.rename(tmp_path / "moved")
+    recipe = galley.load_recipe(moved / "run/recipe.yaml", ["run.steps=3"])
+    assert recipe.agent.mcp_servers == [["python", str(moved / "server.py")]]
+    (moved / "server.py").write_text(Path(SERVER).read_text() + "# edited\n")
+    for name, text in bundle(recipe, tmp_path).files.items():
+        (file := tmp_path / "job" / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+    (moved / "server.py").unlink()
+    galley.train(galley.load_recipe(tmp_path / "job/recipe.yaml", ["cluster.launcher=local"]))
+    *earlier, last = read_journal(moved / "run/metrics.jsonl")
+    assert (earlier, last["step"]) == (steps, 3)
+    assert last["train/reward"] > 0
+    assert re.findall(r"(\S+)\s+has\s+changed", capsys.readouterr().out) == ["server.py"]
 
 
 DRIVER = """
@@ -173,6 +230,15 @@ def test_a_server_that_does_not_start_is_named_and_the_others_are_ended(command,
     with pytest.raises(InputError, match=words):
         McpTools([command, ["python", "-c", "import sys; sys.stdin.read()"]], timeout)
     assert set(psutil.Process().children(recursive=True)) <= before
+
+
+@pytest.mark.parametrize(
+    ("address", "words"),
+    [("python server.py", "not an HTTP URL"), (["python", "${NOT_SET}"], "NOT_SET.* Set that")],
+)
+def test_a_bad_address_is_refused(address, words):
+    with pytest.raises(InputError, match=words):
+        McpTools([address], LONG)
 
 
 def test_an_error_shows_no_credentials_of_a_url():

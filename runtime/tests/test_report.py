@@ -72,14 +72,15 @@ def test_an_episode_is_shown_as_its_conversation_with_the_trained_tokens_marked(
         return [html.unescape(match) for match in re.findall(pattern, text, re.DOTALL)]
 
     whole, without_messages, _ = episodes.split("<tr>")[2:]
-    roles = ["user", "assistant", f"tool: {HOSTILE}", "assistant", "sequence 1 of 1"]
-    assert found('"role">(.*?)</div>', whole) == roles
-    assert found('"text[^>]*>(.*?)</div>', whole)[:5] == [
+    roles = ["user", "assistant", f"tool: {HOSTILE}", "assistant", "prompt of sequence 1"]
+    assert found('"role">(.*?)</', whole) == roles
+    assert found('"text[^>]*>(.*?)</div>', whole)[:6] == [
         '[{"type": "text", "text": "é"}]',
         HOSTILE,
         f"→ look({json.dumps({'at': HOSTILE})})",
         "<mark>seen</mark>",
         "done",
+        "q",
     ]
     assert "asked" in without_messages
     for row in (whole, without_messages):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import socket
 import subprocess
@@ -35,7 +36,17 @@ def recipe_file(tmp_path):
     (tmp_path / "deeper.py").write_text(f"TEXT = '''{HOSTILE}'''\n")
     (tmp_path / "unrelated.py").write_text("PASSWORD = 'private'\n")
     (tmp_path / "mine.py").write_text("import os, tools\ndef score(response, row):\n  return 1\n")
+    (tmp_path / "game.py").write_text("import deeper, rules\n")
+    (tmp_path / "rules.py").write_text("pass\n")
+    (tmp_path / "mcp").mkdir()
+    (tmp_path / "mcp/server.py").write_text("from served import *\n")
+    (tmp_path / "mcp/served.py").write_text("pass\n")
     content = {
+        "agent": {
+            "tools": ["calculator", "game.py:look"],
+            "environment": "game.py:Game",
+            "mcp_servers": [["python", "mcp/server.py", "${HF_TOKEN}"], "http://tools/mcp.py"],
+        },
         "extends": "qwen3/tiny-ppo",
         "data": {"system_prompt": HOSTILE},
         "reward": {"function": "mine.py:score"},
@@ -48,11 +59,16 @@ def recipe_file(tmp_path):
 def assert_unpacked(folder, recipe_file):
     sent = galley.load_recipe(folder / "recipe.yaml")
     assert not differences(galley.load_recipe(recipe_file), sent)
+    scripts = [*sent.agent.references[1:], sent.agent.mcp_servers[0][1]]
+    tool, environment, server = (Path(script.partition(":")[0]) for script in scripts)
+    assert server.is_relative_to(folder)
+    assert {file.name for file in server.parent.iterdir()} == {"server.py", "served.py"}
     assert (sent.data.system_prompt, sent.cluster.launcher) == (HOSTILE, "ray")
     code = Path(sent.reward.function.partition(":")[0]).parent
     assert code.is_relative_to(folder)
+    assert tool == environment == code / "game.py"
     names = {str(file.relative_to(code)) for file in code.rglob("*.py")}
-    assert names == {"mine.py", "deeper.py", "tools/__init__.py"}
+    assert names == {"mine.py", "game.py", "rules.py", "deeper.py", "tools/__init__.py"}
     assert all((code / n).read_text() == (recipe_file.parent / n).read_text() for n in names)
     return sent
 
@@ -136,6 +152,7 @@ def test_the_sbatch_script_is_clean_and_expands_nothing(recipe_file, tmp_path, m
         ("--kuberay run.dir=/tmp/x", "would vanish"),
         ("--slurm trainer.cp=2", "cannot work"),
         ("--slurm reward.function=absent.py:f", "absent.py cannot be read"),
+        ("--slurm agent.tools=[absent.py:f]", "absent.py cannot be read"),
     ],
 )
 def test_bad_submissions_are_refused(arguments, expected):
@@ -184,6 +201,48 @@ def test_a_chat_template_travels_with_the_job(tmp_path):
         (job / name).write_text(text)
     sent = Path(galley.load_recipe(job / "recipe.yaml").data.chat_template)
     assert (sent.parent, sent.read_text()) == (job, "{{ messages }}")
+
+
+@pytest.mark.parametrize("function", [None, "math_answer"])
+def test_an_environment_is_scored_in_the_job_as_it_is_here(function, recipe_file):
+    recipe = galley.load_recipe(recipe_file, [f"reward.function={json.dumps(function)}"])
+    recipe_file.write_text(bundle(recipe, recipe_file.parent).files["recipe.yaml"])
+    assert galley.load_recipe(recipe_file).reward.function == function
+
+
+def test_an_agents_program_travels_with_the_job(recipe_file):
+    program = recipe_file.parent / "game.py"
+    recipe = galley.load_recipe(recipe_file, [f"agent.function={program}:play"])
+    files = bundle(recipe, recipe_file.parent).files
+    assert YAML().load(files["recipe.yaml"])["agent"] == {"function": "code-0/game.py:play"}
+    assert files["code-0/game.py"] == program.read_text()
+    program.write_text("def play(")
+    with pytest.raises(InputError, match=r"game\.py does not load"):
+        bundle(recipe, recipe_file.parent)
+
+
+@pytest.mark.parametrize(
+    "server",
+    [
+        "https://me:hush@tools/mcp",
+        "https://tools/mcp?user=me&key=hush-hush",
+        "https://tools/mcp?access_token=hush-hush",
+        ["serve", "--quiet", "--api-key", "hush-hush"],
+        ["serve", "--password=hush-hush"],
+        ["env", "GITHUB_TOKEN=hush-hush", "serve"],
+        ["serve", "--header", "X-API-Key: hush-hush"],
+        ["serve", "--header", "Authorization: Basic hush-hush"],
+        ["serve", "postgresql://me:hush@db/rows"],
+    ],
+)
+def test_a_secret_of_an_mcp_server_is_refused_and_its_variable_is_not(server, tmp_path):
+    override = f"agent.mcp_servers={json.dumps([server])}"
+    with pytest.raises(InputError, match=r"looks like a token.*\$\{NAME\}") as refusal:
+        galley.load_recipe("qwen3/tiny", [override])
+    assert "hush" not in str(refusal.value)
+    override = re.sub("hush(-hush)?", "${SERVER_PASSWORD}", override)
+    job = bundle(galley.load_recipe("qwen3/tiny", [override]), tmp_path)
+    assert "${SERVER_PASSWORD}" in job.files["recipe.yaml"]
 
 
 def test_a_job_cannot_take_its_rows_from_a_program(tmp_path):

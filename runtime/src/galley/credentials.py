@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 
 SECRET_NAME = re.compile(r"(?i)(token|secret|password|authorization|(api|access|secret)[_-]?key)$")
 # This matches Hugging Face tokens, common API keys, bearer tokens and passwords in URLs.
@@ -10,6 +11,12 @@ SECRET_FORM = re.compile(
 )
 SHORTEST_SECRET = 12
 URL_USER_OR_QUERY = re.compile(r"(?<=://)[^\s/]*@|\?[^\s'\"]*=[^\s'\"]*")
+VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
+# These match `name=value`, a header's `name: value`, and `--name value` over two lines.
+NAMED_VALUE = re.compile(
+    r"(?m)(?:([\w-]+)(?:=|: (?:Bearer |Basic )?)|^(--[\w-]+)\n)(?=([^\s&$/-][^\s&$]{7,}))"
+)
+URL_PASSWORD = re.compile(r"://[^\s/:@]*:[^\s/@$]+@")
 
 
 def redacted(text: str) -> str:
@@ -28,3 +35,11 @@ def looks_secret(key: str, value: str) -> bool:
     # Unlike a tokenizer's tokens, keys are one run of letters and digits.
     is_named_so = SECRET_NAME.search(key) and re.fullmatch(r"(?=.*\d)[\w.+/=-]{16,}", value)
     return bool(is_named_so) or redacted(value) != value
+
+
+def words_hold_secret(words: Iterable[str]) -> bool:
+    """True if a URL or a command spells out a secret, where it could say `${NAME}`."""
+    text = VARIABLE.sub("$", "\n".join(words))
+    names = (match[1] or match[2] for match in NAMED_VALUE.finditer(text))
+    is_named_so = any(name == "key" or SECRET_NAME.search(name) for name in names)
+    return is_named_so or bool(URL_PASSWORD.search(text)) or redacted(text) != text

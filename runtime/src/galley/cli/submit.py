@@ -110,6 +110,8 @@ def submit(
             _warn(f"on {hardware}, {problem}. See 'galley plan'.")
     job = bundle(recipe, SHARED if kuberay else Path.cwd(), minutes if scheduled else None)
     job = replace(job, variables=forwarded_variables(_warn))
+    for warning in job.warnings:
+        _warn(warning)
     if kuberay:
         site = Site(
             hardware=nodes,

@@ -9,14 +9,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from galley.credentials import looks_secret
+from galley.credentials import looks_secret, words_hold_secret
 from galley.errors import InputError
 from galley.recipe.files import find_recipe, recipe_name
 from galley.recipe.identity import UNNAMED_KEYS, default_run_dir, differences
 from galley.recipe.limits import check_limits
 from galley.recipe.messages import explain
 from galley.recipe.overlays import Overlay, file_overlays, merge, parse_overrides
-from galley.recipe.paths import absolute_paths
+from galley.recipe.paths import COMMAND_KEY, absolute_paths
 from galley.recipe.schema import Recipe
 from galley.recipe.stored import RECIPE_FILE, is_stored_recipe
 
@@ -65,6 +65,8 @@ def validate(overlays: Sequence[Overlay], origin: str) -> Recipe:
                 f"{overlay.origin}: {key} looks like a token or a key, and a recipe is "
                 "stored with its "
                 "run. Put it in an environment variable, which a reward or a tool can read."
+                + " In a server's URL or command, write it as ${NAME}."
+                * (key == COMMAND_KEY)
             )
     try:
         return Recipe.model_validate(merge(overlays))
@@ -76,6 +78,10 @@ def _keys_of_secrets(value: Any, key: str = "") -> Iterator[str]:
     if isinstance(value, dict):
         for name, item in value.items():
             yield from _keys_of_secrets(item, f"{key}.{name}".lstrip("."))
+    elif key == COMMAND_KEY:
+        for server in value if isinstance(value, list) else [value]:
+            if words_hold_secret(map(str, server if isinstance(server, list) else [server])):
+                yield key
     elif isinstance(value, list):
         for item in value:
             yield from _keys_of_secrets(item, key)

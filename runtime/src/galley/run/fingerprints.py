@@ -15,6 +15,7 @@ from galley.files import file_digest, read_json, write_text
 from galley.model.source import SourceModel
 from galley.recipe import Recipe
 from galley.recipe.hub_names import PYTHON_PREFIX
+from galley.recipe.paths import absolute_paths
 from galley.run.folder import read_template
 from galley.run.revisions import Pins
 
@@ -111,7 +112,8 @@ def fingerprint_code(
     """
     rewards = [term.function for term in recipe.reward.terms if not term.is_from_python]
     named = (Path(name.rpartition(":")[0]) for name in rewards + recipe.agent.references)
-    files = [path.resolve() for path in named if path.is_file()]
+    scripts = map(Path, absolute_paths({"agent": {"mcp_servers": recipe.agent.mcp_servers}}))
+    files = [path.resolve() for path in (*named, *scripts) if path.is_file()]
     digests = {path.name: file_digest(path) for path in files}
     for path in modules if files else ():
         name = min((os.path.relpath(path, file.parent) for file in files), key=len)

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import re
 import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -9,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic_core import to_json
 
 from galley.cluster.event_loop import EventLoop
-from galley.credentials import redacted_urls
+from galley.credentials import VARIABLE, redacted_urls
 from galley.errors import InputError, require_extra
 from galley.tools.results import ToolResult
 
@@ -20,7 +22,10 @@ if TYPE_CHECKING:
 
 
 class McpTools:
-    """Connects to each server, which is a URL or a command, and waits for its list of tools."""
+    """Connects to each server, which is a URL or a command, and waits for its list of tools.
+
+    In either, `${NAME}` stands for an environment variable, so that a recipe need hold no secret.
+    """
 
     def __init__(self, servers: Sequence[str | Sequence[str]], timeout: float) -> None:
         require_extra("mcp", "mcp", "agent.mcp_servers")
@@ -28,7 +33,7 @@ class McpTools:
 
         self.schemas: list[dict[str, Any]] = []
         self._server_of: dict[str, McpServer] = {}
-        self._servers = [McpServer(address, timeout) for address in servers]
+        self._servers = [McpServer(_expanded(address), timeout) for address in servers]
         self._loop, self._is_closed = EventLoop(), False
         try:
             listings = self._loop.start(map(_list_tools, self._servers, servers))
@@ -60,6 +65,22 @@ class McpTools:
             for closing in self._loop.start(server.close() for server in self._servers):
                 closing.result()
             self._loop.close()
+
+
+def _expanded(address: str | Sequence[str]) -> str | list[str]:
+    def value(match: re.Match[str]) -> str:
+        if match[1] not in os.environ:
+            raise InputError(f"agent.mcp_servers uses {match[0]}. Set that environment variable.")
+        return os.environ[match[1]]
+
+    if not isinstance(address, str):
+        return [VARIABLE.sub(value, word) for word in address]
+    if not (url := VARIABLE.sub(value, address)).startswith(("http://", "https://")):
+        raise InputError(
+            f"agent.mcp_servers: '{redacted_urls(address)}' is not an HTTP URL. Write a command as "
+            "a list inside the list, as in [[python, server.py]]."
+        )
+    return url
 
 
 async def _list_tools(server: "McpServer", address: str | Sequence[str]) -> "list[Tool]":

@@ -1,11 +1,13 @@
-"""Bundles a job's files: the resolved recipe, its reward code and its chat template."""
+"""Bundles a job's files: the resolved recipe, the user's code and its chat template."""
 
 import ast
 import hashlib
+import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from galley.errors import InputError
 from galley.family.discovery import published_config
@@ -13,6 +15,7 @@ from galley.hardware import Hardware
 from galley.plan.checks import check_recipe
 from galley.recipe import Recipe
 from galley.recipe.files import dump_yaml
+from galley.recipe.paths import SCRIPT_ENDINGS
 
 RECIPE_FILE = "recipe.yaml"
 TEMPLATE_FILE = "chat_template.jinja"
@@ -39,6 +42,18 @@ class Bundle:
         beginning = f"{recipe.algorithm.name}-{model}"[: MAX_NAME_LENGTH - len(ending)]
         return beginning.rstrip("-") + ending
 
+    @property
+    def warnings(self) -> list[str]:
+        """Names each script of an MCP server's command that does not go with the job."""
+        commands = (server for server in self.recipe.agent.mcp_servers if isinstance(server, list))
+        return [
+            f"agent.mcp_servers names {word}, which is not sent with the job. The head node must "
+            "have it."
+            for command in commands
+            for word in command
+            if word.endswith(SCRIPT_ENDINGS) and word not in _sent_scripts(command)
+        ]
+
     def check_fits(self, hardware: Hardware) -> None:
         if (wanted := self.recipe.cluster.devices_per_node) > hardware.devices_per_node:
             raise InputError(
@@ -55,24 +70,57 @@ def bundle(recipe: Recipe, relative_to: Path, deadline_minutes: int | None = Non
     run_dir = relative_to / Path(recipe.run.dir or "").expanduser()
     tree = recipe.model_dump(mode="json", exclude_defaults=True)
     tree["algorithm"] = {"name": recipe.algorithm.name} | tree.get("algorithm", {})
+    if recipe.agent.environment:  # it changes the default of reward.function
+        tree["reward"] = {"function": recipe.reward.function} | tree.get("reward", {})
     tree["cluster"] = tree.get("cluster", {}) | {"launcher": "ray"}
     tree["run"]["dir"] = str(run_dir)
     if deadline_minutes:  # the scheduler's clock also runs while the nodes start
         limit = deadline_minutes - min(deadline_minutes / 4, START_MINUTES)
         tree["run"]["max_minutes"] = min(limit, recipe.run.max_minutes or limit)
-    files: dict[str, str] = {}
-    reward = tree.get("reward", {})
-    for number, term in enumerate((reward, *reward.get("extra", ()))):
-        file, marker, function = term.get("function", "").rpartition(":")
-        if marker:
-            main, folder = Path(file), f"reward-{number}"
-            for path in _with_neighbours(main):
-                files[f"{folder}/{path.relative_to(main.parent)}"] = _read(path)
-            term["function"] = f"{folder}/{main.name}:{function}"
+    files = _add_code(tree)
     if template := recipe.data.chat_template:
         files[TEMPLATE_FILE] = _read(Path(template), "data.chat_template")
         tree["data"]["chat_template"] = TEMPLATE_FILE
     return Bundle(recipe, run_dir, {RECIPE_FILE: dump_yaml(tree), **files})
+
+
+def _sent_scripts(command: Sequence[str]) -> list[str]:
+    """Returns the words of an MCP server's command whose files go with the job.
+
+    A copy could not be run as a program, and only Python's imports can be followed.
+    """
+    return [word for word in command[1:] if word.endswith(".py") and os.path.isfile(word)]  # noqa: PTH113
+
+
+def _add_code(tree: dict[str, Any]) -> dict[str, str]:
+    """Returns the Python files that a recipe's tree needs, and gives it their paths in the job."""
+    files: dict[str, str] = {}
+    folders: dict[Path, str] = {}
+
+    def add(file: str) -> str:
+        main = Path(file)
+        # Files that share a folder go on sharing its modules, with their classes and their state.
+        folder = folders.setdefault(main.parent, f"code-{len(folders)}")
+        for path in _with_neighbours(main):
+            files[f"{folder}/{path.relative_to(main.parent)}"] = _read(path)
+        return f"{folder}/{main.name}"
+
+    def sent(reference: str) -> str:
+        file, marker, name = reference.rpartition(":")
+        return f"{add(file)}:{name}" if marker else reference
+
+    reward, agent = tree.get("reward", {}), tree.get("agent", {})
+    for section in (reward, *reward.get("extra", ()), agent):
+        for key in ("function", "environment"):
+            if section.get(key):
+                section[key] = sent(section[key])
+    if "tools" in agent:
+        agent["tools"] = list(map(sent, agent["tools"]))
+    for server in agent.get("mcp_servers", ()):
+        if isinstance(server, list):
+            scripts = _sent_scripts(server)
+            server[1:] = [add(word) if word in scripts else word for word in server[1:]]
+    return files
 
 
 def _with_neighbours(main: Path) -> list[Path]:
@@ -98,7 +146,7 @@ def _imported_by(file: Path) -> Iterator[str]:
             yield node.module.partition(".")[0]
 
 
-def _read(file: Path, what: str = "The reward's file") -> str:
+def _read(file: Path, what: str = "The Python file") -> str:
     try:
         return file.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:

@@ -26,8 +26,8 @@ def ray_job(job: Bundle, site: Site, warn: Callable[[str], None]) -> str:
     job.check_fits(site.hardware)
     if sum(len(text.encode()) for text in job.files.values()) > CONFIG_MAP_BYTES:
         raise InputError(
-            "The reward's code, with the recipe and any chat template, is over a ConfigMap's "
-            "1 MiB. Install the code in the image."
+            "The code of the rewards and the agent, with the recipe and any chat template, is over "
+            "a ConfigMap's 1 MiB. Install the code in the image."
         )
     pod = node_pod(job, site)
     check_run_dir(job, pod)

@@ -12,6 +12,7 @@ from galley.ops.submit.site import Site
 from galley.recipe import Recipe
 from galley.recipe.hub_names import is_hub_model
 from galley.recipe.overlays import leaves
+from galley.recipe.paths import SCRIPT_ENDINGS
 
 # These kinds of volume end with their pod, or cannot be written.
 TRANSIENT_VOLUMES = {"emptyDir", "ephemeral", "configMap", "secret", "projected", "image"}
@@ -54,9 +55,18 @@ def _local_paths(recipe: Recipe) -> Iterator[tuple[str, str]]:
     arguments["rollout.vllm_arguments."] = recipe.rollout.vllm_arguments
     for prefix, tree in arguments.items():
         for key, value in leaves(tree, prefix):
-            is_path = isinstance(value, str) and value.strip("./") and set(value) & set("./")
-            if is_path and os.path.exists(value):  # noqa: PTH110 - Path raises on a long text
+            if _is_local_path(value):
                 yield key, value
+    for command in (server for server in recipe.agent.mcp_servers if isinstance(server, list)):
+        for word in command:
+            value = word.rpartition("=")[2]
+            if _is_local_path(value) and not word.endswith(SCRIPT_ENDINGS):  # see Bundle.warnings
+                yield "a word of agent.mcp_servers", value
+
+
+def _is_local_path(value: Any) -> bool:
+    is_path = isinstance(value, str) and value.strip("./") and set(value) & set("./")
+    return bool(is_path) and os.path.exists(value)  # noqa: PTH110 - Path raises on a long text
 
 
 def _is_provided(path: str, pod: Pod) -> bool:
