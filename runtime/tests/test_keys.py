@@ -87,6 +87,7 @@ CHANGES = [
             "prompts_per_step=3",
             "samples_per_prompt=3",
             "max_new_tokens=3",
+            "stop=[a, b, c, d, e]",
             "temperature=0.5",
             "top_k=5",
             "top_p=0.5",

@@ -123,7 +123,7 @@ class Session:
         resources.buffer.put(
             rows,
             1 if greedy else settings.samples_per_prompt,
-            SamplingParams(*limits, *randomness),
+            SamplingParams(*limits, *randomness, stop=tuple(settings.stop)),
             derive_seed(self.recipe.run.seed, *place),
         )
         training = log.split == "train"

@@ -70,7 +70,7 @@ class CausalModel(nn.Module):
     def __init__(self, source: SourceModel, platform: Platform, dtype: torch.dtype) -> None:
         """Builds float32 parameters, and picks the kernels for computing in `dtype`."""
         super().__init__()
-        self.has_experts = bool(expert_count(source.text_config))
+        self.source, self.has_experts = source, bool(expert_count(source.text_config))
         AttentionInterface.register(ATTENTION, _attention)
         config = AutoConfig.from_pretrained(
             source.folder, trust_remote_code=False

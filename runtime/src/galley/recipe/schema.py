@@ -119,6 +119,8 @@ class Rollout(Section):
     """The number of answers to each prompt, which is the size of a group."""
     max_new_tokens: PositiveInt = 256
     """The longest answer, or turn of an agent, its stop token included."""
+    stop: list[Text] = []
+    """An answer also ends with the token that completes one of these strings, and keeps it."""
     temperature: PositiveFloat = 1.0
     """Divides the logits, in the sampler and in the trainer."""
     top_k: PositiveInt | None = None

@@ -18,6 +18,7 @@ from galley.sampler.builtin.draw import draw_batch
 from galley.sampler.builtin.prefixes import PrefixCache
 from galley.sampler.builtin.scheduler import OpenSample, Scheduler, SharedPrompt
 from galley.sampler.engine import Changes, Engine, Output, Request, StopReason
+from galley.sampler.stop_strings import StopStrings
 
 
 class BuiltinEngine(Engine):
@@ -32,6 +33,7 @@ class BuiltinEngine(Engine):
     ) -> None:
         self._model, self._platform = model, platform
         self._cache_bytes, self._prefill_tokens = cache_bytes, prefill_tokens
+        self._stop_strings = StopStrings(model.source.folder)
         self._clear()
 
     @sampler_pass()
@@ -88,9 +90,12 @@ class BuiltinEngine(Engine):
             sample.tokens.append(drawn.tokens[slot])
             sample.log_probs.append(drawn.log_probs[slot])
             sample.support.append(drawn.support[slot])
-            if sample.tokens[-1] in sample.request.params.stop_ids:
+            request, tokens = sample.request, sample.tokens
+            if tokens[-1] in request.params.stop_ids or self._stop_strings.end_response(
+                request, tokens
+            ):
                 finished[slot] = _output(sample, "stop")
-            elif len(sample.tokens) == sample.request.params.max_new_tokens:
+            elif len(tokens) == request.params.max_new_tokens:
                 finished[slot] = _output(sample, "length")
         prefill.keep_finished(self._prefixes, cache, {s: batch[s] for s in finished}, hidden)
         self._retire(list(finished))

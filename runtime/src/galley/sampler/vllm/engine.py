@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,8 @@ import numpy as np
 from galley.cluster.worker import Worker
 from galley.errors import InputError, RunError, require_extra, suggest
 from galley.family import Quirk
-from galley.sampler.engine import Engine, Output, Request
+from galley.sampler.engine import Engine, Output, Request, StopReason
+from galley.sampler.stop_strings import StopStrings
 from galley.seeds import derive_seed
 from galley.weights.broadcast import BroadcastPlan
 from galley.weights.buckets import Bucket
@@ -65,6 +66,8 @@ class VllmEngine(Engine):
             worker_extension_cls=f"{Extension.__module__}.{Extension.__name__}",
         )
         self._open: dict[int, str] = {}  # from our id of each request to vLLM's
+        self._stop_strings = StopStrings(Path(arguments["model"]))
+        self._watched: dict[int, tuple[Request, int]] = {}  # with stop strings, and tokens read
         self._per_sample_seeds, self._closing = per_sample_seeds, False
         if workers := multiprocessing.active_children():
             threading.Thread(target=self._end_with, args=(workers,), daemon=True).start()
@@ -107,10 +110,10 @@ class VllmEngine(Engine):
 
         # LLMEngine discards the tokens of an aborted request. AsyncLLM gets them in this way.
         states = self._llm.llm_engine.output_processor.request_states
-        outputs = [
-            _output(states[name].make_request_output([], None, FinishReason.ABORT, None))
+        outputs = self._ended(
+            states[name].make_request_output([], None, FinishReason.ABORT, None)
             for name in self._open.values()
-        ]
+        )
         self._cancel(list(self._open))
         # Also under unchanged weights: a hit changes the rounding, and a resumed run would miss.
         self._forget_prefixes()
@@ -128,7 +131,9 @@ class VllmEngine(Engine):
             self._llm.collective_rpc("galley_seed", args=(derive_seed(*map(_seed, requests)),))
         # A group is not sent as one request: with n > 1, vLLM's seeds are seed + i, and overlap.
         for request in requests:
-            params = request.params
+            params, kind = request.params, RequestOutputKind.FINAL_ONLY
+            if params.stop:  # vLLM's own matching would forget what a preempted request has drawn
+                self._watched[request.id], kind = (request, 0), RequestOutputKind.CUMULATIVE
             settings = SamplingParams(
                 seed=_seed(request) if self._per_sample_seeds else None,
                 max_tokens=params.max_new_tokens,
@@ -139,13 +144,15 @@ class VllmEngine(Engine):
                 ignore_eos=True,
                 logprobs=0,
                 detokenize=False,
-                output_kind=RequestOutputKind.FINAL_ONLY,
+                output_kind=kind,
             )
             prompt = {"type": "token", "prompt_token_ids": list(request.prompt)}
             name = self._llm.llm_engine.add_request(str(request.id), prompt, settings)
             self._open[request.id] = name
 
     def _cancel(self, request_ids: Sequence[int]) -> None:
+        for id_ in request_ids:
+            self._watched.pop(id_, None)
         if names := [self._open.pop(id_) for id_ in request_ids if id_ in self._open]:
             self._llm.llm_engine.abort_request(names, internal=True)
 
@@ -153,12 +160,39 @@ class VllmEngine(Engine):
         return bool(self._open)
 
     def _step(self) -> list[Output]:
-        outputs = [_output(output) for output in self._llm.llm_engine.step() if output.finished]
-        for output in outputs:
-            if output.stop_reason is None:
-                raise RunError("vLLM gave up on a sample: abort.")
-            del self._open[output.request_id]
+        results = self._llm.llm_engine.step()
+        outputs = self._ended(results)
+        if any(output.stop_reason is None for output in outputs):
+            raise RunError("vLLM gave up on a sample: abort.")
+        for result in results:
+            if result.finished:
+                del self._open[int(result.request_id)]
+        self._cancel([output.request_id for output in outputs])  # vLLM knows of no stop string
         return outputs
+
+    def _ended(self, results: Iterable[Any]) -> list[Output]:
+        """Returns those of vLLM's results that are finished, or have completed a stop string."""
+        outputs = []
+        for result in results:
+            id_, (answer,) = int(result.request_id), result.outputs
+            if length := self._length_at_stop_string(id_, answer.token_ids):
+                outputs.append(_output(id_, answer, length, "stop"))
+            elif answer.finish_reason in ("stop", "length", "abort"):
+                reason = None if answer.finish_reason == "abort" else answer.finish_reason
+                outputs.append(_output(id_, answer, len(answer.token_ids), reason))
+            elif result.finished:
+                raise RunError(f"vLLM gave up on a sample: {answer.finish_reason}.")
+        return outputs
+
+    def _length_at_stop_string(self, id_: int, tokens: Sequence[int]) -> int | None:
+        if id_ not in self._watched:
+            return None
+        request, read = self._watched[id_]
+        self._watched[id_] = request, len(tokens)
+        lengths = range(read + 1, len(tokens) + 1)  # vLLM may report several tokens at once
+        return next(
+            (n for n in lengths if self._stop_strings.end_response(request, tokens[:n])), None
+        )
 
     def close(self) -> None:
         self._closing = True
@@ -179,17 +213,12 @@ def _seed(request: Request) -> int:
     return derive_seed(request.seed, resumed) if resumed else request.seed
 
 
-def _output(output: Any) -> Output:
-    (answer,) = output.outputs
-    if answer.finish_reason not in ("stop", "length", "abort"):
-        raise RunError(f"vLLM gave up on a sample: {answer.finish_reason}.")
-    tokens = list(answer.token_ids)
-    log_probs = [top[token].logprob for token, top in zip(tokens, answer.logprobs, strict=True)]
+def _output(id_: int, answer: Any, length: int, stop_reason: StopReason | None) -> Output:
+    """Returns the first `length` tokens of vLLM's answer."""
+    tokens, tops = answer.token_ids[:length], answer.logprobs[:length]
+    log_probs = [top[token].logprob for token, top in zip(tokens, tops, strict=True)]
     if not np.isfinite(log_probs).all():
         raise RunError("The model's logits are not finite. A lower optimizer.lr may help.")
     return Output(
-        int(output.request_id),
-        np.array(tokens, dtype=np.int64),
-        np.array(log_probs, dtype=np.float32),
-        None if answer.finish_reason == "abort" else answer.finish_reason,
+        id_, np.array(tokens, dtype=np.int64), np.array(log_probs, dtype=np.float32), stop_reason
     )
