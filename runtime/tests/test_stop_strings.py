@@ -1,5 +1,6 @@
 """Stop strings in both engines, against the text of every prefix of a response without them."""
 
+import re
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-from galley import InputError
+from galley import InputError, Session
 from galley.cluster.group import WorkerGroup
 from galley.run.resources import POLICY
 from galley.sampler.base import SamplingParams, _continuation
@@ -113,6 +114,8 @@ def preempt_and_resume(request, worker):
     ]
     (first,) = engine.preempt()
     (rest,) = engine.generate(Changes([_continuation(request, first)], [], float("inf")))
+    if hasattr(engine, "_llm"):  # vLLM must not go on with a request that has ended here
+        assert not engine._llm.llm_engine.get_num_unfinished_requests()
     return early, first, rest
 
 
@@ -143,6 +146,18 @@ def test_what_is_hard_to_see_in_the_last_tokens(bench, text, padding, stop, ends
     drawn = [*tokens, *[len(bench.tokenizer)] * padding, last]
     request = Request(0, bench.prompt, replace(FREE, stop=(stop,)), 0, 0)
     assert StopStrings(bench.folder).end_response(request, drawn) == ends
+
+
+@pytest.mark.slow
+def test_the_recipes_strings_end_the_answers_that_a_reward_gets(tmp_path):
+    with Session(
+        small_recipe(tmp_path, "rollout.stop=[a, b]", "rollout.max_new_tokens=99")
+    ) as session:
+        episodes = session.sample().episodes
+    stopped = [e for e in episodes if {"a", "b"} & {*e.response}]
+    assert len(stopped) > 2
+    assert {episode.stop_reason for episode in stopped} == {"stop"}
+    assert all(re.fullmatch("[^ab]*([ab]|assistant)", episode.response) for episode in stopped)
 
 
 def test_an_empty_string_is_refused(tmp_path):

@@ -14,6 +14,9 @@ MAX_SEQUENCES = 1024
 # vLLM limits a batch to max_num_seqs x max_model_len tokens, and 0.23 refuses to start if that is
 # less than one block of a hybrid model's cache.
 MIN_BATCH_TOKENS = 4096
+# Resizing the built-in sampler's cache copies it and discards the captured graphs, so each of its
+# dimensions grows by this factor at least.
+CACHE_GROWTH = 1.5
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class SamplerMemory:
         """The cache that one sample of the greatest length needs."""
         if self.recipe.rollout.engine == "vllm":
             return self._longest * self._token_bytes + self.state
-        return self._builtin_cache(1, 1)
+        return (self._longest - 1) * self._token_bytes + 2 * self.state
 
     @property
     def cache(self) -> float:
@@ -50,11 +53,8 @@ class SamplerMemory:
             return max(rollout.memory_fraction * self.device_bytes - self.weights, self.least_cache)
         dynamic = getattr(self.recipe.algorithm, "dynamic_sampling", None)
         rounds = dynamic.max_rounds if dynamic else 1
-        # Each round leaves a copy of its cache as prefixes, with a state where two prompts part.
-        wanted = max(
-            (1 + rounds) * self._builtin_cache(prompts, size) + rounds * prompts * self.state
-            for prompts, size in self._batches
-        )
+        needs = self._episodes_cache if self.recipe.agent.is_set else self._groups_cache
+        wanted = max(needs(prompts, size, rounds) for prompts, size in self._batches)
         return min(rollout.cache_gib * 2**30, wanted)
 
     @property
@@ -97,17 +97,28 @@ class SamplerMemory:
 
     @property
     def _longest(self) -> int:
-        return self.recipe.data.max_prompt_tokens + self.recipe.rollout.max_new_tokens
+        return self.recipe.data.max_prompt_tokens + self.recipe.longest_response
 
     @property
     def _token_bytes(self) -> int:
         return self.width * self.model.cache_values(self.recipe.rollout.tp)
 
-    def _builtin_cache(self, prompts: int, size: int) -> float:
+    def _groups_cache(self, prompts: int, size: int, rounds: int) -> float:
         """Returns the cache of these groups. Each shares its prompt's keys, but not its state."""
         own_tokens = self.recipe.rollout.max_new_tokens - 1  # the last token is never read
         tokens = self.recipe.data.max_prompt_tokens + size * own_tokens
-        return prompts * (tokens * self._token_bytes + (1 + size) * self.state)
+        in_use = prompts * (tokens * self._token_bytes + (1 + size) * self.state)
+        # Each round leaves a copy of its cache as prefixes, with a state where two prompts part.
+        return (1 + rounds) * in_use + rounds * prompts * self.state
+
+    def _episodes_cache(self, prompts: int, size: int, rounds: int) -> float:
+        """Returns the cache of an agent's episodes, whose later turns are prompts of their own."""
+        tokens = CACHE_GROWTH * (self._longest + self.recipe.rollout.max_new_tokens)
+        in_use = CACHE_GROWTH * (tokens * self._token_bytes + 2 * self.state)
+        # The prefixes have a state before and after each turn, and one where two episodes part.
+        states = 2 * self.recipe.agent.max_turns + 1
+        kept = self._longest * self._token_bytes + states * self.state
+        return prompts * size * (in_use + rounds * kept)
 
     def _given(self, argument: str) -> int | None:
         value = self.recipe.rollout.vllm_arguments.get(argument)

@@ -100,7 +100,7 @@ RESERVED_VLLM_ARGUMENTS = {
     "gpu_memory_utilization": "rollout.memory_fraction",
     "enforce_eager": "rollout.eager",
     "enable_sleep_mode": "rollout.placement",
-    "max_model_len": "data.max_prompt_tokens and rollout.max_new_tokens",
+    "max_model_len": "data.max_prompt_tokens, and rollout.max_new_tokens or agent.max_tokens",
     "data_parallel_size": None,
     "distributed_executor_backend": None,
     "logprobs_mode": None,

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from galley.plan.sampler_memory import CACHE_GROWTH
+
 # Beyond this a batch gains little speed, and its logits take much memory.
 MAX_SAMPLES = 512
-# A resize copies the cache and discards the captured graphs, so it leaves room for more arrivals.
-GROWTH = 1.5
 
 Tensors = dict[tuple[str, int], Tensor]
 """Each kind and layer has a tensor."""
@@ -161,7 +161,7 @@ class CacheBudget:
 
     def regrow(self, present: CacheShape, best: CacheShape, must_change: bool) -> CacheShape:
         """Returns the shape for a cache that is in use, once new requests have made `best` best."""
-        for factor in (GROWTH, 1):
+        for factor in (CACHE_GROWTH, 1):
             grown = CacheShape._make(
                 has if needs <= has else max(needs, math.ceil(factor * has))
                 for has, needs in zip(present, best, strict=True)
@@ -170,7 +170,7 @@ class CacheBudget:
             if self.probe.bytes_at(grown) <= self.limit:
                 return grown
         # At the limit, one dimension grows only at another's cost. A small gain is not worth it.
-        gains_much = best.sample_slots >= GROWTH * present.sample_slots
+        gains_much = best.sample_slots >= CACHE_GROWTH * present.sample_slots
         return best if must_change or gains_much else present
 
 
