@@ -250,6 +250,29 @@ def test_the_built_in_samplers_cache_is_as_planned(tmp_path, monkeypatch):
     assert held <= planned["sampler cache"] < 1.1 * held
 
 
+@pytest.mark.slow
+def test_the_built_in_samplers_cache_is_as_planned_for_an_agent(tmp_path, monkeypatch):
+    (tmp_path / "chat.py").write_text(
+        "class Chatty:\n"
+        "    def reset(self, **row): pass\n"
+        "    def get_user_message(self, reply): return 'Go on. ' * 4\n"
+    )
+    keys = [f"agent={{environment: '{tmp_path}/chat.py:Chatty', max_tokens: 160, max_turns: 5}}"]
+    keys += ["data.max_prompt_tokens=50"]
+    recipe, held = small_recipe(tmp_path / "run", *keys, recipe="qwen3_8/tiny"), []
+    retire = engine.BuiltinEngine._retire
+
+    def measured_retire(self, slots):
+        held.append((cache := self._decoder.cache).bytes_at(cache.shape) + kept_bytes(self))
+        retire(self, slots)
+
+    monkeypatch.setattr(engine.BuiltinEngine, "_retire", measured_retire)
+    with galley.Session(recipe) as session:
+        assert {episode.limit for episode in session.sample().episodes} == {"max_tokens"}
+    planned = fit_of(recipe, Device("any", 2**40, is_host=True)).phases["sampling"]
+    assert max(held) <= planned["sampler cache"] < 2 * max(held)
+
+
 def test_the_survey_finds_what_is_wrong_with_the_rows(tmp_path):
     rows = [{"prompt": f"q{n}", "answer": r"\frac{1}{2}"} for n in range(10)]
     rows += [rows[0], {"prompt": "x" * 99, "answer": "3"}, {"prompt": "odd", "answer": "</think>"}]

@@ -151,13 +151,13 @@ def test_what_is_hard_to_see_in_the_last_tokens(bench, text, padding, stop, ends
 @pytest.mark.slow
 def test_the_recipes_strings_end_the_answers_that_a_reward_gets(tmp_path):
     with Session(
-        small_recipe(tmp_path, "rollout.stop=[a, b]", "rollout.max_new_tokens=99")
+        small_recipe(tmp_path, "rollout.stop=[q, z]", "rollout.max_new_tokens=99")
     ) as session:
         episodes = session.sample().episodes
-    stopped = [e for e in episodes if {"a", "b"} & {*e.response}]
+    stopped = [e for e in episodes if {"q", "z"} & {*e.response}]
     assert len(stopped) > 2
     assert {episode.stop_reason for episode in stopped} == {"stop"}
-    assert all(re.fullmatch("[^ab]*([ab]|assistant)", episode.response) for episode in stopped)
+    assert all(re.fullmatch("[^qz]*[qz]", episode.response) for episode in stopped)
 
 
 def test_an_empty_string_is_refused(tmp_path):
