@@ -3,6 +3,7 @@
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self, cast
 
@@ -118,13 +119,12 @@ class Session:
         if not all(isinstance(row, Prompt) for row in rows):
             raise InputError("The rows to sample from come from next_rows() or validation_rows.")
         limits = settings.max_new_tokens, resources.inputs.tokenizer.stop_ids
-        sampled = settings.temperature, settings.top_k, settings.top_p
-        randomness = (0.0, None, 1.0) if greedy else sampled
+        randomness = (0.0,) if greedy else (settings.temperature, settings.top_k, settings.top_p)
         sync_seconds = resources.sync.wake_sampler()
         resources.buffer.put(
             rows,
             1 if greedy else settings.samples_per_prompt,
-            SamplingParams(*limits, *randomness, tuple(settings.stop)),
+            replace(SamplingParams(*limits, *randomness), stop=tuple(settings.stop)),
             derive_seed(self.recipe.run.seed, *place),
         )
         training = log.split == "train"
