@@ -169,7 +169,9 @@ def test_a_verifiers_environment_trains_through_the_token_route(train, tmp_path,
     monkeypatch.setenv("HOME", str(tmp_path))  # verifiers and uv keep their caches there
     player = {"harness": {"id": "null"}, "runtime": {"type": "subprocess"}}
     row = {"env": {"taskset": {"id": "dice"}, "player": player}, "tokenizer": str(model)}
-    rows = [row | {"renderer": {"name": "qwen3"}, "task": number} for number in range(2)]
+    # By default this renderer begins a new sequence at each of the user's messages.
+    row["renderer"] = {"name": "qwen3", "thinking_retention": "all"}
+    rows = [row | {"task": number} for number in range(2)]
     keys = ["rollout={prompts_per_step: 1, samples_per_prompt: 2, max_new_tokens: 8}"]
 
     episodes = train(model, f"{EXAMPLES}/verifiers_episode.py:play", rows, *keys)
