@@ -52,7 +52,7 @@ def exchanges(rollout):
 def test_a_run_logs_conversations_and_validates_with_the_agent(tmp_path):
     model = rigged_model(tmp_path / "model", ADD, "Five.")
     keys = [f"agent.tools=[{CODE}add]", "data.validation=holdout", "validation.rows=4"]
-    keys += [f"reward.function={CODE}length_of_conversation"]
+    keys += [f"reward.function={CODE}length_of_conversation", "agent.max_turns=4"]
     keys += [f"reward.extra=[{{function: {CODE}tool_messages, weight: 0}}]"]
     recipe = agent_recipe(model, tmp_path / "run", *keys)
     result = galley.train(recipe)
@@ -69,7 +69,8 @@ def test_a_run_logs_conversations_and_validates_with_the_agent(tmp_path):
         (runs,) = line["sequences"]
         shown = reference.apply_chat_template(line["messages"], [agent_code.add], tokenize=False)
         assert "".join(run["text"] for run in runs) + "<|im_end|>\n" == shown
-        assert [run["text"] for run in runs if run["trained"]] == [ADD] * count + ["Five."]
+        last = ADD if line["stop_reason"] == "max_turns" else "Five."
+        assert [run["text"] for run in runs if run["trained"]] == [ADD] * count + [last]
         assert line["reward"] == len(line["messages"]) == 2 + 2 * count
         assert line["messages"][2:-1:2] == [{"role": "tool", "name": "add", "content": "5"}] * count
     evaluated = evaluate_recipe(recipe, RunFolder(result.run_dir))

@@ -20,7 +20,8 @@ def prompts(checkpoint):
 @pytest.mark.parametrize("task", TASKS)
 def test_held_out_rows_are_never_trained_on(task):
     trained, held_out = (
-        {row["prompt"] for row in task_rows(task, held_out=side).table} for side in (False, True)
+        {row["prompt"] or row["seed"] for row in task_rows(task, held_out=side).table}
+        for side in (False, True)
     )
     assert not trained & held_out
     assert 0.15 < len(held_out) / (len(trained) + len(held_out)) < 0.25

@@ -28,21 +28,24 @@ class FailureMonitor:
         self._recent.extend((self._batches, where) if r.failure else None for where, r in batch)
         while len(self._recent) > max(WINDOW_ANSWERS, len(batch)):
             self._recent.popleft()
-        if causes := [f"{where}: {r.failure}" for where, r in batch if r.failure]:
-            self._stop_above_limit(causes[0])
-            self._warn("A reward failed on", len(causes), causes[0])
+        if failed := [(where, result) for where, result in batch if result.failure]:
+            where, first = failed[0]
+            culprit = "The agent" if first.agent_failed else "A reward"
+            cause = f"{where}: {'' if first.agent_failed else 'the reward '}{first.failure}"
+            self._stop_above_limit(culprit, cause)
+            self._warn(f"{culprit} failed on", len(failed), cause)
         if rows := [where for where, r in batch if r.is_left_out and not r.failure]:
             self._warn("Every reward returned None for", len(rows), rows[0])
 
-    def _stop_above_limit(self, cause: str) -> None:
+    def _stop_above_limit(self, culprit: str, cause: str) -> None:
         failed = [group for group in self._recent if group]
         rate = len(failed) / len(self._recent)
         # One group alone may have a bad row, and the run would stop there on every resume.
         if rate > self._limit and (len(set(failed)) > 1 or not self._limit):
             raise InputError(
-                f"A reward failed on {len(failed)} of the last {len(self._recent)} answers "
+                f"{culprit} failed on {len(failed)} of the last {len(self._recent)} answers "
                 f"({rate:.0%}), and reward.max_failure_rate is {self._limit:g}. The first in this "
-                f"batch was at {cause}. Mend the reward, or raise the limit to train on the rest."
+                f"batch was at {cause}. Mend it, or raise the limit to train on the rest."
             )
 
     def _warn(self, problem: str, count: int, example: str) -> None:

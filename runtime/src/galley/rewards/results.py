@@ -25,6 +25,8 @@ class RewardResult:
     failure: str | None = None
     """Why a call gave no score."""
     timed_out: bool = False
+    agent_failed: bool = False
+    """True if the failure is that of an environment or a program, so that no reward was called."""
     metrics: dict[str, float] = field(default_factory=dict)
     """What the function passed to TRL's `log_metric`."""
     extra: dict[str, Any] = field(default_factory=dict)

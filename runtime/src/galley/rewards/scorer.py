@@ -50,7 +50,7 @@ class Completion(NamedTuple):
     @property
     def has_failed(self) -> bool:
         """True if the agent broke down, so that no reward can judge the episode."""
-        return bool(self.agent_reward and self.agent_reward.failure)
+        return bool(self.agent_reward and self.agent_reward.agent_failed)
 
     @property
     def messages(self) -> list[dict[str, Any]]:
@@ -255,7 +255,7 @@ class Scorer:
                 is_models_fault = result.timed_out and term.is_built_in
                 return replace(
                     result,
-                    failure=f"the reward {term.function} {result.failure}",
+                    failure=f"{term.function} {result.failure}",
                     is_unfinished=is_models_fault,
                     correct=False if is_models_fault else None,
                 )

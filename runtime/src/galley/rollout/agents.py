@@ -25,7 +25,7 @@ def recorded_episode(prompt: Prompt, sampler: EpisodeSampler, result: AgentResul
         if not (result.reward and result.reward.failure):
             cause = f"reached agent.{sampler.limit}" if sampler.limit else "ended"
             failure = f"the episode {cause} before the model's first turn"
-            result = replace(result, reward=RewardResult(failure=failure))
+            result = replace(result, reward=RewardResult(failure=failure, agent_failed=True))
         return Episode(prompt, [], "", agent=replace(result, messages=[*prompt.messages]), turns=0)
     last = sampler.turns[-1]
     messages = [*map(dict, last.messages or prompt.messages), last.parsed.message]

@@ -26,7 +26,7 @@ class EnvironmentFailed(Exception):
 
     def __init__(self, method: str, error: CallFailed) -> None:
         failure = f"agent.environment's {method} {error.cause}"
-        self.reward = RewardResult(failure=failure, timed_out=error.timed_out)
+        self.reward = RewardResult(failure=failure, timed_out=error.timed_out, agent_failed=True)
 
 
 class EpisodeTools:

@@ -56,7 +56,7 @@ class Program:
         try:
             reward: RewardResult | None = task.result()
         except CallFailed as error:
-            failed = RewardResult(failure=f"agent.function {error.cause}")
+            failed = RewardResult(failure=f"agent.function {error.cause}", agent_failed=True)
             return UNFINISHED if sampler.limit else failed
         except InputError as error:
             raise InputError(f"{prompt.where}: agent.function {error}.") from None
