@@ -117,6 +117,25 @@ def test_each_turn_computes_only_what_is_new(bench):
         assert bench.prefilled(*turns) == sum(1 + len(reply) for reply in replies)
 
 
+def test_a_groups_later_turns_read_one_copy_of_what_all_prompts_begin_with(bench, monkeypatch):
+    shapes, start = [], mixers.DecodeMixer.__init__
+
+    def noted(mixer, platform, cache, shape, rows):
+        shapes.append(shape)
+        start(mixer, platform, cache, shape, rows)
+
+    monkeypatch.setattr(mixers.DecodeMixer, "__init__", noted)
+    # The first to end takes its slot with it, and leaves prompts that have more in common.
+    prompts = [SYSTEM, SYSTEM + TOOLS + A, SYSTEM + TOOLS + D, SYSTEM + TOOLS + D]
+    requests = [
+        Request(n, prompt, SamplingParams(NEW * min(1 + n, 2), frozenset()), n, group=0)
+        for n, prompt in enumerate(prompts)
+    ]
+    for output in bench.engine.generate(Changes(requests, [], math.inf)):
+        bench.checked(requests[output.request_id], output)
+    assert {shape.common_tokens for shape in shapes} == {len(SYSTEM), len(SYSTEM + TOOLS)}
+
+
 @pytest.mark.slow
 def test_a_short_prefix_is_not_worth_a_pass(bench):
     assert bench.prefilled(D + A, D + B) == len(D + A + D + B)

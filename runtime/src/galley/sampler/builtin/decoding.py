@@ -1,7 +1,7 @@
 """Runs the model over each sample's newest token, eagerly or by replaying a captured graph."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -10,7 +10,8 @@ from galley.model.causal import CausalModel
 from galley.platform import Platform
 from galley.sampler.builtin.cache import Cache
 from galley.sampler.builtin.mixers import DecodeMixer, DecodeShape
-from galley.sampler.builtin.scheduler import OpenSample
+from galley.sampler.builtin.prefill import SHORTEST_PREFIX
+from galley.sampler.builtin.scheduler import OpenSample, SharedPrompt
 
 SHORTEST_CAPTURED_TOKENS = 64
 
@@ -27,6 +28,8 @@ class Decoder:
         self._group_size = group_size
         self._inputs: dict[DecodeShape, Tensor] = {}
         self._replays: dict[DecodeShape, Callable[[], Tensor]] = {}
+        self._prompts: set[SharedPrompt] = set()
+        self._common_tokens = 0
 
     def __call__(self, batch: Sequence[OpenSample]) -> Tensor:
         """Returns each sample's hidden state."""
@@ -48,6 +51,9 @@ class Decoder:
             if shape.group_size > self._group_size:  # late requests have joined a group
                 self._group_size = _power_of_two(shape.group_size)
             return self._replayed(rows, self._rounded(shape))[: len(batch)]
+        if (running := {sample.prompt for sample in batch}) != self._prompts:
+            self._prompts, self._common_tokens = running, _common_tokens(running)
+        shape = shape._replace(common_tokens=self._common_tokens, common_slot=batch[0].prompt.slot)
         return self._forward(torch.tensor(rows, device=self._device), shape)
 
     def _forward(self, rows: Tensor, shape: DecodeShape) -> Tensor:
@@ -77,6 +83,19 @@ class Decoder:
         if shape not in self._replays:
             self._replays[shape] = self._platform.record(lambda: self._forward(inputs, shape))
         return self._replays[shape]()
+
+
+def _common_tokens(prompts: Collection[SharedPrompt]) -> int:
+    """Returns how many first tokens all these prompts share, if it pays to read them only once.
+
+    It pays once a group's episodes have parted, since each then has a copy of the system prompt.
+    """
+    if len(prompts) == len({prompt.group for prompt in prompts}):
+        return 0
+    sequences = [prompt.tokens for prompt in prompts]
+    first, last = min(sequences), max(sequences)
+    length = next((n for n, token in enumerate(first) if token != last[n]), len(first))
+    return length if length >= SHORTEST_PREFIX else 0
 
 
 def _power_of_two(number: int) -> int:

@@ -108,6 +108,9 @@ class DecodeShape(NamedTuple):
     """Each prompt has places for so many samples."""
     prompt_tokens: int
     own_tokens: int
+    common_tokens: int = 0
+    """All the prompts begin with so many equal tokens, which are read from `common_slot` alone."""
+    common_slot: int = 0
 
 
 class _RowIndices(NamedTuple):
@@ -135,11 +138,13 @@ class DecodeMixer(Mixer):
         """A sample's row has its prompt's slot, its place in the group, and both their lengths."""
         super().__init__(platform)
         self._cache, self._shape = cache, shape
-        self._widths = [shape.prompt_tokens, shape.own_tokens]
+        common = shape.common_tokens
+        self._widths = [shape.prompt_tokens - common, shape.own_tokens, common]
         self._slots, self._in_group, lengths, self._places = rows.unbind(1)
         self.positions = lengths + self._places
-        in_prompt, in_sample = (torch.arange(width, device=rows.device) for width in self._widths)
-        unseen = torch.cat([in_prompt >= lengths[:, None], in_sample > self._places[:, None]], 1)
+        in_prompt, in_sample, _ = (torch.arange(n, device=rows.device) for n in self._widths)
+        beyond = [common + in_prompt >= lengths[:, None], in_sample > self._places[:, None]]
+        unseen = torch.cat([*beyond, rows.new_zeros(len(rows), common, dtype=torch.bool)], 1)
         self._mask = torch.where(unseen, -torch.inf, 0.0)[:, None]
         self._indices: dict[int, _RowIndices] = {}
 
@@ -149,10 +154,14 @@ class DecodeMixer(Mixer):
         prompt_keys, own_keys = self._extend(("keys", layer), key, indices)
         prompt_values, own_values = self._extend(("values", layer), value, indices)
         grouped = (query * scale).reshape(samples * heads, -1, dim)
-        on_both = [indices.times(grouped, prompt_keys.mT), torch.bmm(grouped, own_keys.mT)]
-        weights = (torch.cat(on_both, -1) + indices.mask).softmax(-1).to(query.dtype)
-        on_prompt, on_own = weights.split_with_sizes(self._widths, -1)
+        scores = [indices.times(grouped, prompt_keys.mT), torch.bmm(grouped, own_keys.mT)]
+        if self._shape.common_tokens:
+            scores.append(_times_common(grouped, self._common(("keys", layer)).mT))
+        weights = (torch.cat(scores, -1) + indices.mask).softmax(-1).to(query.dtype)
+        on_prompt, on_own, on_common = weights.split_with_sizes(self._widths, -1)
         output = indices.times(on_prompt, prompt_values).add_(torch.bmm(on_own, own_values))
+        if self._shape.common_tokens:
+            output += _times_common(on_common, self._common(("values", layer)))
         return output.view(samples, query.shape[1], -1)
 
     def convolve(self, layer: int, inputs: Tensor, weight: Tensor) -> Tensor:
@@ -182,6 +191,10 @@ class DecodeMixer(Mixer):
         )
         return self._indices[heads]
 
+    def _common(self, name: tuple[str, int]) -> Tensor:
+        shape = self._shape
+        return self._cache.prompt_heads[name][shape.common_slot, :, : shape.common_tokens]
+
     def _extend(
         self, name: tuple[str, int], new: Tensor, indices: _RowIndices
     ) -> tuple[Tensor, Tensor]:
@@ -190,6 +203,15 @@ class DecodeMixer(Mixer):
         own, prompt = self._cache.sample_heads[name], self._cache.prompt_heads[name]
         own.view(-1, dim).index_copy_(0, indices.newest, new.reshape(-1, dim))
         return (
-            prompt.flatten(0, 1)[: shape.prompts * heads, : shape.prompt_tokens],
+            prompt.flatten(0, 1)[
+                : shape.prompts * heads, shape.common_tokens : shape.prompt_tokens
+            ],
             own.flatten(0, 1)[: shape.samples * heads, : shape.own_tokens],
         )
+
+
+def _times_common(rows: Tensor, matrices: Tensor) -> Tensor:
+    """Multiplies each row's [queries, n] by its head's [n, m], which all the samples share."""
+    by_head = rows.unflatten(0, (-1, len(matrices))).transpose(0, 1)
+    product = torch.bmm(by_head.flatten(1, 2), matrices).unflatten(1, by_head.shape[1:3])
+    return product.transpose(0, 1).flatten(0, 1)
