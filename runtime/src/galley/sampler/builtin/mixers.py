@@ -212,6 +212,5 @@ class DecodeMixer(Mixer):
 
 def _times_common(rows: Tensor, matrices: Tensor) -> Tensor:
     """Multiplies each row's [queries, n] by its head's [n, m], which all the samples share."""
-    by_head = rows.unflatten(0, (-1, len(matrices))).transpose(0, 1)
-    product = torch.bmm(by_head.flatten(1, 2), matrices).unflatten(1, by_head.shape[1:3])
-    return product.transpose(0, 1).flatten(0, 1)
+    by_sample = rows.view(-1, len(matrices), *rows.shape[1:])
+    return torch.einsum("shqn,hnm->shqm", by_sample, matrices).flatten(0, 1)
