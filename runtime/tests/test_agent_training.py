@@ -158,6 +158,8 @@ def test_a_template_that_rewrites_each_turn_gives_a_sequence_for_each(tmp_path):
         rollout = session.sample()
     assert rollout.episode_of == [number for number in range(8) for _ in range(3)]
     assert {sample.scored_tokens for sample in rollout.samples} == {1}
+    first, _, last = rollout.episodes[0].samples
+    assert rollout.lengths[0, 0] == len(last.prompt) + 1 - len(first.prompt)
 
 
 @slow

@@ -84,7 +84,7 @@ def test_a_run_logs_conversations_and_validates_with_the_agent(tmp_path):
 
 
 @slow
-def test_a_tool_that_fails_becomes_a_message(play, tmp_path):
+def test_a_tool_that_fails_becomes_a_message(play, tmp_path, caplog):
     expected = {
         "raise": "{'error': 'no such city'}",
         "exit": "{'error': '3'}",
@@ -102,6 +102,7 @@ def test_a_tool_that_fails_becomes_a_message(play, tmp_path):
         assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
     found = {(t["tool_calls"][0]["function"]["arguments"]["how"], r) for t, r in exchanges(rollout)}
     assert found == set(expected.items())
+    assert caplog.text.count("misbehave raised ValueError: no such city (agent_code.py, line") == 1
     assert {(e.turns, e.tool_calls, e.tool_errors) for e in rollout.episodes} == {(3, 2, 2)}
 
 
@@ -225,7 +226,10 @@ def test_an_environment_keeps_its_state_unless_its_process_ends(play):
             seen.add(kind := result if "error" in result else "count")
             count = count + 2 if kind == "count" else 0 if "started again" in result else count
             assert kind != "count" or result == str(count)
-        assert episode.reward.total == count
+        if any("started again" in message["content"] for message in episode.messages):
+            assert episode.reward.is_unfinished
+        else:
+            assert episode.reward.total == count
     assert len(seen) == 3
 
 
@@ -243,6 +247,34 @@ def test_rows_choose_their_environment_and_need_no_prompt(play, tmp_path):
     assert {episode.messages[0]["content"] for episode in counters} == {" Count."}
     (tool,) = counters[0].prompt.template_arguments["tools"]
     assert tool["function"]["name"] == "increment"
+
+
+@slow
+def test_each_environments_reward_is_logged_over_its_own_episodes(tmp_path):
+    rows = [{"environment": "quiz"}, {"environment": "silent"}]
+    keys = [f"agent.environment={CODE}ONE_SCORES", "run.steps=1"]
+    keys += [f"data.train={write_jsonl(tmp_path / 'rows.jsonl', rows)}"]
+    model = rigged_model(tmp_path / "model", "yes")
+    with pytest.raises(galley.InputError, match="Silent has no get_reward"):
+        galley.train(agent_recipe(model, tmp_path / "run", *keys, "reward.function=null"))
+    keys += [f"reward.function={CODE}length_of_conversation"]
+    (step,) = galley.train(agent_recipe(model, tmp_path / "run", *keys)).metrics
+    assert step["train/reward/Quiz"] == 3
+    assert step["train/reward/length_of_conversation"] == (6 + 2) / 2
+
+
+@slow
+def test_an_environments_tasks_differ_and_repeat_and_it_is_cleaned_up(tmp_path, monkeypatch):
+    monkeypatch.setenv("AGENT_TEST_FOLDER", str(tmp_path))
+    model, tasks = rigged_model(tmp_path / "model", "yes"), []
+    for workers in (8, 2):  # with fewer, instances are reused
+        keys = [f"agent.environment={CODE}Lottery", f"agent.workers={workers}", "data.train=seeds"]
+        with open_session(agent_recipe(model, tmp_path / "run", *keys), tmp_path) as session:
+            tasks.append([e.messages[0]["content"].split() for e in session.sample().episodes])
+            assert len(list(tmp_path.glob("lottery*"))) == workers
+        assert not list(tmp_path.glob("lottery*"))
+    assert tasks[0] == tasks[1]
+    assert len({number for task in tasks[0] for number in task}) == 8 * 3
 
 
 @slow
@@ -274,7 +306,7 @@ def test_each_way_in_which_a_program_ends(play, tmp_path):
     assert rewards == [0.5, 1, None, None, None, -1, -1]
     scored, _, raised, crashed, silent, endless, asleep = rollout.episodes[::2]
     assert scored.reward.parts == {"style": 1}
-    assert raised.reward.failure == "agent.function raised ValueError: no such city"
+    assert raised.reward.failure.startswith("agent.function raised ValueError: no such city (")
     assert crashed.reward.failure == "agent.function ended its process"
     assert "before the model's first turn" in silent.reward.failure
     assert (endless.stop_reason, len(endless.samples)) == ("max_turns", 16)

@@ -415,9 +415,9 @@ def test_text_cannot_pass_for_an_escape_or_a_mark(under):
 def test_a_result_is_cut_to_its_limit(under, piece, limit):
     case, text = Case(under, "qwen3"), piece * 3_000_000
     cut = case.tokenizer.truncate(text, limit)
-    head, _, note = cut.partition("\n[cut from ")
+    head, _, note = cut.partition("\n[the rest ")
     assert text.startswith(head)
-    assert note == (f"{len(text)} characters]" if limit >= 60 else "")
+    assert note == ("was cut]" if limit >= 60 else "")
     around = len(case.tokens([*ASKED, result("||")]))
     assert limit - 4 <= len(case.tokens([*ASKED, result(f"|{cut}|")])) - around <= limit
 

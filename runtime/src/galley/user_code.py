@@ -8,6 +8,7 @@ import sysconfig
 from collections.abc import Collection
 from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from galley.errors import InputError
@@ -35,12 +36,13 @@ def run_file(path: Path) -> dict[str, Any]:
     return vars(module)
 
 
-def local_files(module_names: Collection[str]) -> list[Path]:
-    """Returns the files of these modules, less those of Python, its packages and Galley."""
+def local_modules(names: Collection[str]) -> dict[Path, ModuleType]:
+    """Returns these modules by their files, less those of Python, its packages and Galley."""
     installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     libraries = [Path(folder).resolve() for folder in installed]
     libraries.append(Path(__file__).resolve().parent)
     # A lazy module would import more if it were asked for an attribute in the usual way.
-    names = (inspect.getattr_static(sys.modules[name], "__file__", None) for name in module_names)
-    files = {Path(name).resolve() for name in names if isinstance(name, str)}
-    return sorted(f for f in files if f.is_file() and not any(map(f.is_relative_to, libraries)))
+    files = {name: inspect.getattr_static(sys.modules[name], "__file__", None) for name in names}
+    found = {Path(f).resolve(): sys.modules[n] for n, f in files.items() if isinstance(f, str)}
+    own = (f for f in found if f.is_file() and not any(map(f.is_relative_to, libraries)))
+    return {file: found[file] for file in sorted(own)}

@@ -9,6 +9,9 @@ import subprocess
 import time
 import urllib.request
 from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
 
 
 def add(a: int, b: int) -> int:
@@ -130,7 +133,25 @@ class WithoutReset:
     pass
 
 
+class Silent:
+    def reset(self):
+        return "?"
+
+
+class Lottery:
+    shared = random.Random(0)
+
+    def __init__(self):
+        self.folder = TemporaryDirectory(prefix="lottery", dir=os.environ["AGENT_TEST_FOLDER"])
+        self.reset()
+
+    def reset(self):
+        return f"{random.random()} {self.shared.random()} {GENERATOR.random()}"
+
+
+GENERATOR = np.random.default_rng()
 BY_NAME = {"counter": Counter, "quiz": Quiz}
+ONE_SCORES = {"quiz": Quiz, "silent": Silent}
 
 
 def doubled(environments, **others):

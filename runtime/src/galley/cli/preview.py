@@ -11,7 +11,6 @@ from galley.errors import InputError
 from galley.model.tokenizer import ChatTokenizer
 from galley.packing.batch import Sample
 from galley.recipe import Recipe
-from galley.rewards.scorer import Scorer
 from galley.run.folder import with_recorded_commits
 from galley.run.samples import text_runs
 from galley.run.survey import describe_fields, open_rows
@@ -23,7 +22,7 @@ CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def preview_rows(recipe: Recipe, count: int) -> Iterator[str]:
     """Yields a block of text for each row, and raises at the end if any of them was bad."""
     recipe = with_recorded_commits(recipe)
-    train, _ = open_rows(recipe, Scorer.of(recipe))
+    train, _, _ = open_rows(recipe)
     bad = 0
     for part in train:
         for position in range(min(count, len(part))):

@@ -59,4 +59,6 @@ class FieldReport:
         left_out = [name + " (in some rows)" * (name in self._used) for name in self._left_out]
         if len(left_out) == MAX_NAMED:
             left_out.append("...")
-        return f"uses {', '.join(used)}; leaves out {', '.join(left_out) or 'nothing'}"
+        return (
+            f"uses {', '.join(used) or 'no field'}; leaves out {', '.join(left_out) or 'nothing'}"
+        )

@@ -110,7 +110,7 @@ class ChatTokenizer:
             if length == MAX_RESULT_CHARACTERS:
                 break
             length = min(2 * length, MAX_RESULT_CHARACTERS)
-        note = f"\n[cut from {len(text)} characters]"
+        note = "\n[the rest was cut]"
         if len(encode(note)) >= max_tokens:
             note = ""
         # Text may take more tokens once it is cut and joined to the note.

@@ -35,7 +35,7 @@ def copy_environment(environment: object) -> bytes:
     attributes = {}
     for name in [*getattr(environment, "__dict__", ()), *getattr(environment, "__slots__", ())]:
         with suppress(Exception):
-            attributes[name] = pickle.dumps(getattr(environment, name))
+            attributes[name] = dumps(getattr(environment, name))
     return dumps((type(environment), attributes))
 
 
@@ -52,3 +52,13 @@ class AgentResult:
     label: str = "agent"
     """The name of that reward in the metrics."""
     environment: EnvironmentCopy | None = None
+
+
+@dataclass(frozen=True)
+class AgentRewards:
+    """Says what becomes of the rewards that a recipe's agent gives by itself."""
+
+    replaces_function: bool = False
+    """True if such a reward takes the place of `reward.function`."""
+    added: tuple[str, ...] = ()
+    """Otherwise, the labels of those that are added to it."""

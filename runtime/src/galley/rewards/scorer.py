@@ -7,14 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from galley.data.encoding import Prompt
 from galley.errors import InputError
 from galley.family import Renderer
-from galley.recipe import Recipe
 from galley.recipe.reward import Reward, RewardTerm
-from galley.rewards.agent_result import AgentResult
+from galley.rewards.agent_result import AgentResult, AgentRewards
 from galley.rewards.failures import FailureMonitor
 from galley.rewards.loading import Call, TrainerState
 from galley.rewards.pool import RewardPool
@@ -26,6 +25,8 @@ logger = logging.getLogger(__name__)
 # These built-in rewards judge what the reply says, without its thinking, against a reference.
 ANSWER_REWARDS = ("math_answer", "exact_match", "multiple_choice")
 MAX_REFERENCES_SCORED = 500
+ENVIRONMENT_HINT = " reward.function=null leaves the scoring to the environment."
+NO_AGENT_REWARDS = AgentRewards()
 NOT_TRAINING = TrainerState()
 # A call's future, and the place of one answer in the list that it will hold.
 Pending = tuple[Future[list[RewardResult]], int]
@@ -37,7 +38,7 @@ class Completion(NamedTuple):
     prompt: Prompt
     text: str
     stopped: bool = True
-    """False if the response was cut off at the token limit."""
+    """False if a limit cut the response or its episode off."""
     token_ids: Sequence[int] = ()
     place: tuple[int, int] | None = None
     """The number of its group and its index there. Without one, it is a group of its own."""
@@ -60,25 +61,18 @@ class Completion(NamedTuple):
 
 class Scorer:
     def __init__(
-        self, settings: Reward, pickled: bytes | None = None, *, agent_scores: bool = False
+        self, settings: Reward, pickled: bytes | None = None, agent: AgentRewards = NO_AGENT_REWARDS
     ) -> None:
-        """Starts no process yet. `pickled` holds the functions passed as `reward=`.
-
-        With `agent_scores`, an agent's own reward takes the place of `reward.function`. Without
-        it, that reward is added to the others.
-        """
+        """Starts no process yet. `pickled` holds the functions passed as `reward=`."""
         self._settings, self._terms, self._pickled = settings, settings.terms, pickled
-        self.agent_scores = agent_scores
+        self.agent_rewards = agent
+        self._certain_terms = range(1 if agent.replaces_function else 0, len(self._terms))
+        """These terms are called whether or not the agent gives a reward."""
         self._pool: RewardPool | None = None
         self._failures = FailureMonitor(settings.max_failure_rate)
         self._columns: dict[str, None] = {}
         self.lowest_reward = math.inf
         """The lowest reward of a training answer so far. Whoever trains keeps it up to date."""
-
-    @classmethod
-    def of(cls, recipe: Recipe, pickled: bytes | None = None) -> Self:
-        agent_scores = bool(recipe.agent.function) or recipe.reward.function is None
-        return cls(recipe.reward, pickled, agent_scores=agent_scores)
 
     def start(self) -> None:
         """Loads the functions, so that a fault in one shows before any model is loaded."""
@@ -99,7 +93,7 @@ class Scorer:
 
     def check(self, prompt: Prompt) -> None:
         """Raises InputError for a row whose reference a built-in reward will need to read."""
-        self._check(prompt, range(self.agent_scores, len(self._terms)))
+        self._check(prompt, self._certain_terms)
 
     def _check(self, prompt: Prompt, terms: Iterable[int]) -> None:
         self._columns |= dict.fromkeys(prompt.row)
@@ -107,7 +101,8 @@ class Scorer:
             try:
                 check_reference(self._terms[term].function, prompt.row)
             except InputError as error:
-                raise InputError(f"{prompt.where}: {error}") from None
+                hint = ENVIRONMENT_HINT if self.agent_rewards.added and not term else ""
+                raise InputError(f"{prompt.where}: {error}{hint}") from None
 
     def score(
         self,
@@ -145,7 +140,7 @@ class Scorer:
         return [results.get(number, UNFINISHED) for number in range(len(taken))]
 
     def _terms_for(self, completion: Completion) -> range:
-        return range(bool(self.agent_scores and completion.agent_reward), len(self._terms))
+        return self._certain_terms if completion.agent_reward else range(len(self._terms))
 
     def _submit(self, completion: Completion, renderer: Renderer) -> dict[int, Pending] | None:
         """Calls the rewards that score one response. Returns None if it is not to be scored."""
@@ -171,7 +166,8 @@ class Scorer:
         It is NaN while nothing is known of the rewards' range, since any number could be a gain.
         """
         lowest, ceiling = min(lowest, self.lowest_reward), self._settings.failure_score
-        is_range_known = all(term.is_built_in for term in self._terms) and not self.agent_scores
+        is_built_in = all(term.is_built_in for term in self._terms)
+        is_range_known = is_built_in and self.agent_rewards == NO_AGENT_REWARDS
         if lowest == math.inf and not ceiling and not is_range_known:
             return math.nan
         return min(lowest, ceiling)
@@ -191,8 +187,7 @@ class Scorer:
 
     def warn_of_failing_references(self, prompts: Iterable[Prompt]) -> None:
         """Scores a bounded sample of the references against themselves, with built-in rewards."""
-        used = range(self.agent_scores, len(self._terms))
-        terms = [index for index in used if self._terms[index].function in ANSWER_REWARDS]
+        terms = [i for i in self._certain_terms if self._terms[i].function in ANSWER_REWARDS]
         if not (self._pool and terms):
             return
         distinct: dict[str, Prompt] = {}
@@ -244,10 +239,14 @@ class Scorer:
         scored = [
             (self._terms[i], self._wait(prompt, i, calls[i])) for i in self._terms_for(completion)
         ]
-        if agent and agent.reward:
-            weight = self._settings.weight if self.agent_scores else 1.0
-            own = RewardTerm(function=f"agent:{agent.label}", weight=weight), agent.reward
-            scored = [own, *scored] if self.agent_scores else [*scored, own]
+        own = {agent.label: agent.reward} if agent and agent.reward else {}
+        if self.agent_rewards.replaces_function:
+            scored[:0] = [(_term(label, self._settings.weight), r) for label, r in own.items()]
+        # Another environment's reward is listed as one that does not apply.
+        scored += [
+            (_term(label, 1.0), own.get(label, RewardResult()))
+            for label in self.agent_rewards.added
+        ]
         results = [result for _, result in scored]
         for term, result in scored:
             if result.failure:
@@ -271,3 +270,7 @@ class Scorer:
             metrics={name: value for result in results for name, value in result.metrics.items()},
             extra={name: value for result in results for name, value in result.extra.items()},
         )
+
+
+def _term(label: str, weight: float) -> RewardTerm:
+    return RewardTerm(function=f"agent:{label}", weight=weight)

@@ -20,7 +20,7 @@ from galley.errors import InputError
 from galley.rewards.loading import Call, RewardFunction
 from galley.rewards.pickling import unpickle_functions
 from galley.rewards.results import TIMED_OUT, RewardResult, read_group_results, read_result
-from galley.user_code import local_files
+from galley.user_code import local_modules
 from galley.user_process import UserProcess, prepare_for_user_code
 
 POLL_SECONDS = 0.05
@@ -74,7 +74,7 @@ def initialize(terms: Sequence[tuple[str, Mapping[str, Any]]], pickled: bytes | 
         {term for term, function in enumerate(_functions) if function.takes_messages},
         {term for term, function in enumerate(_functions) if function.takes_conversation},
         {term for term, function in enumerate(_functions) if function.takes_environments},
-        local_files(sys.modules.keys() - imported),
+        list(local_modules(sys.modules.keys() - imported)),
     )
 
 

@@ -23,8 +23,14 @@ def recorded_episode(prompt: Prompt, sampler: EpisodeSampler, result: AgentResul
     """Returns the episode that the sampler has recorded, with the last turn's conversation."""
     if not sampler.turns:
         if not (result.reward and result.reward.failure):
-            cause = f"reached agent.{sampler.limit}" if sampler.limit else "ended"
-            failure = f"the episode {cause} before the model's first turn"
+            failure = "the episode ended before the model's first turn"
+            if sampler.limit == "max_tokens":
+                failure += (
+                    f": its prompt fills the {sampler.context_tokens} tokens of "
+                    "data.max_prompt_tokens and agent.max_tokens"
+                )
+            elif sampler.limit:
+                failure += f", at agent.{sampler.limit}"
             result = replace(result, reward=RewardResult(failure=failure, agent_failed=True))
         return Episode(prompt, [], "", agent=replace(result, messages=[*prompt.messages]), turns=0)
     last = sampler.turns[-1]
@@ -34,8 +40,10 @@ def recorded_episode(prompt: Prompt, sampler: EpisodeSampler, result: AgentResul
     result = replace(
         result, messages=messages, prompt_length=next(own), opens_thinking=last.opens_thinking
     )
-    samples, text = sampler.sequences.samples(), last.parsed.text
-    return Episode(prompt, samples, text, agent=result, turns=len(replies), limit=sampler.limit)
+    samples = sampler.sequences.samples()
+    growth = sampler.sequences.response_tokens - sum(sample.scored_tokens for sample in samples)
+    episode = Episode(prompt, samples, last.parsed.text, agent=result, context_growth=growth)
+    return replace(episode, turns=len(replies), limit=sampler.limit)
 
 
 def _is_same(message: dict[str, Any], reply: dict[str, Any]) -> bool:

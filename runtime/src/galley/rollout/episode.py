@@ -26,7 +26,9 @@ class Episode:
     """The text of the model's last turn."""
     reward: RewardResult = field(default_factory=RewardResult)
     agent: AgentResult | None = None
-    """It is None in single-turn RL, where the fields below keep their defaults."""
+    """What a multi-turn agent tells the rewards. Only such an agent sets the fields below."""
+    context_growth: int = 0
+    """The tokens that were added between turns, such as tools' results."""
     turns: int = 1
     tool_calls: int = 0
     tool_errors: int = 0
@@ -93,7 +95,7 @@ class Rollout:
     @property
     def lengths(self) -> Tensor:
         """Each episode's response tokens, tool results included, shaped like `rewards`."""
-        lengths = [sum(len(s.response) for s in episode.samples) for episode in self.episodes]
+        lengths = [episode.scored_tokens + episode.context_growth for episode in self.episodes]
         return torch.tensor(lengths).view(-1, self.group_size)
 
     def select(self, groups: Sequence[int] | Tensor) -> Self:

@@ -1,7 +1,7 @@
 """The sampler as one episode sees it: it keeps to the episode's limits, and records each turn."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 from galley.errors import InputError
@@ -11,7 +11,6 @@ from galley.model.tokenizer import ChatTokenizer
 from galley.rollout.clock import Clock
 from galley.rollout.sequences import Sequences
 from galley.sampler.base import Sampler, SamplingParams, Trajectory
-from galley.sampler.router import Caller
 from galley.seeds import derive_seed
 
 
@@ -23,7 +22,7 @@ class LimitReached(Exception):
 class Limits:
     turns: int
     tokens: int
-    """Limits what follows the prompts of all the episode's sequences together."""
+    """Limits all that follows the first prompt."""
     context_tokens: int
     """Limits each sequence, with its prompt."""
     seconds: float
@@ -40,7 +39,7 @@ class Turn:
 
 
 class EpisodeSampler:
-    """All its methods must be called on the sampler's loop. Requests may overlap."""
+    """Samples and records one episode's turns, on the sampler's loop. Requests may overlap."""
 
     def __init__(
         self,
@@ -53,7 +52,6 @@ class EpisodeSampler:
     ) -> None:
         self._sampler, self._limits, self._group = sampler, limits, group
         self._chat, self._requests = Chat(tokenizer), 0
-        self._caller: Caller | None = None
         self.tokenizer, self.params, self.seed = tokenizer, params, seed
         self.context_tokens = limits.context_tokens
         self.clock, self.sequences = Clock(limits.seconds), Sequences()
@@ -63,11 +61,9 @@ class EpisodeSampler:
         self.error: Exception | None = None
         """The sampler's own failure. It must end the run, even if a program has caught it."""
 
-    @contextmanager
-    def expecting_turns(self, stall_seconds: float) -> Iterator[None]:
+    def lockstep(self, stall_seconds: float) -> AbstractContextManager[None]:
         """Tells the sampler that a further request may follow each reply, until the block ends."""
-        with self._sampler.caller(self._group, stall_seconds) as self._caller:
-            yield
+        return self._sampler.lockstep(self, self._group, stall_seconds)
 
     def check_limits(self) -> None:
         """Raises LimitReached if the episode can have no further turn, whatever its prompt."""
@@ -111,7 +107,7 @@ class EpisodeSampler:
         self, prompt: tuple[int, ...], max_new_tokens: int | None, stop: Sequence[str]
     ) -> Trajectory:
         self.check_limits()
-        used = self.sequences.response_tokens + self.sequences.glue_before(prompt)
+        used = self.sequences.response_tokens + self.sequences.added_by(prompt)
         room = min(self._limits.tokens - used, self.context_tokens - len(prompt))
         if room < 1:
             raise self._reached("max_tokens")
@@ -122,7 +118,7 @@ class EpisodeSampler:
         try:
             with self.clock.paused():
                 trajectory = await self._sampler.sample(
-                    prompt, params, seed=seed, group=self._group, caller=self._caller
+                    prompt, params, seed=seed, group=self._group, episode=self
                 )
         except Exception as error:
             self.error = error

@@ -1,74 +1,43 @@
-"""Runs one episode's tool calls and its environment, and turns their faults into messages."""
+"""Runs one episode's tool calls, and turns their faults into messages for the model."""
 
 import asyncio
 from collections.abc import Sequence
 from typing import Any
 
 from galley.data.encoding import Prompt
-from galley.errors import InputError
 from galley.family.tool_calls import ToolCall
-from galley.recipe.agent import Agent
-from galley.rewards.results import RewardResult
+from galley.rollout.episode_environment import EpisodeEnvironment
 from galley.rollout.episode_sampler import EpisodeSampler
 from galley.seeds import derive_seed
-from galley.tools.loading import Function
 from galley.tools.pool import CallFailed, ToolProcess
 from galley.tools.results import ToolResult
-from galley.tools.toolbox import ENVIRONMENT_COLUMN, Toolbox
-from galley.tools.worker import Job, Worker
+from galley.tools.toolbox import Toolbox
+from galley.tools.worker import ToolRequest, ToolWorker
 
 LONGEST_TOKEN_CHARACTERS = 256
-RESTARTED = " The environment has started again from the beginning."
-
-
-class EnvironmentFailed(Exception):
-    """One of the methods that Galley itself calls has failed, so the episode cannot go on."""
-
-    def __init__(self, method: str, error: CallFailed) -> None:
-        failure = f"agent.environment's {method} {error.cause}"
-        self.reward = RewardResult(failure=failure, timed_out=error.timed_out, agent_failed=True)
+RESTARTED = "The environment has started again from the beginning."
 
 
 class EpisodeTools:
+    """Calls tools in the environment's process, or without one in a borrowed process each."""
+
     def __init__(
         self,
         toolbox: Toolbox,
-        settings: Agent,
+        environment: EpisodeEnvironment | None,
         prompt: Prompt,
         sampler: EpisodeSampler,
-        process: ToolProcess | None,
     ) -> None:
-        """An episode with an environment keeps one `process`. Others borrow one for each call."""
-        self._toolbox, self._settings, self._prompt = toolbox, settings, prompt
-        self._sampler, self._process = sampler, process
-        self._name = toolbox.environment_name(prompt.row)
-        self.environment = toolbox.environments.get(self._name)
+        self._toolbox, self._environment, self._sampler = toolbox, environment, sampler
+        self._settings, self._where = toolbox.settings, prompt.where
         offered = prompt.template_arguments.get("tools", ())
         self._offered = [tool.get("function", tool)["name"] for tool in offered]
         self.calls = self.errors = 0
 
-    async def reset(self) -> str:
-        """Resets the environment, and returns its first observation."""
-        hidden = () if self._name is None else (ENVIRONMENT_COLUMN,)
-        row = {key: value for key, value in self._prompt.row.items() if key not in hidden}
-        return await self._hook(Worker.reset, self._name, row) or ""
-
-    async def get_user_message(self, reply: str) -> str | None:
-        message: str | None = await self._hook(Worker.get_user_message, reply)
-        return message
-
-    async def get_reward(self) -> RewardResult | None:
-        reward: RewardResult | None = await self._hook(Worker.get_reward)
-        return reward
-
-    async def copy_environment(self) -> bytes:
-        pickled: bytes = await self._run_hook(Worker.copy_environment)
-        return pickled
-
     async def run(self, calls: Sequence[ToolCall]) -> list[dict[str, Any]]:
         """Returns a message for each call. They overlap, unless they share an environment."""
         runs = (self._result(call, self.calls + index) for index, call in enumerate(calls))
-        results = [await run for run in runs] if self._process else await asyncio.gather(*runs)
+        results = [await run for run in runs] if self._environment else await asyncio.gather(*runs)
         self.calls += len(calls)
         self.errors += sum(result.is_error for result in results)
         pairs = zip(calls, results, strict=True)
@@ -89,51 +58,36 @@ class EpisodeTools:
             return ToolResult.error("The episode ran out of time.")
         if toolbox.mcp and any(call.name == s["function"]["name"] for s in toolbox.mcp.schemas):
             with clock.running():
-                return await toolbox.mcp.call(call.name, call.arguments, seconds)
+                result = await toolbox.mcp.call(call.name, call.arguments, seconds)
+            if result.is_error:
+                toolbox.warn_once(call.name, "error", f"gave {result.text:.500}", self._where)
+            return result
         characters = LONGEST_TOKEN_CHARACTERS * (self._settings.max_tool_tokens + 1)
         seed = derive_seed(self._sampler.seed, "call", number)
-        job = Job(Worker.call_tool, (call.name, call.arguments, characters), seed, seconds)
-        if self._process is None:
-            assert toolbox.pool is not None
-            async with toolbox.pool.borrow() as process:
-                return await self._run_tool(process, job)
-        if not self._process.is_alive:  # something else has killed it
-            result = ToolResult.error("The tool was not called." + RESTARTED)
-        else:
-            result = await self._run_tool(self._process, job)
-        if not self._process.is_alive:
-            await self.reset()
-        return result
+        arguments = call.name, call.arguments, characters
+        request = ToolRequest(ToolWorker.call_tool, arguments, seed, seconds)
+        if self._environment:
+            return await self._in_environment(self._environment, call.name, request)
+        assert toolbox.pool is not None
+        async with toolbox.pool.borrow() as process:
+            return await self._in_process(process, call.name, request)
 
-    async def _run_tool(self, process: ToolProcess, job: Job) -> ToolResult:
+    async def _in_environment(
+        self, environment: EpisodeEnvironment, name: str, request: ToolRequest
+    ) -> ToolResult:
+        if environment.process.is_alive:
+            result = await self._in_process(environment.process, name, request)
+            if environment.process.is_alive:
+                return result
+        await environment.restart()
+        return ToolResult.error(f"The tool crashed or hung. {RESTARTED}")
+
+    async def _in_process(
+        self, process: ToolProcess, name: str, request: ToolRequest
+    ) -> ToolResult:
         try:
             with self._sampler.clock.running():
-                return ToolResult(await process.run(job))
-        except InputError as error:
+                return ToolResult(await process.run(request))
+        except CallFailed as error:
+            self._toolbox.warn_once(name, error.kind, error.cause, self._where)
             return ToolResult.error(str(error))
-        except CallFailed as error:
-            has_lost_state = process is self._process and not process.is_alive
-            return ToolResult.error(f"{error}{RESTARTED * has_lost_state}")
-
-    async def _hook(self, method: Function, *arguments: Any) -> Any:
-        """Calls a method of the environment, and returns None if there is none of that name."""
-        if self.environment and method.__name__ in self.environment.hooks:
-            return await self._run_hook(method, *arguments)
-        return None
-
-    async def _run_hook(self, method: Function, *arguments: Any) -> Any:
-        name, process = method.__name__, self._process
-        assert process is not None
-        turn = 0 if method is Worker.reset else len(self._sampler.turns)
-        seed = derive_seed(self._sampler.seed, name, turn)
-        try:
-            if method is not Worker.reset and not process.is_alive:
-                raise CallFailed("", "was not called, since its process had ended")
-            with self._sampler.clock.running():
-                return await process.run(
-                    Job(method, arguments, seed, self._settings.timeout_seconds)
-                )
-        except CallFailed as error:
-            raise EnvironmentFailed(name, error) from None
-        except InputError as error:
-            raise InputError(f"{self._prompt.where}: agent.environment's {name} {error}.") from None

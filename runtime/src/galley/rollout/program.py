@@ -13,7 +13,7 @@ from galley.rollout.endpoint.server import Endpoint
 from galley.rollout.episode import Episode
 from galley.rollout.episode_sampler import EpisodeSampler
 from galley.tools.pool import CallFailed, ToolPool, ToolProcess
-from galley.tools.worker import Job, Worker
+from galley.tools.worker import ToolRequest, ToolWorker
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Program:
     async def __call__(self, prompt: Prompt, sampler: EpisodeSampler) -> Episode:
         async with self.pool.borrow() as process:
             with (
-                sampler.expecting_turns(self.settings.max_stall_seconds),
+                sampler.lockstep(self.settings.max_stall_seconds),
                 self.endpoint.serve(sampler, prompt.template_arguments) as base_url,
                 sampler.clock.running(),
             ):
@@ -41,9 +41,9 @@ class Program:
     async def _run(
         self, process: ToolProcess, prompt: Prompt, sampler: EpisodeSampler, base_url: str
     ) -> RewardResult | None:
-        """Returns the program's reward. One that a limit has stopped short of it is unfinished."""
-        job = Job(Worker.run_program, (prompt.row, base_url), sampler.seed)
-        task = asyncio.ensure_future(process.run(job))
+        """Returns the program's reward, which is unfinished if a limit kept it from returning."""
+        request = ToolRequest(ToolWorker.run_program, (prompt.row, base_url), sampler.seed)
+        task = asyncio.ensure_future(process.run(request))
         try:
             while not task.done() and sampler.clock.seconds_left > 0:  # sampling stops the clock
                 await asyncio.wait([task], timeout=sampler.clock.seconds_left)

@@ -15,15 +15,17 @@ class Sequences:
     def __init__(self) -> None:
         self._turns: list[list[Trajectory]] = []
         self.response_tokens = 0
-        """Counts the tokens that follow the sequences' prompts, sampled or not."""
+        """Counts the sampled tokens, and what has been added to the context between turns."""
 
-    def glue_before(self, prompt: tuple[int, ...]) -> int:
-        """Returns how many tokens a turn with this prompt would put after its sequence's end."""
-        turns = self._extended_by(prompt)
-        return len(prompt) - _length(turns[-1]) if turns else 0
+    def added_by(self, prompt: tuple[int, ...]) -> int:
+        """Returns how far a prompt has grown beyond its sequence, or else beyond the last turn."""
+        if not self._turns:
+            return 0
+        turns = self._extended_by(prompt) or self._turns[-1]
+        return max(len(prompt) - _length(turns[-1]), 0)
 
     def add(self, turn: Trajectory) -> None:
-        self.response_tokens += self.glue_before(turn.prompt) + len(turn.response)
+        self.response_tokens += self.added_by(turn.prompt) + len(turn.response)
         turns = self._extended_by(turn.prompt)
         self._turns = [*(others for others in self._turns if others is not turns), [*turns, turn]]
 

@@ -16,7 +16,7 @@ def open_agent(inputs: Inputs, loop: EventLoop) -> Iterator[Agent]:
     if not settings.is_set:
         yield single_turn
     elif not settings.function:
-        yield ToolLoop(settings, toolbox, inputs.scorer.takes_environments)
+        yield ToolLoop(toolbox, inputs.scorer.takes_environments)
     else:
         from galley.rollout.endpoint.server import Endpoint  # only programs need aiohttp
         from galley.rollout.program import Program

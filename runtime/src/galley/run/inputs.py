@@ -10,12 +10,14 @@ from galley.data.audit import audit
 from galley.data.encoding import Prompt
 from galley.data.epochs import with_steps
 from galley.data.prompts import SAMPLED_ROWS, PromptSet, open_prompts
+from galley.errors import InputError
 from galley.model.locate import model_config, read_config
 from galley.model.source import SourceModel
 from galley.model.tokenizer import ChatTokenizer
 from galley.model.trim import trim_model
 from galley.plan.checks import check_recipe
 from galley.recipe import Recipe
+from galley.rewards.agent_result import AgentRewards
 from galley.rewards.scorer import Scorer
 from galley.run.checkpoints import saved_checkpoints
 from galley.run.fingerprints import check_and_record_inputs, fingerprint_code
@@ -63,6 +65,19 @@ def tokenizer_for(source: SourceModel, recipe: Recipe, toolbox: Toolbox) -> Chat
     return tokenizer
 
 
+def scorer_for(recipe: Recipe, toolbox: Toolbox, pickled: bytes | None = None) -> Scorer:
+    """Makes the scorer, with the part that the agent's own rewards play in it."""
+    has_reward = {each.class_name: each.has_reward for each in toolbox.environments.values()}
+    scoring = tuple(name for name, scores in has_reward.items() if scores)
+    replaces = bool(recipe.agent.function or (scoring and recipe.reward.function is None))
+    if replaces and (others := [name for name in has_reward if name not in scoring]):
+        raise InputError(
+            f"agent.environment: {others[0]} has no get_reward, so nothing would score its "
+            "episodes. Give it one, or set reward.function."
+        )
+    return Scorer(recipe.reward, pickled, AgentRewards(replaces, () if replaces else scoring))
+
+
 @contextmanager
 def open_inputs(
     recipe: Recipe,
@@ -75,8 +90,8 @@ def open_inputs(
     recipe.data.require_python_tables(objects.tables)
     episodes = recipe.rows_per_step * recipe.samples_per_row
     with (
-        closing(Scorer.of(recipe, objects.pickled_rewards)) as scorer,
         open_toolbox(recipe.agent, episodes) as toolbox,
+        closing(scorer_for(recipe, toolbox, objects.pickled_rewards)) as scorer,
     ):
         if recipe.algorithm.needs.rollouts:
             scorer.start()

@@ -25,22 +25,22 @@ from galley.plan.placement import Placement
 from galley.recipe import Recipe
 from galley.rewards.scorer import Scorer
 from galley.run.folder import with_recorded_commits
-from galley.run.inputs import tokenizer_for
+from galley.run.inputs import scorer_for, tokenizer_for
 from galley.tools.toolbox import Toolbox, open_toolbox
 
 
 def survey_data(recipe: Recipe) -> dict[str, Any]:
     recipe = with_recorded_commits(recipe)
-    with closing(Scorer.of(recipe)) as scorer:
+    train, validation, scorer = open_rows(recipe)
+    with closing(scorer):
 
         def score(prompts: list[Prompt]) -> list[bool]:
             scorer.start()
             failing = {id(prompt) for prompt in scorer.failing_references(prompts)}
             return [id(prompt) not in failing for prompt in prompts]
 
-        train, validation = open_rows(recipe, scorer)
         # An agent's rewards may need more than a reference answer to give full marks.
-        judges_answers = not scorer.agent_scores and (
+        judges_answers = not scorer.agent_rewards.replaces_function and (
             recipe.reward.terms[0].is_built_in or not recipe.agent.is_set
         )
         found = survey(train, validation, score if judges_answers else None)
@@ -52,11 +52,11 @@ def survey_data(recipe: Recipe) -> dict[str, Any]:
         return found
 
 
-def open_rows(recipe: Recipe, scorer: Scorer) -> tuple[list[PromptSet], list[PromptSet]]:
-    """Opens the rows as a run would have them, with the agent's tools in their prompts."""
+def open_rows(recipe: Recipe) -> tuple[list[PromptSet], list[PromptSet], Scorer]:
+    """Opens the training and validation rows as a run would, with the scorer that checks them."""
     with open_toolbox(recipe.agent) as toolbox:
-        tokenizer = _open_tokenizer(recipe, toolbox)
-    return open_prompts(recipe, tokenizer, scorer.check, agent_tools=toolbox.schemas)
+        tokenizer, scorer = _open_tokenizer(recipe, toolbox), scorer_for(recipe, toolbox)
+    return *open_prompts(recipe, tokenizer, scorer.check, agent_tools=toolbox.schemas), scorer
 
 
 def _tool_tokens(part: PromptSet) -> dict[str, Any]:
@@ -114,4 +114,7 @@ def _open_tokenizer(recipe: Recipe, toolbox: Toolbox) -> ChatTokenizer:
 
 
 def describe_fields(part: PromptSet) -> str:
-    return f"Of {part.name}, Galley {part.encoder.report.describe()}."
+    fields = f"Of {part.name}, Galley {part.encoder.report.describe()}."
+    if part.recipe.agent.reads_rows:
+        fields += " The agent may add to a prompt as it runs, which is not shown or counted here."
+    return fields

@@ -1,8 +1,8 @@
 """The sampler as its callers see it: a server that takes requests at any time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Coroutine, Hashable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Coroutine, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from galley.cluster.group import RemoteObject
 from galley.errors import InputError
 from galley.packing.batch import Sample
 from galley.sampler.engine import Output, Request, SamplingParams, StopReason
-from galley.sampler.router import Caller, Router
+from galley.sampler.router import Router
 from galley.seeds import derive_seed
 
 __all__ = ["Sampler", "SamplingParams", "Trajectory"]
@@ -55,7 +55,7 @@ class Sampler(ABC):
         *,
         seed: int,
         group: Hashable | None = None,
-        caller: Caller | None = None,
+        episode: Hashable = None,
     ) -> Trajectory:
         """Samples one response to `tokens`. Cancelling the coroutine frees its place in the batch.
 
@@ -67,10 +67,10 @@ class Sampler(ABC):
             raise InputError("A request needs a prompt, and max_new_tokens of at least 1.")
         with router.route(object() if group is None else group) as route:
             request = Request(next(router.ids), prompt, params, seed, route.id)
-            parts = [await router.send(request, route.replica, caller)]
+            parts = [await router.send(request, route.replica, episode)]
             while (stop_reason := parts[-1][0].stop_reason) is None:
                 request = _continuation(request, parts[-1][0])
-                parts.append(await router.send(request, route.replica, caller))
+                parts.append(await router.send(request, route.replica, episode))
         response = np.concatenate([output.tokens for output, _ in parts])
         supports = [output.support for output, _ in parts if output.support is not None]
         return Trajectory(
@@ -83,13 +83,17 @@ class Sampler(ABC):
             policy_versions=np.concatenate([np.full(len(o.tokens), v) for o, v in parts]),
         )
 
-    def caller(self, group: Hashable, stall_seconds: float) -> AbstractContextManager[Caller]:
-        """Announces an episode of several turns, which passes the caller with each request.
+    @contextmanager
+    def lockstep(self, episode: Hashable, group: Hashable, stall_seconds: float) -> Iterator[None]:
+        """Has a group's replica wait for each next request of an episode, which `sample` names.
 
-        Its replica waits for its next request, so that batches do not depend on timing. Once a
-        replica has stood still for `stall_seconds` in all, it no longer waits for anyone.
+        Batches then do not depend on timing, unless the replica stalls for `stall_seconds` in all.
         """
-        return self._router.caller(group, stall_seconds)
+        with (
+            self._router.route(group) as route,
+            route.replica.lockstep.expecting(episode, stall_seconds),
+        ):
+            yield
 
     def generate(
         self,

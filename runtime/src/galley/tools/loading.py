@@ -20,7 +20,8 @@ HOOKS = ("reset", "get_reward", "get_user_message")
 @dataclass(frozen=True)
 class EnvironmentInfo:
     class_name: str
-    hooks: frozenset[str]
+    has_reward: bool
+    answers_as_user: bool
     schemas: list[Schema]
 
 
@@ -58,10 +59,11 @@ def tools_of(environment: object) -> dict[str, Function]:
 
 def describe_environment(environment: object) -> EnvironmentInfo:
     name = type(environment).__name__
-    hooks = frozenset(hook for hook in HOOKS if callable(getattr(environment, hook, None)))
+    hooks = {hook for hook in HOOKS if callable(getattr(environment, hook, None))}
     if "reset" not in hooks:
         raise InputError(f"agent.environment: {name} has no method reset(self, **row).")
-    return EnvironmentInfo(name, hooks, schemas_of(tools_of(environment)))
+    schemas = schemas_of(tools_of(environment))
+    return EnvironmentInfo(name, "get_reward" in hooks, "get_user_message" in hooks, schemas)
 
 
 def schemas_of(tools: Mapping[str, Function]) -> list[Schema]:
@@ -74,8 +76,8 @@ def schemas_of(tools: Mapping[str, Function]) -> list[Schema]:
             schemas.append(get_json_schema(function))
         except Exception as error:
             raise InputError(
-                f"The tool '{name}' needs a type hint for each argument, and a docstring with a "
-                f"line for each under 'Args:'. {error}"
+                f"The tool '{name}' must be a function or a method. It needs a type hint for each "
+                f"argument, and a docstring with a line for each under 'Args:'. {error}"
             ) from None
     return schemas
 
@@ -89,6 +91,8 @@ def _find(key: str, reference: str) -> Any:
                 "Your own is written file.py:name."
             )
         return getattr(builtin, name)
+    if not file.endswith(".py"):
+        raise InputError(f"{key}: write {reference} as file.py:name.")
     variables = run_file(Path(file))
     if name not in variables:
         hint = suggest(name, (found for found, value in variables.items() if callable(value)))

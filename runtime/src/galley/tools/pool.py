@@ -4,7 +4,8 @@ import asyncio
 import os
 import resource
 import signal
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from multiprocessing import Pipe, resource_tracker
 from multiprocessing.connection import Connection
@@ -14,26 +15,27 @@ from typing import Any
 
 from galley.errors import InputError, WorkerLost
 from galley.recipe.agent import Agent
-from galley.tools.worker import Job, Raised, fork_workers
+from galley.tools.worker import Raised, ToolRequest, ToolWorker, fork_workers
 from galley.user_process import UserProcess, safe_path
 
 WORKERS_PER_CORE, MIN_DEFAULT_WORKERS, MAX_DEFAULT_WORKERS = 16, 128, 1024
 # A call that has not ended this long after it was interrupted is killed with its process.
 GRACE_SECONDS = 1.0
+CLOSING_SECONDS = 5.0
 SPARE_FILES = 1024
 
 
 class CallFailed(Exception):
     """The user's code raised, ran out of time or ended its process."""
 
-    def __init__(self, message: str, cause: str, *, timed_out: bool = False) -> None:
+    def __init__(self, kind: str, message: str, cause: str) -> None:
         """`message` is what the model is told, and `cause` continues a sentence for the user."""
         super().__init__(message)
-        self.cause, self.timed_out = cause, timed_out
+        self.kind, self.cause, self.timed_out = kind, cause, kind == "timeout"
 
 
 class ToolProcess:
-    """The driver's end of one worker. After a kill, the next job starts a new process."""
+    """The driver's end of one worker. After a kill, the next request starts a new process."""
 
     def __init__(self, parent: Connection) -> None:
         self._parent = parent
@@ -60,32 +62,43 @@ class ToolProcess:
                 raise WorkerLost("The process that starts the agent's workers has ended.") from None
             raise
 
-    async def run(self, job: Job) -> Any:
-        """Returns the job's result, or raises CallFailed or InputError."""
+    async def run(self, request: ToolRequest) -> Any:
+        """Returns the request's result, or raises CallFailed or InputError."""
         await self.start()
         assert self._connection is not None
         try:
-            self._connection.send(job)
-            async with asyncio.timeout(job.timeout and job.timeout + GRACE_SECONDS):
+            self._connection.send(request)
+            async with asyncio.timeout(request.timeout and request.timeout + GRACE_SECONDS):
                 result = await _receive(self._connection)
         except TimeoutError as error:
             self.kill()
             result = error
         except (OSError, EOFError):
             self.kill()
-            raise CallFailed("The tool crashed.", "ended its process") from None
-        except BaseException:  # its answer would go to the next job
+            raise CallFailed("crash", "The tool crashed.", "ended its process") from None
+        except BaseException:  # its answer would go to the next request
             self.kill()
             raise
         if isinstance(result, TimeoutError):
-            cause = f"ran out of time after {job.timeout:g} seconds"
-            raise CallFailed("The tool ran out of time.", cause, timed_out=True)
+            cause = f"ran out of time after {request.timeout:g} seconds"
+            raise CallFailed("timeout", "The tool ran out of time.", cause)
         if isinstance(result, Raised):
-            cause = f"raised {result.kind}: {result.message:.500}"
-            raise CallFailed(result.message or result.kind, cause)
+            cause = f"raised {result.kind}: {result.message:.500}{result.place}"
+            raise CallFailed(result.kind, result.message or result.kind, cause)
         if isinstance(result, InputError):
             raise result
         return result
+
+    def begin_closing(self) -> None:
+        if self._connection and self.is_alive:
+            with suppress(OSError):
+                self._connection.send(ToolRequest(ToolWorker.close, ()))
+
+    def close(self, deadline: float) -> None:
+        """Kills the process once it has answered `begin_closing`, or at the deadline."""
+        if self._connection:
+            self._connection.poll(max(deadline - time.monotonic(), 0))
+        self.kill()
 
     def kill(self) -> None:
         """Ends the process, and all that it has started."""
@@ -135,11 +148,19 @@ class ToolPool:
             self._idle.put_nowait(process)
 
     def close(self) -> None:
-        for process in self.processes:
-            process.kill()
+        close_processes(self.processes)
         self._parent.terminate()
         self._parent.join()
         self._connection.close()
+
+
+def close_processes(processes: Sequence[ToolProcess]) -> None:
+    """Ends idle processes, and first gives their environments some time to clean up."""
+    for process in processes:
+        process.begin_closing()
+    deadline = time.monotonic() + CLOSING_SECONDS
+    for process in processes:
+        process.close(deadline)
 
 
 async def _receive(connection: Connection) -> Any:

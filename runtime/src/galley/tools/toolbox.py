@@ -1,5 +1,6 @@
 """Opens what a recipe's agent works with, and knows the tools that each row is offered."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -8,24 +9,30 @@ from pathlib import Path
 from typing import Any
 
 from galley.cluster.event_loop import EventLoop
+from galley.credentials import redacted
 from galley.errors import InputError, suggest
 from galley.recipe.agent import Agent
 from galley.tools.loading import EnvironmentInfo, Schema
 from galley.tools.mcp import McpTools
-from galley.tools.pool import CallFailed, ToolPool
-from galley.tools.worker import Job, Worker
+from galley.tools.pool import CallFailed, ToolPool, close_processes
+from galley.tools.worker import ToolRequest, ToolWorker
+
+logger = logging.getLogger(__name__)
 
 ENVIRONMENT_COLUMN = "environment"
+Environments = dict[str | None, EnvironmentInfo]
 
 
 @dataclass(frozen=True)
 class Toolbox:
     """Holds the agent's processes and servers. It is empty if the recipe has no agent."""
 
+    settings: Agent
     pool: ToolPool | None = None
     mcp: McpTools | None = None
     functions: list[Schema] = field(default_factory=list)
-    environments: dict[str | None, EnvironmentInfo] = field(default_factory=dict)
+    environments: Environments = field(default_factory=dict)
+    _warned: set[tuple[str, str]] = field(default_factory=set)
 
     @property
     def files(self) -> list[Path]:
@@ -49,6 +56,15 @@ class Toolbox:
         """Returns the tools that a row's episodes may call."""
         return self._schemas(self.environment_name(row))
 
+    def warn_once(self, tool: str, kind: str, cause: str, where: str) -> None:
+        """Tells the user of a tool's first failure of each kind, which may be a bug in the tool."""
+        if (tool, kind) not in self._warned:
+            self._warned.add((tool, kind))
+            logger.warning(
+                "The tool %s %s, first at %s. The model is told, and train/tool_errors counts it.",
+                *(tool, repr(redacted(cause))[1:-1], where),
+            )
+
     def check_names(self) -> None:
         for environment in self.environments or [None]:
             names = Counter(schema["function"]["name"] for schema in self._schemas(environment))
@@ -67,27 +83,27 @@ def open_toolbox(settings: Agent, episodes: int = 0) -> Iterator[Toolbox]:
     Starting them in the first rollout would stall it, and so change its batches.
     """
     with ExitStack() as stack:
-        pool, mcp, functions, environments = None, None, [], {}
+        pool, mcp, functions, environments = None, None, list[Schema](), Environments()
         if settings.references:
             pool = stack.enter_context(closing(ToolPool(settings)))
             with closing(EventLoop()) as loop:  # a notebook's thread has a loop already
-                starting = loop.submit(_start_workers(pool, settings, episodes))
-                functions, environments = starting.result()
+                functions, environments = loop.submit(_describe(pool, settings)).result()
+                for process in pool.processes[:episodes]:
+                    loop.submit(process.start()).result()
         if settings.mcp_servers:
             servers = McpTools(settings.mcp_servers, settings.timeout_seconds)
             mcp = stack.enter_context(closing(servers))
-        toolbox = Toolbox(pool, mcp, functions, environments)
+        toolbox = Toolbox(settings, pool, mcp, functions, environments)
         toolbox.check_names()
         yield toolbox
 
 
-async def _start_workers(pool: ToolPool, settings: Agent, count: int) -> Any:
-    """Starts so many workers, and returns the description of the code that the first one gives."""
+async def _describe(pool: ToolPool, settings: Agent) -> tuple[list[Schema], Environments]:
+    """Has a worker describe the tools and the environments, and then ends it."""
+    process = pool.processes[0]
     try:
-        described = await pool.processes[0].run(Job(Worker.describe, ()))
+        functions, environments = await process.run(ToolRequest(ToolWorker.describe, ()))
     except CallFailed as error:
         raise InputError(f"agent.environment: {settings.environment}() {error.cause}.") from None
-    pool.processes[0].kill()
-    for process in pool.processes[:count]:
-        await process.start()
-    return described
+    close_processes([process])
+    return functions, environments

@@ -4,13 +4,14 @@ One process imports the user's files, and forks the workers. It imports neither 
 """
 
 import asyncio
+import gc
 import inspect
 import multiprocessing
 import os
-import random
 import signal
 import sys
-from collections.abc import Mapping, Sequence
+import traceback
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -30,13 +31,16 @@ from galley.tools.loading import (
     schemas_of,
     tools_of,
 )
-from galley.user_code import local_files
+from galley.tools.randomness import find_generators, seed_generators
+from galley.user_code import local_modules
 from galley.user_process import prepare_for_user_code
+
+MAX_ERROR_CHARACTERS = 100_000
 
 
 @dataclass(frozen=True)
-class Job:
-    """Asks a worker to call one of the methods of `Worker`."""
+class ToolRequest:
+    """Asks a worker to call one of the methods of `ToolWorker`."""
 
     method: Function
     arguments: Sequence[Any]
@@ -46,26 +50,29 @@ class Job:
 
 @dataclass(frozen=True)
 class Raised:
-    """Takes the place of a job's result if the user's code raised an exception."""
+    """Takes the place of a request's result if the user's code raised an exception."""
 
     kind: str
     message: str
+    place: str
+    """The file and line in the user's own code, if the exception passed through any."""
 
 
 class _Interrupt(BaseException):
     """Ends a call at its time limit. A tool's own `except Exception` does not catch it."""
 
 
-class Worker:
+class ToolWorker:
     """Serves one episode or one call at a time, and keeps its environments for the next."""
 
-    def __init__(self, code: AgentCode) -> None:
+    def __init__(self, code: AgentCode, files: Collection[Path], generators: Sequence[Any]) -> None:
+        self._files, self._generators = files, generators
         self._code, self._tools = code, code.tools
         self._instances: dict[str | None, Any] = {}
         self._environment: Any = None
         # One loop serves the whole run, since a client that a tool keeps is tied to its loop.
         self._runner = asyncio.Runner()
-        self._timeout: float | None = None
+        self._request = ToolRequest(ToolWorker.close, ())
 
     def describe(self) -> tuple[list[Schema], dict[str | None, EnvironmentInfo]]:
         """Describes the code, and leaves the process unfit for other work."""
@@ -88,7 +95,7 @@ class Worker:
     def call_tool(self, name: str, arguments: Mapping[str, Any], max_characters: int) -> str:
         return _as_text(self._call(self._tools[name], **arguments))[:max_characters]
 
-    def get_user_message(self, reply: str) -> str | None:
+    def answer(self, reply: str) -> str | None:
         message = self._call(self._environment.get_user_message, reply)
         return None if message is None else _as_text(message)
 
@@ -103,22 +110,33 @@ class Worker:
         returned = self._call(self._code.program, row, base_url)
         return None if returned is None else read_result(returned)
 
+    def close(self) -> None:
+        """Drops the environments, so that their finalisers run before the process is killed."""
+        if self._instances:
+            self._instances, self._environment, self._tools = {}, None, {}
+            gc.collect()
+
     def serve(self, connection: Connection) -> None:
         signal.signal(signal.SIGALRM, _interrupt)
         connection.send(os.getpid())
         while True:
-            job: Job = connection.recv()
-            _seed(job.seed)
-            self._timeout = job.timeout
+            self._request = request = connection.recv()
             try:
-                result = job.method(self, *job.arguments)
-            except InputError as error:
-                result = error
+                result = request.method(self, *request.arguments)
             except _Interrupt:
                 result = TimeoutError()
             except BaseException as error:  # sys.exit too
-                result = Raised(type(error).__name__, f"{error!s:.100000}")
+                is_ours = (
+                    isinstance(error, InputError) and request.method is not ToolWorker.call_tool
+                )
+                result = error if is_ours else self._raised(error)
             connection.send(result)
+
+    def _raised(self, error: BaseException) -> Raised:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if Path(frame.filename).resolve() in self._files]
+        place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+        return Raised(type(error).__name__, _as_text(error)[:MAX_ERROR_CHARACTERS], place)
 
     def _instance(self, name: str | None) -> Any:
         if name not in self._instances:
@@ -127,7 +145,8 @@ class Worker:
 
     def _call(self, function: Function, /, *arguments: Any, **keywords: Any) -> Any:
         """Calls a plain or an async function. Interrupting it saves the environment's state."""
-        signal.setitimer(signal.ITIMER_REAL, self._timeout or 0)
+        seed_generators(self._generators, self._request.seed)
+        signal.setitimer(signal.ITIMER_REAL, self._request.timeout or 0)
         try:
             returned = function(*arguments, **keywords)  # outside the loop: it may run its own
         finally:
@@ -135,7 +154,7 @@ class Worker:
         if not inspect.isawaitable(returned):
             return returned
         task = asyncio.ensure_future(returned, loop=self._runner.get_loop())
-        self._runner.run(asyncio.wait([task], timeout=self._timeout))
+        self._runner.run(asyncio.wait([task], timeout=self._request.timeout))
         if task.cancel():
             self._runner.run(asyncio.wait([task]))
             raise _Interrupt
@@ -144,13 +163,6 @@ class Worker:
 
 def _interrupt(*_: object) -> None:
     raise _Interrupt
-
-
-def _seed(seed: int) -> None:
-    """Seeds the global generators, so that a call does not depend on the worker that gets it."""
-    random.seed(seed)
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed(seed % 2**32)
 
 
 def _as_text(result: Any) -> str:
@@ -173,8 +185,10 @@ def fork_workers(
     except InputError as error:
         driver.send(error)
         return
-    files: list[Path] = local_files(sys.modules.keys() - imported)
-    driver.send(files)
+    modules = local_modules(sys.modules.keys() - imported)
+    driver.send(list(modules))
+    generators = find_generators(modules.values())
+    gc.freeze()  # or each worker's collector would copy all the pages that they share
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # nobody waits for the workers
     with suppress(EOFError):
         while True:
@@ -185,6 +199,6 @@ def fork_workers(
                         os.set_inheritable(connection.fileno(), False)
                         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                         prepare_for_user_code()
-                        Worker(code).serve(connection)
+                        ToolWorker(code, modules.keys(), generators).serve(connection)
                     finally:
                         os._exit(0)

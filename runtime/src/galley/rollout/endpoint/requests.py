@@ -51,7 +51,7 @@ Stop = Annotated[
 
 
 class Body(BaseModel):
-    """Is an object of a request. It keeps the fields that it does not declare."""
+    """Describes an object in a request, and keeps the fields that it does not declare."""
 
     model_config = ConfigDict(strict=True, extra="allow")
 

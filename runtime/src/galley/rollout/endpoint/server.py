@@ -28,7 +28,7 @@ NO_EPISODE = "No episode has this address. An address stops working when its epi
 
 
 class Endpoint:
-    """Is a run's HTTP server. All of its methods run on the sampler's event loop."""
+    """Serves the programs of a run over HTTP, on the sampler's event loop."""
 
     def __init__(self, host: str, model_name: str) -> None:
         self._host, self._model_name, self._origin = host, model_name, ""
