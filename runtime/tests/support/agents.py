@@ -42,6 +42,7 @@ def rig(folder, *texts):
     for name, tensor in tensors.items():
         if name.endswith(("embed_tokens.weight", "lm_head.weight")):
             tensor[:, 0], tensor[ids, 0] = 12, 24  # one feature is constant, and acts as a bias
+            tensor[ids, 1:] *= 0.1  # the texts are about equally likely
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
 
