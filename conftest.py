@@ -28,6 +28,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 
 
+def pytest_itemcollected(item):
+    # galley.testing cannot mark its own tests, since other projects do not know our markers.
+    if item.name == "test_an_episode_with_a_tool_call_equals_transformers":
+        item.add_marker("slow")
+
+
 def pytest_runtest_setup(item):
     for vendor, marker in MARKERS.items():
         if STAND_IN not in (None, vendor) and item.get_closest_marker(marker):

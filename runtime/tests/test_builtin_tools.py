@@ -7,8 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.utils import get_json_schema
 
+import galley
 from galley.data.tasks import task_rows
-from galley.tools.builtin import calculator, roll_die
+from galley.family.discovery import installed_families
+from galley.tools.builtin import DiceGame, calculator, roll_die
 
 NUMBERS = st.integers(0, 10**20).map(str) | st.floats(1e-3, 1e9).map(str)
 SYMBOLS = st.sampled_from(["+", "-", "*", "/", "//", "%", "* -"])
@@ -77,12 +79,38 @@ def test_the_die_has_six_sides_and_follows_the_seed():
     assert set(rolls()) == {1, 2, 3, 4, 5, 6}
 
 
+@pytest.mark.parametrize(
+    ("rolls", "reply", "points"),
+    [(0, "4", 0), (0, "", 0), (1, None, 1), (1, "", 2), (1, "44", 2), (1, "5", 3), (2, " 4", 4)],
+)
+def test_the_dice_game_gives_a_point_for_each_step(rolls, reply, points, monkeypatch):
+    monkeypatch.setattr(random, "randint", lambda *_: 4)
+    game = DiceGame()
+    game.reset(), game.roll_die(), game.get_user_message("4"), game.reset()  # an earlier episode
+    for _ in range(rolls):
+        assert set(game.roll_die()) == {"4"}
+    if reply is not None:
+        assert game.get_user_message(reply) is None
+    assert sum(game.get_reward().values()) == points
+    assert game.get_reward()["acc"] == (points == 4)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", installed_families())
+def test_tiny_agents_learn_to_call_the_tool_and_read_its_result(family, tmp_path):
+    recipe = galley.load_recipe(f"{family}/tiny-agent", [f"run.dir={tmp_path}"])
+    first, *_, last = galley.train(recipe).metrics
+    assert first["val/accuracy"] == 0
+    assert last["val/tool_calls"] == 1
+    assert last["val/accuracy"] >= 0.6  # a guess is right once in six
+
+
 def test_a_minority_of_the_transcripts_use_the_calculator_as_an_agent_would():
     rows = task_rows("multiplication", held_out=False).table
     # The template shows the keys in their order.
     assert json.dumps(rows[0]["tools"]) == json.dumps([get_json_schema(calculator)])
     used = [row for row in rows if len(row["response"]) > 1]
-    assert 0.25 < len(used) / len(rows) < 0.35
+    assert 0.15 < len(used) / len(rows) < 0.25
     for row in used:
         asked, result, _ = row["response"]
         arguments = asked["tool_calls"][0]["function"]["arguments"]

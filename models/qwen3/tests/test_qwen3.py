@@ -7,6 +7,7 @@ from galley_qwen3 import FAMILY
 
 class TestQwen3(Conformance):
     recipe = "qwen3/tiny"
+    agent_recipe = "qwen3/tiny-agent"
 
 
 @pytest.mark.parametrize(

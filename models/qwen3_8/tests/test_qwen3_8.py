@@ -19,6 +19,7 @@ from support.runs import train
 
 class TestQwen38(Conformance):
     recipe = "qwen3_8/tiny"
+    agent_recipe = "qwen3_8/tiny-agent"
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ CONSTANT_REWARD = (REWARDS + "constant", "reward.failure_score=0.35")
 
 class TestQwen3Moe(Conformance):
     recipe = "qwen3_moe/tiny"
+    agent_recipe = "qwen3_moe/tiny-agent"
 
 
 @pytest.fixture

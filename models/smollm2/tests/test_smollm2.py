@@ -9,6 +9,7 @@ from support.runs import SMALL, write_jsonl
 
 class TestSmolLM2(Conformance):
     recipe = "smollm2/tiny"
+    agent_recipe = "smollm2/tiny-agent"
 
 
 def train(recipe, folder, *overrides):

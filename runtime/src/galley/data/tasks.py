@@ -52,7 +52,7 @@ def _multiplication() -> Problems:
             {"role": "tool", "name": "calculator", "content": str(a * b)},
             {"role": "assistant", "content": f"The answer is {a * b}."},
         ]
-        response = turns if derive_seed(a, b) % 10 < 3 else turns[-1:]
+        response = turns if derive_seed(a, b) % 5 == 0 else turns[-1:]
         row = {"prompt": f"What is {a} * {b}?", "answer": str(a * b)}
         yield str(a * b), row | {"response": response, "tools": [CALCULATOR]}
 

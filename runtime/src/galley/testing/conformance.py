@@ -4,6 +4,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
+from unittest import SkipTest
 
 import numpy as np
 import torch
@@ -28,8 +29,10 @@ from galley.packing.batch import Sample
 from galley.platform import detect_platform
 from galley.recipe import load_recipe, schema
 from galley.recipe.algorithms import Grpo
+from galley.run.folder import RunFolder
 from galley.sampler.base import SamplingParams
 from galley.sampler.builtin.sampler import BuiltinSampler
+from galley.session import Session
 from galley.trainer.backend import TrainerSpec
 from galley.trainer.trainer import Trainer
 
@@ -44,6 +47,8 @@ class Conformance:
     """Subclass as `Test...` in a pytest file, and name a recipe that has `model.trim`."""
 
     recipe: ClassVar[str]
+    agent_recipe: ClassVar[str | None] = None
+    """Names the family's `tiny-agent`, if it has one."""
 
     def test_log_probs_and_gradient_equal_transformers(self, tmp_path: Path) -> None:
         folder, samples = self._model(tmp_path), make_samples(PROMPT_LENGTHS, (1, 2, 4, 70))
@@ -115,6 +120,24 @@ class Conformance:
         halfway, unbroken = run("resumed", 2), run("unbroken", 4)
         torch.testing.assert_close(run("resumed", 4), unbroken, rtol=0, atol=0)
         assert any(not torch.equal(halfway[name], unbroken[name]) for name in halfway)
+
+    def test_an_episode_with_a_tool_call_equals_transformers(self, tmp_path: Path) -> None:
+        if self.agent_recipe is None:
+            raise SkipTest("the family names no agent_recipe")
+        overrides = [f"run.dir={tmp_path}", "agent.workers=8", "data.validation=null"]
+        with Session(load_recipe(self.agent_recipe, overrides)) as session:
+            # Random weights draw the call about once in 300 episodes.
+            episodes = (episode for _ in range(40) for episode in session.sample().episodes)
+            episode = next((episode for episode in episodes if episode.tool_calls), None)
+            assert episode, "the model never called a tool"
+            trained = torch.cat(session.score(episode.samples))
+        assert episode.tool_errors == 0
+        assert [m["role"] for m in episode.messages[-3:]] == ["assistant", "tool", "assistant"]
+        model = plain_model(RunFolder(tmp_path).base_model)
+        expected = plain_scores(model, episode.samples).outputs
+        sampled = np.concatenate([sample.log_probs[sample.loss_mask] for sample in episode.samples])
+        _assert_close(torch.from_numpy(sampled), expected)
+        _assert_close(trained, expected)
 
     def _model(self, tmp_path: Path) -> Path:
         model = load_recipe(self.recipe).model

@@ -1,4 +1,4 @@
-"""Defines the tools that a recipe may name without a file. The model reads their docstrings."""
+"""Defines the built-in tools and environment. The model reads the tools' docstrings."""
 
 import ast
 import math
@@ -7,7 +7,7 @@ import random
 from collections.abc import Callable
 from typing import Any
 
-__all__ = ["calculator", "roll_die"]
+__all__ = ["DiceGame", "calculator", "roll_die"]
 
 MAX_CHARACTERS = 400
 MAX_DIGITS = 300  # a float can hold a number of this size
@@ -34,6 +34,34 @@ def calculator(expression: str) -> float:
 def roll_die() -> int:
     """Rolls a die."""
     return random.randint(1, 6)
+
+
+class DiceGame:
+    """Asks the model to roll a die and say the number. Random weights can learn it."""
+
+    def reset(self) -> str:
+        self._rolled: str | None = None
+        self._reply: str | None = None
+        return "Roll, and say the number."
+
+    def roll_die(self) -> str:
+        """Rolls a die."""
+        self._rolled = str(roll_die())
+        # Untrained attention is even, so a single digit would be lost among the prompt's bytes.
+        return self._rolled * 32
+
+    def get_user_message(self, reply: str) -> None:
+        if self._rolled:
+            self._reply = reply.strip()
+
+    def get_reward(self) -> dict[str, bool]:
+        """Gives a point for each step on the way to the right number."""
+        return {
+            "rolled": self._rolled is not None,
+            "replied": self._reply is not None,
+            "number": self._reply in list("123456"),
+            "acc": self._reply is not None and self._reply == self._rolled,
+        }
 
 
 def _power(base: float, exponent: float) -> float:

@@ -1,7 +1,7 @@
-# SmolLM2-135M-Instruct learns how to call a calculator, from transcripts of which 30% use it.
+# SmolLM2-135M-Instruct learns how to call a calculator, from transcripts of which a fifth use it.
 algorithm:
   name: sft
-  rows_per_step: 16
+  rows_per_step: 12
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
@@ -10,9 +10,12 @@ data:
 trainer:
   tokens_per_microbatch: 1024
 optimizer:
-  lr: 1.0e-4
+  lr: 5.0e-5
+  # Without these, the share of calls swings with the last few batches.
+  schedule: linear
+  beta1: 0.5
 validation:
-  every: 20
-  rows: 100
+  every: 24
+  rows: 24
 run:
-  steps: 20
+  steps: 24
