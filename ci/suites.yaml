@@ -1,11 +1,13 @@
 # Each driver is in one suite. `galley nightly check` holds a suite to its cap.
 nightly:
-  cap_device_hours: 192
+  cap_device_hours: 224
   drivers:
     - qwen3/dpo-qwen3-4b-1n4d-megatron.ascend
     - qwen3/dpo-qwen3-4b-1n4d-megatron.cuda
     - qwen3/grpo-qwen3-0.6b-1n1d-fsdp.ascend
     - qwen3/grpo-qwen3-0.6b-1n1d-fsdp.cuda
+    - qwen3/grpo-qwen3-4b-1n8d-fsdp-calculator.ascend
+    - qwen3/grpo-qwen3-4b-1n8d-fsdp-calculator.cuda
     - qwen3/grpo-qwen3-8b-2n8d-fsdp-rlvr.ascend
     - qwen3/grpo-qwen3-8b-2n8d-fsdp-rlvr.cuda
     - qwen3/grpo-qwen3-8b-2n8d-megatron-tp2-rlvr.ascend
@@ -18,6 +20,8 @@ nightly:
     - qwen3_8/grpo-qwen3.8-27b-2n8d-fsdp.cuda
     - qwen3_8/grpo-qwen3.8-27b-2n8d-megatron-tp4pp2cp2.ascend
     - qwen3_8/grpo-qwen3.8-27b-2n8d-megatron-tp4pp2cp2.cuda
+    - qwen3_8/grpo-qwen3.8-27b-2n8d-megatron-tp4pp2cp2-calculator.ascend
+    - qwen3_8/grpo-qwen3.8-27b-2n8d-megatron-tp4pp2cp2-calculator.cuda
     - qwen3_moe/grpo-qwen3-30b-a3b-1n8d-megatron-tp2pp2ep2-trimmed.ascend
     - qwen3_moe/grpo-qwen3-30b-a3b-2n8d-megatron-tp2ep8.ascend
     - qwen3_moe/grpo-qwen3-30b-a3b-2n8d-megatron-tp2ep8.cuda
