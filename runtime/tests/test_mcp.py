@@ -149,7 +149,8 @@ def test_a_servers_tools_train_and_the_run_resumes_when_moved_or_submitted(
         "def used(response, row, messages): return float('56088' in str(messages))\n"
     )
     keys = ["agent.mcp_servers=[[python, server.py]]", "agent.max_turns=3", "checkpoint.every=1"]
-    keys += ["reward.function=score.py:used", "logging.samples=8"]
+    keys += ["reward.function=score.py:used", "logging.samples=24"]
+    keys += ["rollout.samples_per_prompt=12"]
     monkeypatch.chdir(home)
     result = galley.train(agents.agent_recipe("model", "run", *keys))
 
@@ -159,9 +160,9 @@ def test_a_servers_tools_train_and_the_run_resumes_when_moved_or_submitted(
         lines = [line for line in samples if line["step"] == step["step"]]
         replies = [m for line in lines for m in line["messages"] if m["role"] == "tool"]
         assert {m["content"] for m in replies if m["name"] == "multiply"} == {"56088"}
-        assert step["train/tool_calls"] == len(replies) / 8
+        assert step["train/tool_calls"] == len(replies) / 24
         assert (
-            step["train/tool_errors"] == sum("not today" in m["content"] for m in replies) / 8 > 0
+            step["train/tool_errors"] == sum("not today" in m["content"] for m in replies) / 24 > 0
         )
         assert step["train/grad_norm"] > 0
     runs = [run for line in samples for sequence in line["sequences"] for run in sequence]
