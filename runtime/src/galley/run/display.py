@@ -93,7 +93,7 @@ class Display(logging.Handler):
         last = trained[-1] if trained else {}
         if (unfinished := last.get("train/unfinished", 0)) > 0.5:
             self.say(f"{unfinished:.0%} of the last step's answers were unfinished, so not scored.")
-        if last.get("train/truncated", 0) > 0.5 and last["train/response_tokens"] > 1:
+        if last.get("train/truncated", 0) > 0.5 and folder.read_recipe().rollout.max_new_tokens > 1:
             keys = "rollout.max_new_tokens" + ", or limit of the agent," * ("train/turns" in last)
             self.say(
                 f"{last['train/truncated']:.0%} of the last step's answers were cut off. "

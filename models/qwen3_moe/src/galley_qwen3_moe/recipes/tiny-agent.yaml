@@ -14,9 +14,9 @@ rollout:
   prompts_per_step: 8
 optimizer:
   lr: 2.0e-4
-  lr_scale:
+  lr_scale:  # with faster layers, it settles on one number before it learns to read the result
     "*embed_tokens.*": 50
-    "lm_head.*": 50
+    "lm_head.*": 25
 validation:
   rows: 100
 run:
