@@ -13,9 +13,19 @@ from galley.errors import InputError
 from overheads import compare_backends, time_start_up
 from processes import ENVIRONMENT, Failed, measure
 from sharing import compare_sharing
+from slow_tools import time_slow_tools
 from workloads import MODEL, WORKLOADS
 
-ALL_WORKLOADS = (*WORKLOADS, "sampler", "scaling", "driver", "backends", "start-up", "sharing")
+ALL_WORKLOADS = (
+    *WORKLOADS,
+    "sampler",
+    "scaling",
+    "driver",
+    "backends",
+    "start-up",
+    "sharing",
+    "slow-tools",
+)
 SCALE = 10
 
 
@@ -60,6 +70,7 @@ def main() -> None:
         "backends": partial(compare_backends, steps),
         "start-up": time_start_up,
         "sharing": partial(compare_sharing, steps),
+        "slow-tools": time_slow_tools,
     }
     try:
         for name in options.workloads:
@@ -67,7 +78,8 @@ def main() -> None:
             if name in others:
                 others[name]()
             else:
-                compare_with_trl(name, gsm8k(), steps, options.trl_microbatches, options.trl_modes)
+                data = None if WORKLOADS[name].has_tools else gsm8k()
+                compare_with_trl(name, data, steps, options.trl_microbatches, options.trl_modes)
     except InputError as error:
         parser.error(str(error))
     except Failed as error:

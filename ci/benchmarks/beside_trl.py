@@ -10,6 +10,7 @@ from floor import peak_flops, step_flops
 from galley.model.trim import trim_model
 from galley.recipe.schema import Trim
 from processes import Failed, measure
+from shop_model import tuned_model
 from workloads import MODEL, TRIMMED_PARAMETERS, WORKLOADS
 
 GENERATION_MODES = ("generate", "generate_batch")
@@ -23,13 +24,15 @@ def compare_with_trl(
         if workload.trimmed:
             model = f"{scratch}/model"
             trim_model(workload.trimmed, Trim(params=TRIMMED_PARAMETERS), Path(model))
+        elif workload.has_tools:
+            model = tuned_model()
         choices = [sizes or workload.trl_microbatches, modes, workload.trl_experts]
         best = _fastest_settings(name, model, workload.questions(gsm8k, 1), choices)
         questions = workload.questions(gsm8k, steps)
         theirs = measure("trl", name, model, questions, *best)
         ours = measure("galley", name, model, questions)
         flops = peak_flops()
-        floor = step_flops(model, questions, steps, ours.sampled) / flops
+        floor = step_flops(workload, model, questions, ours.sampled, theirs.inserted) / flops
     print(
         f"  Galley is {theirs.seconds / ours.seconds:.2f}x as fast as TRL, on "
         f"{ours.sampled / theirs.sampled:.0%} of its sampled tokens and in "

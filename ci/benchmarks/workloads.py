@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import shop
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TRIMMED_PARAMETERS = 135_000_000
 LEARNING_RATE = 1e-6
@@ -12,6 +14,8 @@ INSTRUCTION = "\nThink step by step, then give the final answer as a number."
 FIRST_EXAMPLE_ROW = 115  # three examples from here bring a prompt to about 770 tokens
 # Left alone, transformers' paged cache takes most of the host's memory.
 PAGED_CACHE = {"num_blocks": 96, "max_batch_tokens": 1024}
+TURNS = 4
+EPISODE_TOKENS = 512  # all that follows an agent's prompt; its episodes need about 320
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +23,10 @@ class Workload:
     prompts: int
     samples: int = 8
     new_tokens: int
+    temperature: float = 1.0
     worked_examples: int = 0
+    has_tools: bool = False
+    """The model works at the shop's support desk, and `new_tokens` limits one turn."""
     trimmed: str | None = None
     """This architecture with random weights and SmolLM2's size, in its place."""
     galley_microbatch_tokens: int
@@ -28,11 +35,17 @@ class Workload:
 
     def questions(self, gsm8k: Any, steps: int) -> list[str]:
         """Questions in file order, each behind the same worked examples."""
+        if self.has_tools:
+            return [shop.question(number) for number in range(self.prompts * steps)]
         examples = [gsm8k[FIRST_EXAMPLE_ROW + i] for i in range(self.worked_examples)]
         preamble = "".join(
             f"Question: {e['question']}\nAnswer: {e['answer']}\n\n" for e in examples
         )
         return [preamble + gsm8k[i]["question"] + INSTRUCTION for i in range(self.prompts * steps)]
+
+    def chats(self, questions: list[str]) -> list[list[dict[str, Any]]]:
+        system = [{"role": "system", "content": shop.SYSTEM_PROMPT}] if self.has_tools else []
+        return [[*system, {"role": "user", "content": question}] for question in questions]
 
 
 WORKLOADS = {
@@ -64,15 +77,20 @@ WORKLOADS = {
         galley_microbatch_tokens=1536,
         trl_microbatches=(2, 1, 4),
     ),
+    "agent": Workload(
+        prompts=2,
+        samples=4,
+        new_tokens=64,
+        temperature=0.7,
+        has_tools=True,
+        galley_microbatch_tokens=4096,
+        trl_microbatches=(2, 1, 4),
+    ),
 }
 
 
-def chats(questions: list[str]) -> list[list[dict[str, str]]]:
-    return [[{"role": "user", "content": question}] for question in questions]
-
-
-def write_result(path: Path, step_seconds: list[float], sampled: float) -> None:
+def write_result(path: Path, step_seconds: list[float], sampled: float, **counts: float) -> None:
     # Not getrusage, whose peak may be the parent's.
     peak_kib = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
     result = {"step_seconds": step_seconds, "peak_gib": peak_kib / 2**20, "sampled": sampled}
-    path.write_text(json.dumps(result))
+    path.write_text(json.dumps(result | counts))

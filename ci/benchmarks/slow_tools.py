@@ -1,0 +1,105 @@
+"""Times the agent workload's rollout with tools that sleep, against the least it could take."""
+
+import os
+import tempfile
+import time
+from itertools import zip_longest
+from pathlib import Path
+from random import Random
+
+import slow_shop
+from galley import Session
+from galley.rewards.loading import TrainerState
+from galley.rollout.episode import Episode
+from galley.sampler.base import SamplingParams
+from galley.seeds import derive_seed
+from processes import write_prompts
+from run_galley import recipe_of, tools_key
+from shop_model import tuned_model
+from workloads import WORKLOADS
+
+WORKLOAD = WORKLOADS["agent"]
+MEDIAN_SECONDS = (0.2, 1.0, 5.0)
+SEED = 0
+
+
+class Rollouts:
+    """Plays the same episodes again and again, each time from an empty cache.
+
+    `Session.sample` would take a new seed for each call, so this goes to the session's buffer.
+    """
+
+    def __init__(self, session: Session, median_file: Path) -> None:
+        self._rows, self._median_file = session.next_rows(), median_file
+        self._resources = resources = session._resources
+        self._buffer, stop_ids = resources.buffer, resources.inputs.tokenizer.stop_ids
+        self._params = SamplingParams(WORKLOAD.new_tokens, stop_ids, WORKLOAD.temperature)
+        groups = [derive_seed(SEED, number) for number in range(WORKLOAD.prompts)]
+        self.seeds = [(g, derive_seed(g, n)) for g in groups for n in range(WORKLOAD.samples)]
+        """Each episode has its group's seed and its own, as the buffer derives them."""
+
+    def all_together(self, median: float) -> tuple[float, list[Episode]]:
+        started = self._start(median)
+        self._buffer.put(self._rows, WORKLOAD.samples, self._params, SEED)
+        episodes = self._buffer.take(TrainerState(0, 1, 0), training=False).episodes
+        return time.perf_counter() - started, episodes
+
+    def alone(self, place: int) -> tuple[float, Episode]:
+        """Plays one episode without sleeps."""
+        started, buffer = self._start(0), self._buffer
+        sampler = buffer._episode_sampler(self._params, *self.seeds[place])
+        playing = buffer._loop.start(
+            [buffer._agent(self._rows[place // WORKLOAD.samples], sampler)]
+        )
+        episode = self._resources.workers.pool.wait(*playing)
+        return time.perf_counter() - started, episode
+
+    def _start(self, median: float) -> float:
+        self._median_file.write_text(str(median))
+        self._resources.sync.sleep_sampler()
+        self._resources.sync.wake_sampler()
+        return time.perf_counter()
+
+
+def time_slow_tools() -> None:
+    model = tuned_model()
+    with tempfile.TemporaryDirectory() as scratch:
+        write_prompts(Path(scratch), WORKLOAD, WORKLOAD.questions(None, 1))
+        os.environ[slow_shop.MEDIAN_FILE] = median_file = f"{scratch}/median"
+        keys = [f"agent.tools={tools_key(slow_shop)}", "agent.tool_timeout_seconds=300"]
+        with Session(recipe_of("agent", model, Path(scratch), *keys)) as session:
+            _compare(Rollouts(session, Path(median_file)))
+
+
+def _compare(rollouts: Rollouts) -> None:
+    rollouts.all_together(0)  # the first rollout starts the tools' processes
+    compute, episodes = rollouts.all_together(0)
+    # Galley seeds `random` for each call, so the sleeps are known. These have a median of 1.
+    sleeps = [
+        [slow_shop.delay(1, Random(derive_seed(seed, "call", n))) for n in range(e.tool_calls)]
+        for (_, seed), e in zip(rollouts.seeds, episodes, strict=True)
+    ]
+    slowest = max(range(len(sleeps)), key=lambda place: sum(sleeps[place]))
+    generation, alone = rollouts.alone(slowest)
+    print(f"    no sleeps: {compute:.1f} s, {_counts(episodes)}")
+    print(
+        f"    the episode that sleeps most, alone and awake: {generation:.1f} s, {_counts([alone])}"
+    )
+    for median in MEDIAN_SECONDS:
+        seconds, episodes = rollouts.all_together(median)
+        asleep = median * sum(sleeps[slowest])
+        bound = max(compute, asleep + generation)
+        barriers = compute + median * sum(map(max, zip_longest(*sleeps, fillvalue=0)))
+        print(f"    a median sleep of {median} s: {seconds:.1f} s, {_counts(episodes)}")
+        print(
+            f"  That is {seconds / bound:.2f}x the larger of the compute time and the slowest "
+            f"episode ({asleep + generation:.1f} s, {asleep:.1f} s of it asleep). With a barrier "
+            f"after each turn it would take {barriers:.1f} s, or {barriers / bound:.2f}x.",
+            flush=True,
+        )
+
+
+def _counts(episodes: list[Episode]) -> str:
+    tokens, turns = sum(e.scored_tokens for e in episodes), sum(e.turns for e in episodes)
+    errors = sum(episode.tool_errors for episode in episodes)
+    return f"{tokens} sampled tokens, {turns} turns, {errors} failed calls"
