@@ -43,22 +43,22 @@ def tuned_model() -> str:
     return str(model)
 
 
-def _train(rows: str, scratch: Path) -> Path:
-    (scratch / "rows.jsonl").write_text(rows)
+def _train(rows: str, folder: Path) -> Path:
+    (folder / "rows.jsonl").write_text(rows)
     recipe = {
         "model": {"path": MODEL},
         "algorithm": {"name": "sft", "rows_per_step": ROWS_PER_STEP},
         "data": {
-            "train": str(scratch / "rows.jsonl"),
+            "train": str(folder / "rows.jsonl"),
             "validation": None,
             "chat_template": str(FAMILY.tools_template),
         },
         "optimizer": {"lr": 4e-4, "warmup_steps": 2, "schedule": "linear", "beta2": 0.95},
         "checkpoint": {"every": None},
-        "run": {"steps": STEPS, "dir": str(scratch / "run")},
+        "run": {"steps": STEPS, "dir": str(folder / "run")},
     }
-    (scratch / "recipe.yaml").write_text(json.dumps(recipe))
-    return galley.train(galley.load_recipe(str(scratch / "recipe.yaml"))).model_dir
+    (folder / "recipe.yaml").write_text(json.dumps(recipe))
+    return galley.train(galley.load_recipe(str(folder / "recipe.yaml"))).model_dir
 
 
 def _transcript(number: int) -> list[dict[str, Any]]:
