@@ -25,7 +25,7 @@ def compare_with_trl(
             model = f"{scratch}/model"
             trim_model(workload.trimmed, Trim(params=TRIMMED_PARAMETERS), Path(model))
         elif workload.has_tools:
-            model = tuned_model()
+            model = tuned_model(workload)
         choices = [sizes or workload.trl_microbatches, modes, workload.trl_experts]
         best = _fastest_settings(name, model, workload.questions(gsm8k, 1), choices)
         questions = workload.questions(gsm8k, steps)

@@ -9,7 +9,14 @@ from types import ModuleType
 import galley
 import shop
 from galley.recipe import Recipe
-from workloads import EPISODE_TOKENS, LEARNING_RATE, TURNS, WORKLOADS, write_result
+from workloads import (
+    EPISODE_TOKENS,
+    LEARNING_RATE,
+    MAX_PROMPT_TOKENS,
+    TURNS,
+    WORKLOADS,
+    write_result,
+)
 
 
 def tools_key(module: ModuleType) -> str:
@@ -37,6 +44,7 @@ def recipe_of(name: str, model: str, folder: Path, *more: str) -> Recipe:
     }
     if workload.has_tools:
         overrides |= {
+            "data.max_prompt_tokens": MAX_PROMPT_TOKENS,
             "agent.tools": tools_key(shop),
             "agent.max_turns": TURNS,
             "agent.max_tokens": EPISODE_TOKENS,

@@ -1,6 +1,7 @@
 """A shop's support desk: its questions, and tools that make up their records."""
 
 import json
+from pathlib import Path
 from random import Random
 
 SYSTEM_PROMPT = (
@@ -9,6 +10,7 @@ SYSTEM_PROMPT = (
     "are about to do before each call. Never guess a date or a price, and refund an order only if "
     "the rules allow it. Then answer politely, in two sentences."
 )
+HANDBOOK = Path(__file__).with_name("shop_handbook.txt").read_text()
 QUESTIONS = (
     "Hello, my order {} should have come last week. Where is it?",
     "I am still waiting for order {}. Can you tell me what has happened?",

@@ -13,7 +13,7 @@ from transformers.utils import get_json_schema
 import galley
 import shop
 from galley_smollm2 import FAMILY
-from workloads import MODEL, WORKLOADS
+from workloads import MAX_PROMPT_TOKENS, MODEL, Workload
 
 OPENINGS = ("Let me", "I will", "Now I will", "I am going to", "Please wait while I", "I need to")
 PLANS = {
@@ -28,11 +28,13 @@ STEPS, ROWS_PER_STEP = 20, 2
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "galley-benchmarks")
 
 
-def tuned_model() -> str:
+def tuned_model(workload: Workload) -> str:
     """Returns the model's folder. It trains once, and again only if its lessons change."""
     tools = [get_json_schema(tool) for tool in shop.TOOLS]
     numbers = range(-STEPS * ROWS_PER_STEP, 0)  # the benchmark asks from 0 on
-    rows = "".join(json.dumps({"messages": _transcript(n), "tools": tools}) + "\n" for n in numbers)
+    rows = "".join(
+        json.dumps({"messages": _transcript(workload, n), "tools": tools}) + "\n" for n in numbers
+    )
     lessons = rows + FAMILY.tools_template.read_text()
     folder = CACHE / f"shop-{hashlib.sha256(lessons.encode()).hexdigest()[:12]}"
     if not (model := folder / "model").exists():
@@ -51,6 +53,7 @@ def _train(rows: str, folder: Path) -> Path:
         "data": {
             "train": str(folder / "rows.jsonl"),
             "validation": None,
+            "max_prompt_tokens": MAX_PROMPT_TOKENS,
             "chat_template": str(FAMILY.tools_template),
         },
         "optimizer": {"lr": 4e-4, "warmup_steps": 2, "schedule": "linear", "beta2": 0.95},
@@ -61,9 +64,9 @@ def _train(rows: str, folder: Path) -> Path:
     return galley.train(galley.load_recipe(str(folder / "recipe.yaml"))).model_dir
 
 
-def _transcript(number: int) -> list[dict[str, Any]]:
+def _transcript(workload: Workload, number: int) -> list[dict[str, Any]]:
     random = Random(f"transcript {number}")
-    (messages,) = WORKLOADS["agent"].chats([shop.question(number)])
+    (messages,) = workload.chats([shop.question(number)])
 
     def call(tool: Any, **arguments: Any) -> str:
         plan = f"{random.choice(OPENINGS)} {random.choice(PLANS[tool])}"

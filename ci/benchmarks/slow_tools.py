@@ -18,7 +18,7 @@ from run_galley import recipe_of, tools_key
 from shop_model import tuned_model
 from workloads import WORKLOADS
 
-WORKLOAD = WORKLOADS["agent"]
+WORKLOAD = WORKLOADS["agent-short"]
 MEDIAN_SECONDS = (0.2, 1.0, 5.0)
 SEED = 0
 
@@ -62,12 +62,12 @@ class Rollouts:
 
 
 def time_slow_tools() -> None:
-    model = tuned_model()
+    model = tuned_model(WORKLOAD)
     with tempfile.TemporaryDirectory() as scratch:
         write_prompts(Path(scratch), WORKLOAD, WORKLOAD.questions(None, 1))
         os.environ[slow_shop.MEDIAN_FILE] = median_file = f"{scratch}/median"
         keys = [f"agent.tools={tools_key(slow_shop)}", "agent.tool_timeout_seconds=300"]
-        with Session(recipe_of("agent", model, Path(scratch), *keys)) as session:
+        with Session(recipe_of("agent-short", model, Path(scratch), *keys)) as session:
             _compare(Rollouts(session, Path(median_file)))
 
 

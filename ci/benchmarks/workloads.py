@@ -15,6 +15,7 @@ FIRST_EXAMPLE_ROW = 115  # three examples from here bring a prompt to about 770 
 # Left alone, transformers' paged cache takes most of the host's memory.
 PAGED_CACHE = {"num_blocks": 96, "max_batch_tokens": 1024}
 TURNS = 4
+MAX_PROMPT_TOKENS = 2048
 EPISODE_TOKENS = 512  # all that follows an agent's prompt; its episodes need about 320
 
 
@@ -25,6 +26,7 @@ class Workload:
     new_tokens: int
     temperature: float = 1.0
     worked_examples: int = 0
+    system_prompt: str | None = None
     has_tools: bool = False
     """The model works at the shop's support desk, and `new_tokens` limits one turn."""
     trimmed: str | None = None
@@ -44,7 +46,7 @@ class Workload:
         return [preamble + gsm8k[i]["question"] + INSTRUCTION for i in range(self.prompts * steps)]
 
     def chats(self, questions: list[str]) -> list[list[dict[str, Any]]]:
-        system = [{"role": "system", "content": shop.SYSTEM_PROMPT}] if self.has_tools else []
+        system = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
         return [[*system, {"role": "user", "content": question}] for question in questions]
 
 
@@ -78,8 +80,18 @@ WORKLOADS = {
         trl_microbatches=(2, 1, 4),
     ),
     "agent": Workload(
+        prompts=1,
+        new_tokens=64,
+        temperature=0.7,
+        system_prompt=f"{shop.HANDBOOK}\n{shop.SYSTEM_PROMPT}",
+        has_tools=True,
+        galley_microbatch_tokens=5120,
+        trl_microbatches=(2, 1, 4),
+    ),
+    "agent-short": Workload(
         prompts=2,
         samples=4,
+        system_prompt=shop.SYSTEM_PROMPT,
         new_tokens=64,
         temperature=0.7,
         has_tools=True,
