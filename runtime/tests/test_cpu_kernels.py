@@ -13,7 +13,7 @@ from galley.platform.cpu import CpuPlatform
 from galley.platform.kernels import cpu_matmul
 from galley.platform.kernels.blocked_attention import BlockedAttention
 from galley.platform.kernels.cpu import KERNELS
-from galley.platform.kernels.cpu_matmul import ONEDNN_OUTPUTS, fast_linear
+from galley.platform.kernels.cpu_matmul import ONEDNN_WEIGHTS_ON_AVX2, fast_linear
 from galley.platform.kernels.segments import Segments
 from galley.platform.sampling import sampler_pass
 from galley.run.inputs import open_source
@@ -55,7 +55,7 @@ def test_training_products_and_their_gradients_equal_float64(transposed):
 
 
 @pytest.mark.usefixtures("either_library")
-@pytest.mark.parametrize("outputs", [40, ONEDNN_OUTPUTS + 3])
+@pytest.mark.parametrize("outputs", [40, ONEDNN_WEIGHTS_ON_AVX2 // 56 + 3])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_products_with_few_rows_equal_float64(outputs, transposed):
     weight = torch.randn(outputs, 56)
@@ -70,7 +70,7 @@ def test_products_with_few_rows_equal_float64(outputs, transposed):
 @pytest.mark.usefixtures("either_library")
 @pytest.mark.parametrize("count", [27, 200])
 def test_a_scoring_pass_rounds_as_a_training_one_does(count):
-    rows, weight = torch.randn(count, 512), torch.randn(ONEDNN_OUTPUTS, 512)
+    rows, weight = torch.randn(count, 512), torch.randn(ONEDNN_WEIGHTS_ON_AVX2 // 512, 512)
     with torch.no_grad():
         scored = fast_linear(rows, weight)
     assert torch.equal(scored, fast_linear(rows, weight))

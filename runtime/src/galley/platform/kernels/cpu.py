@@ -118,7 +118,15 @@ class FlashAttention(BlockedAttention):
         self, block: Sequence[Tensor], is_causal: bool, mask: Tensor | None, scale: float
     ) -> Sequence[Tensor]:
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-        return tuple(kernel(*block, 0.0, is_causal, attn_mask=mask, scale=scale))
+        # A thread takes all the work of a sequence's key head, and a shared prefix is one sequence.
+        # With keys of its own for each query head, the work divides more evenly.
+        grad, query, key, value, *results = block
+        sharing = query.shape[1] // key.shape[1]
+        repeated = (x.repeat_interleave(sharing, 1) for x in (key, value))
+        of_query, *of_repeated = kernel(
+            grad, query, *repeated, *results, 0.0, is_causal, attn_mask=mask, scale=scale
+        )
+        return of_query, *(x.unflatten(1, (-1, sharing)).sum(2) for x in of_repeated)
 
 
 KERNELS = {

@@ -13,7 +13,7 @@ from galley.platform.sampling import is_sampling
 FEW_ROWS = 128
 VECTOR_ROWS = 8  # 27 rows take half as long again as 32
 # Below these, oneDNN's cost for each call and for each new shape outweighs its speed.
-ONEDNN_OUTPUTS, ONEDNN_WEIGHTS = 768, 2**16
+ONEDNN_WEIGHTS, ONEDNN_WEIGHTS_ON_AVX2 = 2**16, 2**19
 BLOCK_OUTPUTS = 1024
 CACHED_SHAPES = 64
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
@@ -42,7 +42,7 @@ def bound_kernel_caches() -> None:
 def fast_linear(rows: Tensor, weight: Tensor) -> Tensor:
     count = rows.numel() // weight.shape[1]
     # Only the sampler takes this path. A reference must round as the policy does, or KL is not 0.
-    if is_sampling() and 1 < count <= FEW_ROWS and weight.dtype == torch.float32:
+    if is_sampling() and 0 < count <= FEW_ROWS and weight.dtype == torch.float32:
         return _streaming(rows.reshape(count, -1), weight).view(*rows.shape[:-1], -1)
     if trains_on_onednn(rows, weight):
         output: Tensor = _OnednnLinear.apply(rows, weight)
@@ -68,8 +68,9 @@ def _streaming(rows: Tensor, weight: Tensor) -> Tensor:
     The result is then transposed in memory, which is also how the next product wants it.
     """
     count, is_wide = len(rows), len(rows) > VECTOR_ROWS // 2
-    missing = -count % VECTOR_ROWS if is_wide else 0
-    is_large = weight.numel() >= ONEDNN_WEIGHTS if PREFERS_ONEDNN else len(weight) >= ONEDNN_OUTPUTS
+    # MKL multiplies a single row on one thread, which takes twice as long as two rows do.
+    missing = -count % VECTOR_ROWS if is_wide else int(count == 1)
+    is_large = weight.numel() >= (ONEDNN_WEIGHTS if PREFERS_ONEDNN else ONEDNN_WEIGHTS_ON_AVX2)
     if HAS_ONEDNN and is_wide and is_large:
         columns = pad(rows.T, (0, missing)) if missing else rows.T
         product = _onednn(weight, columns.contiguous().T)
