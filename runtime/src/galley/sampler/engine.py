@@ -1,6 +1,5 @@
 """The interface of an engine, which generates on one replica, and what the driver sends it."""
 
-import itertools
 import math
 import time
 from abc import ABC, abstractmethod
@@ -80,9 +79,11 @@ class Engine(ABC):
             self._cancel(changes.cancelled)
         if changes.new:
             self._add(changes.new)
-        for step in itertools.count(1) if self._is_busy() else ():
+        steps = 0
+        while self._is_busy():
             finished += self._step()
-            if not self._is_busy() or step >= changes.steps or time.monotonic() >= deadline:
+            steps += 1
+            if steps >= changes.steps or time.monotonic() >= deadline:
                 break
         return finished
 

@@ -166,7 +166,10 @@ class CacheBudget:
                 has if needs <= has else max(needs, math.ceil(factor * has))
                 for has, needs in zip(present, best, strict=True)
             )
-            grown = grown._replace(sample_slots=min(grown.sample_slots, MAX_SAMPLES))
+            samples = min(grown.sample_slots, MAX_SAMPLES)
+            grown = grown._replace(
+                sample_slots=samples, prompt_slots=min(grown.prompt_slots, samples)
+            )
             if self.probe.bytes_at(grown) <= self.limit:
                 return grown
         # At the limit, one dimension grows only at another's cost. A small gain is not worth it.

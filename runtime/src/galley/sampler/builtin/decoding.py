@@ -53,7 +53,10 @@ class Decoder:
             return self._replayed(rows, self._rounded(shape))[: len(batch)]
         if (running := {sample.prompt for sample in batch}) != self._prompts:
             self._prompts, self._common_tokens = running, _common_tokens(running)
-        shape = shape._replace(common_tokens=self._common_tokens, common_slot=batch[0].prompt.slot)
+        first = min(siblings)  # the slots before it are left from samples that have finished
+        shape = shape._replace(
+            prompts=shape.prompts - first, first_slot=first, common_tokens=self._common_tokens
+        )
         return self._forward(torch.tensor(rows, device=self._device), shape)
 
     def _forward(self, rows: Tensor, shape: DecodeShape) -> Tensor:

@@ -108,9 +108,10 @@ class DecodeShape(NamedTuple):
     """Each prompt has places for so many samples."""
     prompt_tokens: int
     own_tokens: int
+    first_slot: int = 0
+    """The prompts are in this slot and those after it."""
     common_tokens: int = 0
-    """All the prompts begin with so many equal tokens, which are read from `common_slot` alone."""
-    common_slot: int = 0
+    """All the prompts begin with so many equal tokens, which are read from `first_slot` alone."""
 
 
 class _RowIndices(NamedTuple):
@@ -140,7 +141,8 @@ class DecodeMixer(Mixer):
         self._cache, self._shape = cache, shape
         common = shape.common_tokens
         self._widths = [shape.prompt_tokens - common, shape.own_tokens, common]
-        self._slots, self._in_group, lengths, self._places = rows.unbind(1)
+        slots, self._in_group, lengths, self._places = rows.unbind(1)
+        self._slots = slots - shape.first_slot
         self.positions = lengths + self._places
         in_prompt, in_sample, _ = (torch.arange(n, device=rows.device) for n in self._widths)
         beyond = [common + in_prompt >= lengths[:, None], in_sample > self._places[:, None]]
@@ -193,19 +195,18 @@ class DecodeMixer(Mixer):
 
     def _common(self, name: tuple[str, int]) -> Tensor:
         shape = self._shape
-        return self._cache.prompt_heads[name][shape.common_slot, :, : shape.common_tokens]
+        return self._cache.prompt_heads[name][shape.first_slot, :, : shape.common_tokens]
 
     def _extend(
         self, name: tuple[str, int], new: Tensor, indices: _RowIndices
     ) -> tuple[Tensor, Tensor]:
         """Caches `new`. Returns the prompts' and the samples' [slots x heads, tokens, dim]."""
         shape, (_, heads, dim) = self._shape, new.shape
-        own, prompt = self._cache.sample_heads[name], self._cache.prompt_heads[name]
+        own = self._cache.sample_heads[name]
+        prompt = self._cache.prompt_heads[name][shape.first_slot : shape.first_slot + shape.prompts]
         own.view(-1, dim).index_copy_(0, indices.newest, new.reshape(-1, dim))
         return (
-            prompt.flatten(0, 1)[
-                : shape.prompts * heads, shape.common_tokens : shape.prompt_tokens
-            ],
+            prompt.flatten(0, 1)[:, shape.common_tokens : shape.prompt_tokens],
             own.flatten(0, 1)[: shape.samples * heads, : shape.own_tokens],
         )
 
