@@ -264,6 +264,14 @@ def test_each_environments_reward_is_logged_over_its_own_episodes(tmp_path):
 
 
 @slow
+def test_a_reward_that_needs_environments_is_refused_without_one(tmp_path):
+    keys = [f"reward.function={CODE}doubled", f"agent.tools=[{CODE}add]"]
+    recipe = agent_recipe(rigged_model(tmp_path / "model", "yes"), tmp_path / "run", *keys)
+    with pytest.raises(galley.InputError, match="doubled needs `environments`, but the recipe"):
+        galley.Session(recipe)
+
+
+@slow
 def test_an_environments_tasks_differ_and_repeat_and_it_is_cleaned_up(tmp_path, monkeypatch):
     monkeypatch.setenv("AGENT_TEST_FOLDER", str(tmp_path))
     model, tasks = rigged_model(tmp_path / "model", "yes"), []

@@ -9,6 +9,7 @@ from galley.data.fields import Fields, as_list, decoded
 from galley.data.messages import Turn
 from galley.data.rows import Row
 from galley.errors import InputError
+from galley.family.tool_calls import tool_name
 
 Tool = dict[str, Any]
 AgentTools = Callable[[Row], list[Tool]]
@@ -43,8 +44,8 @@ def take_tools(turns: list[Turn], tools: list[Tool]) -> tuple[list[Turn], list[T
 
 def offered_tools(own: list[Tool], callable_tools: list[Tool]) -> list[Tool]:
     """Returns the agent's tools, or those of them that the row lists, as the row describes them."""
-    known = [_name(tool) for tool in callable_tools]
-    if unknown := [_name(tool) for tool in own if _name(tool) not in known]:
+    known = [tool_name(tool) for tool in callable_tools]
+    if unknown := [tool_name(tool) for tool in own if tool_name(tool) not in known]:
         raise InputError(
             f"it offers the tool {unknown[0]!r:.80}, which the agent does not have. "
             "data.columns.ignore=[tools] offers the agent's own."
@@ -52,12 +53,8 @@ def offered_tools(own: list[Tool], callable_tools: list[Tool]) -> list[Tool]:
     return own or callable_tools
 
 
-def _name(tool: Tool) -> Any:
-    return (tool["function"] if isinstance(tool.get("function"), dict) else tool).get("name")
-
-
 def _is_listed(tool: Tool, text: str) -> bool:
-    name = _name(tool)
+    name = tool_name(tool)
     return bool(re.search(rf"""["']name["']\s*:\s*["']{re.escape(str(name))}["']""", text))
 
 

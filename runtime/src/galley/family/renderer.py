@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from galley.family.tool_calls import (
     CallFormat,
     ToolCall,
-    Tools,
     parse_json_call,
     parse_xml_call,
     split_calls,
@@ -60,12 +59,6 @@ class Renderer:
         """Returns the format that reads `call` back from a chat template's rendering of it."""
         formats = (parse_json_call, parse_xml_call)
         return next((each for each in formats if call in split_calls(rendering, each, ())[1]), None)
-
-    def parse_calls(
-        self, text: str, call_format: CallFormat, tools: Tools
-    ) -> tuple[str, list[ToolCall]]:
-        """Splits what a turn says after its thinking into the content and the tool calls."""
-        return split_calls(text, call_format, tools)
 
     def parse_written_turn(self, content: str) -> Reply:
         """Splits a turn of the data. Unlike `parse_reply`, it discards no text.

@@ -86,6 +86,10 @@ def parse_xml_call(text: str, tools: Tools) -> ToolCall:
     return ToolCall(name, arguments)
 
 
+def tool_name(tool: Mapping[str, Any]) -> Any:
+    return _field(_unwrapped(tool), "name")
+
+
 def load_json(text: str) -> Any:
     """Parses JSON into values that can be written as JSON again, or raises ValueError."""
     try:
@@ -113,9 +117,8 @@ def _writable(value: Any, depth: int) -> Any:
 
 def _parameter_schemas(name: str, tools: Tools) -> Mapping[str, Any]:
     for tool in tools:
-        function = _field(tool, "function") or tool
-        if _field(function, "name") == name:
-            schemas = _field(_field(function, "parameters"), "properties")
+        if tool_name(tool) == name:
+            schemas = _field(_field(_unwrapped(tool), "parameters"), "properties")
             return schemas if isinstance(schemas, Mapping) else {}
     return {}
 
@@ -127,6 +130,11 @@ def _declared_types(schema: Any) -> set[str]:
     for branch in branches if isinstance(branches, list) else []:
         types |= {"object"} if _field(branch, "$ref") else _declared_types(branch)
     return types | ({"null"} if _field(schema, "nullable") else set())
+
+
+def _unwrapped(tool: Any) -> Any:
+    """Returns a tool's schema without OpenAI's `function` around it, which is optional."""
+    return function if isinstance(function := _field(tool, "function"), Mapping) else tool
 
 
 def _field(schema: Any, key: str) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 from galley.errors import InputError
 from galley.family.renderer import Reply
-from galley.family.tool_calls import ToolCall, Tools, load_json
+from galley.family.tool_calls import ToolCall, Tools, load_json, split_calls
 from galley.model.chat_template import MARK, Arguments, Messages
 from galley.model.tokenizer import ChatTokenizer
 
@@ -84,7 +84,7 @@ class Chat:
         content, calls = reply.text, list[ToolCall]()
         # A program that offers no tools may have a convention of its own, and needs the whole text.
         if context.tools and (call_format := self._template.call_format):
-            content, calls = renderer.parse_calls(content, call_format, context.tools)
+            content, calls = split_calls(content, call_format, context.tools)
 
         message: Message = {"role": "assistant", "content": content.strip()}
         marked, must_show = {**message, "content": CONTENT_MARK}, list[str]()

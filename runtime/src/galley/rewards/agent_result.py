@@ -1,6 +1,7 @@
 """Defines what an agent tells the rewards about an episode, besides the model's last turn."""
 
 import pickle
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -41,6 +42,8 @@ def copy_environment(environment: object) -> bytes:
 
 @dataclass(frozen=True)
 class AgentResult:
+    """Holds an episode's conversation, and what its environment or program made of it."""
+
     messages: list[dict[str, Any]] = field(default_factory=list)
     """The conversation, up to and with the model's last turn."""
     prompt_length: int = 0
@@ -54,8 +57,16 @@ class AgentResult:
     environment: EnvironmentCopy | None = None
 
 
+def conversation(
+    prompt: Sequence[Mapping[str, Any]], response: str, agent: AgentResult | None
+) -> list[dict[str, Any]]:
+    """Returns an episode's messages. Without an agent, they are the prompt and one reply."""
+    reply = {"role": "assistant", "content": response}
+    return agent.messages if agent else [*map(dict, prompt), reply]
+
+
 @dataclass(frozen=True)
-class AgentRewards:
+class AgentScoring:
     """Says what becomes of the rewards that a recipe's agent gives by itself."""
 
     replaces_function: bool = False

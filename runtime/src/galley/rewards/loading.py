@@ -68,6 +68,11 @@ class RewardFunction:
         self.takes_environments = self.scores_groups and (
             self._takes_any or "environments" in wanted
         )
+        self.needs_environments = (
+            self.scores_groups
+            and "environments" in wanted
+            and signature.parameters["environments"].default is signature.empty
+        )
         try:
             # Which columns a function of TRL's will be given is not known before the data is read.
             check = signature.bind_partial if self.scores_groups else signature.bind

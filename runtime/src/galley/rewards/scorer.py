@@ -13,7 +13,7 @@ from galley.data.encoding import Prompt
 from galley.errors import InputError
 from galley.family import Renderer
 from galley.recipe.reward import Reward, RewardTerm
-from galley.rewards.agent_result import AgentResult, AgentRewards
+from galley.rewards.agent_result import AgentResult, AgentScoring, conversation
 from galley.rewards.failures import FailureMonitor
 from galley.rewards.loading import Call, TrainerState
 from galley.rewards.pool import RewardPool
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 ANSWER_REWARDS = ("math_answer", "exact_match", "multiple_choice")
 MAX_REFERENCES_SCORED = 500
 ENVIRONMENT_HINT = " reward.function=null leaves the scoring to the environment."
-NO_AGENT_REWARDS = AgentRewards()
+NO_AGENT_SCORING = AgentScoring()
 NOT_TRAINING = TrainerState()
 # A call's future, and the place of one answer in the list that it will hold.
 Pending = tuple[Future[list[RewardResult]], int]
@@ -55,18 +55,17 @@ class Completion(NamedTuple):
 
     @property
     def messages(self) -> list[dict[str, Any]]:
-        reply = {"role": "assistant", "content": self.text}
-        return self.agent.messages if self.agent else [*map(dict, self.prompt.messages), reply]
+        return conversation(self.prompt.messages, self.text, self.agent)
 
 
 class Scorer:
     def __init__(
-        self, settings: Reward, pickled: bytes | None = None, agent: AgentRewards = NO_AGENT_REWARDS
+        self, settings: Reward, pickled: bytes | None = None, agent: AgentScoring = NO_AGENT_SCORING
     ) -> None:
         """Starts no process yet. `pickled` holds the functions passed as `reward=`."""
         self._settings, self._terms, self._pickled = settings, settings.terms, pickled
-        self.agent_rewards = agent
-        self._certain_terms = range(1 if agent.replaces_function else 0, len(self._terms))
+        self.agent_scoring = agent
+        self._always_called = range(1 if agent.replaces_function else 0, len(self._terms))
         """These terms are called whether or not the agent gives a reward."""
         self._pool: RewardPool | None = None
         self._failures = FailureMonitor(settings.max_failure_rate)
@@ -91,9 +90,18 @@ class Scorer:
     def takes_environments(self) -> bool:
         return bool(self._pool and self._pool.loaded.environment_terms)
 
+    def refuse_rewards_of_environments(self) -> None:
+        """Raises InputError for a reward that needs `environments`, unless a column gives them."""
+        terms = self._pool.loaded.terms_needing_environments if self._pool else ()
+        if terms and "environments" not in self._columns:
+            raise InputError(
+                f"The reward {self._terms[min(terms)].function} needs `environments`, but the "
+                "recipe sets no agent.environment."
+            )
+
     def check(self, prompt: Prompt) -> None:
         """Raises InputError for a row whose reference a built-in reward will need to read."""
-        self._check(prompt, self._certain_terms)
+        self._check(prompt, self._always_called)
 
     def _check(self, prompt: Prompt, terms: Iterable[int]) -> None:
         self._columns |= dict.fromkeys(prompt.row)
@@ -101,7 +109,7 @@ class Scorer:
             try:
                 check_reference(self._terms[term].function, prompt.row)
             except InputError as error:
-                hint = ENVIRONMENT_HINT if self.agent_rewards.added and not term else ""
+                hint = ENVIRONMENT_HINT if self.agent_scoring.added and not term else ""
                 raise InputError(f"{prompt.where}: {error}{hint}") from None
 
     def score(
@@ -140,7 +148,7 @@ class Scorer:
         return [results.get(number, UNFINISHED) for number in range(len(taken))]
 
     def _terms_for(self, completion: Completion) -> range:
-        return self._certain_terms if completion.agent_reward else range(len(self._terms))
+        return self._always_called if completion.agent_reward else range(len(self._terms))
 
     def _submit(self, completion: Completion, renderer: Renderer) -> dict[int, Pending] | None:
         """Calls the rewards that score one response. Returns None if it is not to be scored."""
@@ -167,7 +175,7 @@ class Scorer:
         """
         lowest, ceiling = min(lowest, self.lowest_reward), self._settings.failure_score
         is_built_in = all(term.is_built_in for term in self._terms)
-        is_range_known = is_built_in and self.agent_rewards == NO_AGENT_REWARDS
+        is_range_known = is_built_in and self.agent_scoring == NO_AGENT_SCORING
         if lowest == math.inf and not ceiling and not is_range_known:
             return math.nan
         return min(lowest, ceiling)
@@ -187,7 +195,7 @@ class Scorer:
 
     def warn_of_failing_references(self, prompts: Iterable[Prompt]) -> None:
         """Scores a bounded sample of the references against themselves, with built-in rewards."""
-        terms = [i for i in self._certain_terms if self._terms[i].function in ANSWER_REWARDS]
+        terms = [i for i in self._always_called if self._terms[i].function in ANSWER_REWARDS]
         if not (self._pool and terms):
             return
         distinct: dict[str, Prompt] = {}
@@ -240,12 +248,12 @@ class Scorer:
             (self._terms[i], self._wait(prompt, i, calls[i])) for i in self._terms_for(completion)
         ]
         own = {agent.label: agent.reward} if agent and agent.reward else {}
-        if self.agent_rewards.replaces_function:
+        if self.agent_scoring.replaces_function:
             scored[:0] = [(_term(label, self._settings.weight), r) for label, r in own.items()]
         # Another environment's reward is listed as one that does not apply.
         scored += [
             (_term(label, 1.0), own.get(label, RewardResult()))
-            for label in self.agent_rewards.added
+            for label in self.agent_scoring.added
         ]
         results = [result for _, result in scored]
         for term, result in scored:

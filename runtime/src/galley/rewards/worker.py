@@ -43,6 +43,7 @@ class Loaded:
     message_terms: set[int]
     conversation_terms: set[int]
     environment_terms: set[int]
+    terms_needing_environments: set[int]
     files: list[Path]
 
 
@@ -74,6 +75,7 @@ def initialize(terms: Sequence[tuple[str, Mapping[str, Any]]], pickled: bytes | 
         {term for term, function in enumerate(_functions) if function.takes_messages},
         {term for term, function in enumerate(_functions) if function.takes_conversation},
         {term for term, function in enumerate(_functions) if function.takes_environments},
+        {term for term, function in enumerate(_functions) if function.needs_environments},
         list(local_modules(sys.modules.keys() - imported)),
     )
 

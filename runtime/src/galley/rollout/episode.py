@@ -12,7 +12,7 @@ from torch import Tensor
 
 from galley.data.encoding import Prompt
 from galley.errors import InputError
-from galley.rewards.agent_result import AgentResult
+from galley.rewards.agent_result import AgentResult, conversation
 from galley.rewards.results import RewardResult
 from galley.sampler.base import Trajectory
 
@@ -38,8 +38,7 @@ class Episode:
     @property
     def messages(self) -> list[dict[str, Any]]:
         """The whole conversation, the model's last reply included."""
-        reply = {"role": "assistant", "content": self.response}
-        return self.agent.messages if self.agent else [*map(dict, self.prompt.messages), reply]
+        return conversation(self.prompt.messages, self.response, self.agent)
 
     @property
     def stop_reason(self) -> str:

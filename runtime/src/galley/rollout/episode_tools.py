@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from galley.data.encoding import Prompt
-from galley.family.tool_calls import ToolCall
+from galley.family.tool_calls import ToolCall, tool_name
 from galley.rollout.episode_environment import EpisodeEnvironment
 from galley.rollout.episode_sampler import EpisodeSampler
 from galley.seeds import derive_seed
@@ -31,7 +31,7 @@ class EpisodeTools:
         self._toolbox, self._environment, self._sampler = toolbox, environment, sampler
         self._settings, self._where = toolbox.settings, prompt.where
         offered = prompt.template_arguments.get("tools", ())
-        self._offered = [tool.get("function", tool)["name"] for tool in offered]
+        self._offered = [tool_name(tool) for tool in offered]
         self.calls = self.errors = 0
 
     async def run(self, calls: Sequence[ToolCall]) -> list[dict[str, Any]]:
@@ -56,7 +56,7 @@ class EpisodeTools:
             return ToolResult.error(f"Tool {call.name} not found.")
         if (seconds := min(self._settings.tool_seconds, clock.seconds_left)) <= 0:
             return ToolResult.error("The episode ran out of time.")
-        if toolbox.mcp and any(call.name == s["function"]["name"] for s in toolbox.mcp.schemas):
+        if toolbox.mcp and call.name in map(tool_name, toolbox.mcp.schemas):
             with clock.running():
                 result = await toolbox.mcp.call(call.name, call.arguments, seconds)
             if result.is_error:

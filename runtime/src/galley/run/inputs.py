@@ -17,7 +17,7 @@ from galley.model.tokenizer import ChatTokenizer
 from galley.model.trim import trim_model
 from galley.plan.checks import check_recipe
 from galley.recipe import Recipe
-from galley.rewards.agent_result import AgentRewards
+from galley.rewards.agent_result import AgentScoring
 from galley.rewards.scorer import Scorer
 from galley.run.checkpoints import saved_checkpoints
 from galley.run.fingerprints import check_and_record_inputs, fingerprint_code
@@ -75,7 +75,7 @@ def scorer_for(recipe: Recipe, toolbox: Toolbox, pickled: bytes | None = None) -
             f"agent.environment: {others[0]} has no get_reward, so nothing would score its "
             "episodes. Give it one, or set reward.function."
         )
-    return Scorer(recipe.reward, pickled, AgentRewards(replaces, () if replaces else scoring))
+    return Scorer(recipe.reward, pickled, AgentScoring(replaces, () if replaces else scoring))
 
 
 @contextmanager
@@ -109,6 +109,8 @@ def open_inputs(
         train, held_out = open_prompts(
             pinned, tokenizer, scorer.check, bad_rows_file, objects.tables, toolbox.schemas
         )
+        if not toolbox.environments:
+            scorer.refuse_rewards_of_environments()
         parts, validation = [*train, *held_out], audit(train, held_out)
         scorer.warn_of_failing_references(_spread_prompts(parts))
         if folder:

@@ -40,7 +40,7 @@ def survey_data(recipe: Recipe) -> dict[str, Any]:
             return [id(prompt) not in failing for prompt in prompts]
 
         # An agent's rewards may need more than a reference answer to give full marks.
-        judges_answers = not scorer.agent_rewards.replaces_function and (
+        judges_answers = not scorer.agent_scoring.replaces_function and (
             recipe.reward.terms[0].is_built_in or not recipe.agent.is_set
         )
         found = survey(train, validation, score if judges_answers else None)

@@ -11,6 +11,7 @@ from typing import Any
 from galley.cluster.event_loop import EventLoop
 from galley.credentials import redacted
 from galley.errors import InputError, suggest
+from galley.family.tool_calls import tool_name
 from galley.recipe.agent import Agent
 from galley.tools.loading import EnvironmentInfo, Schema
 from galley.tools.mcp import McpTools
@@ -49,7 +50,10 @@ class Toolbox:
         name = row.get(ENVIRONMENT_COLUMN)
         if name not in list(self.environments):
             hint = suggest(str(name), map(str, self.environments))
-            raise InputError(f"its '{ENVIRONMENT_COLUMN}' is {name!r:.80}, which is none. {hint}")
+            raise InputError(
+                f"its '{ENVIRONMENT_COLUMN}' is {name!r:.80}, which agent.environment does not "
+                f"have. {hint}"
+            )
         return name
 
     def schemas(self, row: Mapping[str, Any]) -> list[Schema]:
@@ -67,7 +71,7 @@ class Toolbox:
 
     def check_names(self) -> None:
         for environment in self.environments or [None]:
-            names = Counter(schema["function"]["name"] for schema in self._schemas(environment))
+            names = Counter(map(tool_name, self._schemas(environment)))
             if twice := [name for name, count in names.items() if count > 1]:
                 raise InputError(f"Two of the agent's tools are named '{twice[0]}'.")
 
