@@ -69,7 +69,7 @@ def test_calls_overlap_and_every_outcome_is_a_result(transport, listener, monkey
         monkeypatch.setenv("PLACE", place)
         address = ["python", "${PLACE}"] if transport == "stdio" else "${PLACE}"
         tools = stack.enter_context(closing(McpTools([address], LONG)))
-        names = "multiply variable pid meet refuse picture flood wait freeze die child"
+        names = "multiply variable pid meet refuse picture flood wait freeze die child arrivals"
         assert [schema["function"]["name"] for schema in tools.schemas] == names.split()
         first = tools.schemas[0]
         assert first["type"] == "function"
@@ -128,6 +128,22 @@ def test_a_server_that_dies_or_freezes_is_started_again(monkeypatch, tmp_path):
             assert "Connection closed" in frozen.result().text
     assert len(set(pids)) == 6
     wait_until(lambda: all(has_ended(int(pid)) for pid in pids))
+
+
+def test_a_server_that_is_only_busy_is_not_started_again(monkeypatch):
+    async def too_late(connection):
+        """Stands for a ping that times out, while an earlier call is answered."""
+        await (await connection.client()).call_tool("meet", {"count": 2})
+        await asyncio.wrap_future(earlier)
+        return False
+
+    monkeypatch.setattr("galley.tools.mcp_server._Connection.answers", too_late)
+    with closing(McpTools([COMMAND], LONG)) as tools, ThreadPoolExecutor() as threads:
+        pid = call(tools, "pid")
+        earlier = threads.submit(call, tools, "meet", count=2)
+        wait_until(lambda: call(tools, "arrivals").text == "1")
+        assert call(tools, "wait", timeout=0.1).is_error
+        assert call(tools, "pid") == pid
 
 
 def test_an_http_server_that_comes_back_is_used_again(listener):

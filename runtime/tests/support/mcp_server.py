@@ -85,6 +85,11 @@ def child() -> int:
     return subprocess.Popen(["sleep", "600"]).pid
 
 
+@server.tool()
+def arrivals() -> int:
+    return len(arrived)
+
+
 if __name__ == "__main__":
     if len(sys.argv) > 1:
         config = uvicorn.Config(server.streamable_http_app(), log_level="critical")

@@ -18,7 +18,7 @@ from mcp.types import CallToolResult, Tool
 
 from galley.tools import mcp_supervisor
 
-# A server that takes longer to answer after a failed call is started again.
+# A server that is silent for this long after a failed call is started again.
 PING_SECONDS = 5.0
 
 
@@ -29,6 +29,7 @@ class McpServer:
         self._address, self._start_timeout = address, start_timeout
         self._connection: _Connection | None = None
         self._lock, self._needs_ping = asyncio.Lock(), False
+        self._finished_calls = 0
 
     async def list_tools(self) -> list[Tool]:
         client = await self._client()
@@ -45,10 +46,12 @@ class McpServer:
         client = await self._client()
         try:
             async with asyncio.timeout(timeout):
-                return await client.call_tool(name, arguments)
+                result = await client.call_tool(name, arguments)
         except BaseException:  # a call that is cancelled may have left the server stuck, too
             self._needs_ping = True
             raise
+        self._finished_calls += 1
+        return result
 
     async def close(self) -> None:
         if self._connection:
@@ -56,8 +59,11 @@ class McpServer:
 
     async def _client(self) -> Client:
         async with self._lock:
-            if self._connection and self._needs_ping and not await self._connection.answers():
-                await self._connection.close()
+            if self._connection and self._needs_ping:
+                # A server that takes one call at a time may have the ping behind a long queue.
+                before = self._finished_calls
+                if not await self._connection.answers() and self._finished_calls == before:
+                    await self._connection.close()
             if not self._connection or self._connection.has_ended():
                 await self.close()
                 self._connection = _Connection(self._address, self._start_timeout)
