@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 
 import galley
 from galley.ops.evaluate import evaluate_recipe
+from galley.rewards.agent_result import EnvironmentCopy, copy_environment
 from galley.run.folder import RunFolder
 from galley.run.survey import survey_data
 from galley.tools.toolbox import open_toolbox
@@ -88,7 +89,7 @@ def test_a_tool_that_fails_becomes_a_message(play, tmp_path, caplog):
     expected = {
         "raise": "{'error': 'no such city'}",
         "exit": "{'error': '3'}",
-        "sleep": "{'error': 'The tool ran out of time.'}",
+        "wait": "{'error': 'The tool ran out of time.'}",
         "compute": "{'error': 'The tool ran out of time.'}",
         "crash": "{'error': 'The tool crashed.'}",
     }
@@ -268,7 +269,7 @@ def test_a_reward_that_needs_environments_is_refused_without_one(tmp_path):
     keys = [f"reward.function={CODE}doubled", f"agent.tools=[{CODE}add]"]
     recipe = agent_recipe(rigged_model(tmp_path / "model", "yes"), tmp_path / "run", *keys)
     with pytest.raises(galley.InputError, match="doubled needs `environments`, but the recipe"):
-        galley.Session(recipe)
+        galley.train(recipe)
 
 
 @slow
@@ -319,6 +320,70 @@ def test_each_way_in_which_a_program_ends(play, tmp_path):
     assert "before the model's first turn" in silent.reward.failure
     assert (endless.stop_reason, len(endless.samples)) == ("max_turns", 16)
     assert asleep.stop_reason == "timeout_seconds"
+
+
+@slow
+def test_a_program_must_score_if_the_recipe_has_no_reward_function(play, tmp_path):
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"how": "score"}, {"how": "return none"}])
+    keys = [f"agent.function={CODE}program", f"data.train={data}", "data.shuffle=false"]
+    with play(["yes"], *keys, "reward.function=null", "reward.max_failure_rate=0.9") as session:
+        scored, silent = session.sample().episodes[::4]
+    assert scored.reward.total == 0.5
+    assert silent.reward.failure == "agent.function returned None, and reward.function is null"
+
+
+def test_a_program_drops_an_inherited_system_prompt_and_refuses_a_given_one():
+    recipe, program = "qwen3/grpo-qwen3-0.6b-1n1d-fsdp", "agent.function=a.py:b"
+    assert galley.load_recipe(recipe).data.system_prompt
+    assert galley.load_recipe(recipe, [program]).data.system_prompt is None
+    with pytest.raises(galley.InputError, match="'system_prompt' has no effect"):
+        galley.load_recipe(recipe, [program, "data.system_prompt=Hi"])
+
+
+@slow
+def test_a_prompts_own_example_is_not_taken_for_the_models_turn(play, tmp_path):
+    example = [{"role": "user", "content": "Add."}, {"role": "assistant", "content": "Five."}]
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": [*example, example[0]]}] * 2)
+    with play([ADD, "Five."], f"agent.tools=[{CODE}add]", f"data.train={data}") as session:
+        assert {episode.agent.prompt_length for episode in session.sample().episodes} == {3}
+
+
+@slow
+def test_numpy_is_seeded_in_the_first_call_and_an_alias_is_a_tool(play, tmp_path):
+    (tmp_path / "game.py").write_text(
+        "import numpy as np\n"
+        "class Game:\n"
+        "    def reset(self): return str(self._draw())\n"
+        "    def _draw(self):\n"
+        "        'Draws a number.'\n"
+        "        return np.random.random()\n"
+        "    draw = _draw\n"
+    )
+    keys = [f"agent.environment={tmp_path}/game.py:Game", "agent.max_turns=2"]
+    with play([call("draw")], *keys) as session:
+        rollout, recipe = session.sample(), session.recipe
+    with open_session(recipe, tmp_path) as session:
+        again = session.sample()
+    assert [e.messages for e in rollout.episodes] == [e.messages for e in again.episodes]
+    assert len({float(result) for _, result in exchanges(rollout)}) == 8
+
+
+class Container:
+    closed = 0
+
+    def __del__(self):
+        Container.closed += 1
+
+
+def test_a_rewards_copy_of_an_environment_frees_nothing():
+    environment = Container()
+    environment.others = [Container()]
+    copy = EnvironmentCopy("", copy_environment(environment)).load()
+    assert all(isinstance(each, Container) for each in (copy, *copy.others))
+    del copy
+    assert Container.closed == 0
+    del environment
+    assert Container.closed == 2
 
 
 @slow

@@ -328,6 +328,26 @@ def test_a_limit_and_a_failure_are_not_retried(stream, serve):
     assert len(episode.script.params) == 1
 
 
+def test_a_program_can_go_on_with_less_after_a_refusal(serve):
+    episode = serve("a", "b", turns=2)
+    for fields in ({"n": 3}, {"messages": [{"role": "user", "content": "7" * 6000}]}):
+        with pytest.raises(openai.BadRequestError, match="limit"):
+            episode.ask(**fields)
+        assert episode.sampler.limit
+        episode.ask()
+        assert episode.sampler.limit is None
+
+
+def test_coming_back_from_a_sub_agent_costs_only_what_is_new(serve):
+    episode = serve(*"abababa")
+    for number in range(7):  # each of the main agent's requests begins a sequence
+        text = "Check." if number % 2 else "7" * (2000 + 10 * number)
+        episode.ask([{"role": "user", "content": text}])
+    main = [turn.trajectory for turn in episode.sampler.turns[::2]]
+    grown = len(main[-1].prompt) - len(main[0].prompt) + len(main[-1].response)
+    assert episode.sampler.sequences.response_tokens == grown + 3 * 2
+
+
 def test_the_renderers_client_reads_the_token_route(serve):
     from renderers import Qwen3RendererConfig, create_renderer
     from renderers.client import OverlongPromptError, generate

@@ -181,8 +181,8 @@ def test_equal_rewards_give_exactly_zero_and_one_outlier_stays_bounded():
 
 def test_overlong_penalty_and_reward_clip():
     settings = Grpo(overlong_tokens=4, overlong_penalty=2.0, reward_clip=5.0)
-    rewards, lengths = torch.tensor([9.0, 1, 1, 1]), torch.tensor([3, 6, 7, 10])
-    assert shape_rewards(rewards, lengths, settings, 10).tolist() == [5, 1, 0.5, -1]
+    rewards, lengths = torch.tensor([9.0, 1, 1, 1, 1]), torch.tensor([3, 6, 7, 10, 30])
+    assert shape_rewards(rewards, lengths, settings, 10).tolist() == [5, 1, 0.5, -1, -1]
 
 
 def test_gae_steps_over_masked_tokens(checkpoint):

@@ -16,7 +16,8 @@ def shape_rewards(
 ) -> Tensor:
     """Applies the penalty for overlong answers, and then the clip on rewards."""
     if settings.overlong_tokens:
-        excess = (lengths - (budget - settings.overlong_tokens)).clamp(min=0)
+        # A program's overlapping requests can go beyond the budget.
+        excess = (lengths.clamp(max=budget) - (budget - settings.overlong_tokens)).clamp(min=0)
         rewards = (
             rewards - settings.overlong_penalty * excess.to(rewards) / settings.overlong_tokens
         )

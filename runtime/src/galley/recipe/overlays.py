@@ -101,7 +101,8 @@ def _outdated_by(values: dict[str, Any], inherited: dict[str, Any]) -> Iterator[
         yield "model.trim"
         if inherited.get("model.path", values["model.path"]) != values["model.path"]:
             yield "model.revision"
-    if values.get("agent.function") is not None:  # a program calls its own tools
+    if values.get("agent.function") is not None:  # a program has its own tools and prompts
+        yield "data.system_prompt"
         yield from (f"agent.{key}" for key in TOOL_KEYS)
     if "reward.function" in values:
         yield "reward.arguments"

@@ -386,6 +386,9 @@ class Recipe(Section):
     def _sections_agree(self) -> Self:
         if self.reward.function is None and not self.agent.reads_rows:
             raise ValueError("reward.function: null needs agent.environment or agent.function")
+        if self.agent.function:
+            because = "in data with agent.function, whose program writes its own messages"
+            self.data.refuse_changed("system_prompt", because=because)
         if self.data.validation is None:
             self.validation.refuse_changed("every", "rows", because="with data.validation: null")
             self.checkpoint.refuse_changed("keep_best", because="with data.validation: null")

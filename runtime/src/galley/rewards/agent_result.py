@@ -1,9 +1,11 @@
 """Defines what an agent tells the rewards about an episode, besides the model's last turn."""
 
+import inspect
 import pickle
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +26,23 @@ class EnvironmentCopy:
         if self.file:
             run_file(Path(self.file))
         kind, attributes = pickle.loads(self.pickled)
-        environment = object.__new__(kind)
+        environment: Any = object.__new__(_without_finaliser(kind))
         for name, value in attributes.items():
             with suppress(Exception):  # much that pickles does not unpickle
-                object.__setattr__(environment, name, pickle.loads(value))
+                object.__setattr__(environment, name, _CopyUnpickler(BytesIO(value)).load())
         return environment
+
+
+class _CopyUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return _without_finaliser(super().find_class(module, name))
+
+
+def _without_finaliser(kind: Any) -> Any:
+    """Returns a class whose instances free nothing, since the original still owns all it holds."""
+    if not (isinstance(kind, type) and inspect.isfunction(getattr(kind, "__del__", None))):
+        return kind
+    return type(kind.__name__, (kind,), {"__del__": lambda self: None})
 
 
 def copy_environment(environment: object) -> bytes:

@@ -1,6 +1,6 @@
 """Agents. An agent is a coroutine function that plays one episode against the sampler."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +8,7 @@ from galley.data.encoding import Prompt
 from galley.rewards.agent_result import AgentResult
 from galley.rewards.results import RewardResult
 from galley.rollout.episode import Episode
-from galley.rollout.episode_sampler import EpisodeSampler
+from galley.rollout.episode_sampler import EpisodeSampler, Turn
 
 Agent = Callable[[Prompt, EpisodeSampler], Coroutine[Any, Any, Episode]]
 
@@ -35,20 +35,26 @@ def recorded_episode(prompt: Prompt, sampler: EpisodeSampler, result: AgentResul
         return Episode(prompt, [], "", agent=replace(result, messages=[*prompt.messages]), turns=0)
     last = sampler.turns[-1]
     messages = [*map(dict, last.messages or prompt.messages), last.parsed.message]
-    replies = [turn.parsed.message for turn in sampler.turns]
-    own = (i for i, m in enumerate(messages) if any(_is_same(m, reply) for reply in replies))
+    prompt_length = _prompt_length(messages, sampler.turns)
     result = replace(
-        result, messages=messages, prompt_length=next(own), opens_thinking=last.opens_thinking
+        result, messages=messages, prompt_length=prompt_length, opens_thinking=last.opens_thinking
     )
     samples = sampler.sequences.samples()
     growth = sampler.sequences.response_tokens - sum(sample.scored_tokens for sample in samples)
     episode = Episode(prompt, samples, last.parsed.text, agent=result, context_growth=growth)
-    return replace(episode, turns=len(replies), limit=sampler.limit)
+    return replace(episode, turns=len(sampler.turns), limit=sampler.limit)
 
 
-def _is_same(message: dict[str, Any], reply: dict[str, Any]) -> bool:
-    """Compares loosely, since a program's client may return a reply with other fields."""
-    return all(
-        form(message.get(key) or "") == form(reply.get(key) or "")
-        for key, form in (("role", str), ("content", str.strip), ("tool_calls", len))
-    )
+def _prompt_length(messages: Sequence[dict[str, Any]], turns: Sequence[Turn]) -> int:
+    """Returns the place of the model's first reply, which a prompt's own examples may resemble."""
+    pairs = enumerate(zip(messages, turns[0].messages, strict=False))
+    given = next((i for i, (now, first) in pairs if now != first), len(turns[0].messages))
+    replies = [_gist(turn.parsed.message) for turn in turns]
+    own = (i for i in range(given, len(messages)) if _gist(messages[i]) in replies)
+    return next(own, len(messages) - 1)
+
+
+def _gist(message: dict[str, Any]) -> tuple[Any, ...]:
+    """Returns what a message says, since a program's client may return it with other fields."""
+    calls = [call["function"] for call in message.get("tool_calls") or ()]
+    return message["role"], (message.get("content") or "").strip(), calls

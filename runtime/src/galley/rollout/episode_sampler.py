@@ -65,9 +65,9 @@ class EpisodeSampler:
         """Tells the sampler that a further request may follow each reply, until the block ends."""
         return self._sampler.lockstep(self, self._group, stall_seconds)
 
-    def check_limits(self) -> None:
-        """Raises LimitReached if the episode can have no further turn, whatever its prompt."""
-        if self._requests >= self._limits.turns:
+    def check_limits(self, turns: int = 1) -> None:
+        """Raises LimitReached unless so many more turns may follow, whatever their prompts."""
+        if self._requests + turns > self._limits.turns:
             raise self._reached("max_turns")
         if self.sequences.response_tokens >= self._limits.tokens:
             raise self._reached("max_tokens")
@@ -115,6 +115,7 @@ class EpisodeSampler:
         params = replace(self.params, max_new_tokens=length, stop=(*self.params.stop, *stop))
         seed = derive_seed(self.seed, self._requests) if self._requests else self.seed
         self._requests += 1
+        self.limit = None  # a program may go on with a smaller request after one was refused
         try:
             with self.clock.paused():
                 trajectory = await self._sampler.sample(

@@ -90,4 +90,6 @@ class EpisodeTools:
                 return ToolResult(await process.run(request))
         except CallFailed as error:
             self._toolbox.warn_once(name, error.kind, error.cause, self._where)
+            if error.timed_out and not self._environment:
+                process.kill()  # or the threads and processes that the call started would pile up
             return ToolResult.error(str(error))

@@ -21,6 +21,8 @@ class Program:
     settings: Agent
     pool: ToolPool
     endpoint: Endpoint
+    must_score: bool
+    """True if the recipe has no reward function for an episode whose program returns None."""
 
     async def __call__(self, prompt: Prompt, sampler: EpisodeSampler) -> Episode:
         async with self.pool.borrow() as process:
@@ -60,4 +62,7 @@ class Program:
             return UNFINISHED if sampler.limit else failed
         except InputError as error:
             raise InputError(f"{prompt.where}: agent.function {error}.") from None
+        if reward is None and self.must_score:
+            failure = "agent.function returned None, and reward.function is null"
+            return RewardResult(failure=failure, agent_failed=True)
         return reward

@@ -18,11 +18,13 @@ class Sequences:
         """Counts the sampled tokens, and what has been added to the context between turns."""
 
     def added_by(self, prompt: tuple[int, ...]) -> int:
-        """Returns how far a prompt has grown beyond its sequence, or else beyond the last turn."""
-        if not self._turns:
-            return 0
-        turns = self._extended_by(prompt) or self._turns[-1]
-        return max(len(prompt) - _length(turns[-1]), 0)
+        """Returns how far a prompt has grown beyond its sequence, or else beyond the longest one.
+
+        So a program that comes back from a sub-agent is not charged for its context again.
+        """
+        own = self._extended_by(prompt)
+        lengths = [_length(turns[-1]) for turns in ([own] if own else self._turns)]
+        return max(len(prompt) - max(lengths, default=len(prompt)), 0)
 
     def add(self, turn: Trajectory) -> None:
         self.response_tokens += self.added_by(turn.prompt) + len(turn.response)

@@ -25,7 +25,7 @@ def open_agent(inputs: Inputs, loop: EventLoop) -> Iterator[Agent]:
         endpoint = Endpoint(settings.host, inputs.recipe.model.path)
         loop.submit(endpoint.start()).result()
         try:
-            yield Program(settings, toolbox.pool, endpoint)
+            yield Program(settings, toolbox.pool, endpoint, inputs.recipe.reward.function is None)
         finally:
             loop.submit(endpoint.close()).result()
 

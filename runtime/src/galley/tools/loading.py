@@ -73,12 +73,14 @@ def schemas_of(tools: Mapping[str, Function]) -> list[Schema]:
         from transformers.utils.chat_template_utils import get_json_schema  # slow to import
 
         try:
-            schemas.append(get_json_schema(function))
+            schema = get_json_schema(function)
         except Exception as error:
             raise InputError(
                 f"The tool '{name}' must be a function or a method. It needs a type hint for each "
                 f"argument, and a docstring with a line for each under 'Args:'. {error}"
             ) from None
+        schema["function"]["name"] = name  # a method may be another name for a function
+        schemas.append(schema)
     return schemas
 
 

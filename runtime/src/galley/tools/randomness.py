@@ -12,8 +12,8 @@ from galley.seeds import derive_seed
 def find_generators(modules: Iterable[ModuleType]) -> list[Any]:
     """Returns the generators that these modules and their classes keep in variables."""
     kinds: tuple[type, ...] = (random.Random,)
-    if numpy_random := sys.modules.get("numpy.random"):
-        kinds += (numpy_random.Generator, numpy_random.RandomState)
+    if numpy := sys.modules.get("numpy"):
+        kinds += (numpy.random.Generator, numpy.random.RandomState)
     values = [value for module in modules for value in vars(module).values()]
     # `isinstance` would wake lazy proxies.
     classes = [value for value in values if issubclass(type(value), type)]
@@ -24,8 +24,8 @@ def find_generators(modules: Iterable[ModuleType]) -> list[Any]:
 def seed_generators(generators: Iterable[Any], seed: int) -> None:
     """Seeds these and the global ones, so that a call does not depend on the worker it gets."""
     random.seed(seed)
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed(seed % 2**32)
+    if numpy := sys.modules.get("numpy"):  # it imports `numpy.random` only on first use
+        numpy.random.seed(seed % 2**32)
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(seed)
     for index, generator in enumerate(generators):

@@ -41,6 +41,7 @@ class Routes:
         self._warn_ignored(request.ignored_fields(self._sampler.params), RECIPE_DECIDES)
         messages, arguments = request.template_messages(), self._arguments(request)
         limit, stop = request.max_completion_tokens or request.max_tokens, request.stop
+        self._sampler.check_limits(request.n)
         turns = await _repeat(
             lambda: self._sampler.chat(messages, arguments, max_new_tokens=limit, stop=stop),
             request.n,
@@ -64,6 +65,7 @@ class Routes:
                 f"{sorted(params.stop_ids)}. Does the client use this model's tokenizer?"
             )
         tokens, limit = tuple(request.token_ids), asked.max_tokens
+        self._sampler.check_limits(asked.n)
         trajectories = await _repeat(
             lambda: self._sampler.sample(tokens, max_new_tokens=limit, stop=asked.stop), asked.n
         )
