@@ -96,7 +96,7 @@ def one_by_one(source, episodes):
         pytest.param("qwen3_8", 1, [], marks=full),
         pytest.param("qwen3_8", 8, [TP2_PP2_CP2], marks=slow),
         pytest.param("qwen3_moe", 8, [TP2_PP2_CP2, "trainer.ep=2"], marks=full),
-        pytest.param("smollm2", 2, ["cluster.launcher=ray"], marks=full),
+        pytest.param("smollm2", 2, ["cluster.launcher=ray", "agent.max_tokens=2048"], marks=full),
         pytest.param("qwen3", 1, ["rollout.engine=vllm"], marks=vllm),
         pytest.param("qwen3_8", 9, [TP2_PP2_CP2, VLLM], marks=[vllm, full]),
     ],
