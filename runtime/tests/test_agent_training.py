@@ -79,6 +79,7 @@ def quiz_recipe(family, folder, *keys):
     # Rigged weights would round badly, so a third of the bytes, none of them ASCII, become texts.
     respell(model, {token: TEXTS[token % 4] + " " * (token - 94) for token in range(94, 188)})
     keys = [*keys, *QUIZ, f"data.chat_template={TEMPLATE}", "rollout.max_new_tokens=2"]
+    keys += ["agent.max_tokens=2048"]  # the default would not fit SmolLM2's context
     return agent_recipe(model, folder / "run", *keys, "trainer.tokens_per_microbatch=512")
 
 
@@ -96,7 +97,7 @@ def one_by_one(source, episodes):
         pytest.param("qwen3_8", 1, [], marks=full),
         pytest.param("qwen3_8", 8, [TP2_PP2_CP2], marks=slow),
         pytest.param("qwen3_moe", 8, [TP2_PP2_CP2, "trainer.ep=2"], marks=full),
-        pytest.param("smollm2", 2, ["cluster.launcher=ray", "agent.max_tokens=2048"], marks=full),
+        pytest.param("smollm2", 2, ["cluster.launcher=ray"], marks=full),
         pytest.param("qwen3", 1, ["rollout.engine=vllm"], marks=vllm),
         pytest.param("qwen3_8", 9, [TP2_PP2_CP2, VLLM], marks=[vllm, full]),
     ],
