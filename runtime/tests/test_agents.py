@@ -268,8 +268,9 @@ def test_each_environments_reward_is_logged_over_its_own_episodes(tmp_path):
 def test_a_reward_that_needs_environments_is_refused_without_one(tmp_path):
     keys = [f"reward.function={CODE}doubled", f"agent.tools=[{CODE}add]"]
     recipe = agent_recipe(rigged_model(tmp_path / "model", "yes"), tmp_path / "run", *keys)
-    with pytest.raises(galley.InputError, match="doubled needs `environments`, but the recipe"):
-        galley.train(recipe)
+    for command in (galley.train, survey_data):
+        with pytest.raises(galley.InputError, match="doubled needs `environments`, but the recipe"):
+            command(recipe)
 
 
 @slow
@@ -323,6 +324,28 @@ def test_each_way_in_which_a_program_ends(play, tmp_path):
 
 
 @slow
+def test_a_limit_explains_a_programs_error_but_does_not_hide_another(play, tmp_path, caplog):
+    ways = ["raise an earlier limit", "slip after a limit"]
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"how": how} for how in ways])
+    keys = [f"agent.function={CODE}program", f"data.train={data}", "data.shuffle=false"]
+    with play(["yes"], *keys, "reward.function=null", "reward.failure_score=-1") as session:
+        rollout = session.sample()
+    assert rollout.rewards.unique().tolist() == [-1]
+    assert [e.stop_reason for e in rollout.episodes[::4]] == ["max_tokens", "max_turns"]
+    (warning,) = (m for m in caplog.messages if "After it reached" in m)
+    assert "agent.max_turns, agent.function raised KeyError: 'anwser' (agent_code.py" in warning
+
+
+@slow
+def test_an_environment_must_answer_with_text(play):
+    with (
+        play(["yes"], f"agent.environment={CODE}AnswersWithAMessage") as session,
+        pytest.raises(galley.InputError, match="get_user_message must return text or None"),
+    ):
+        session.sample()
+
+
+@slow
 def test_a_program_must_score_if_the_recipe_has_no_reward_function(play, tmp_path):
     data = write_jsonl(tmp_path / "rows.jsonl", [{"how": "score"}, {"how": "return none"}])
     keys = [f"agent.function={CODE}program", f"data.train={data}", "data.shuffle=false"]
@@ -336,7 +359,7 @@ def test_a_program_drops_an_inherited_system_prompt_and_refuses_a_given_one():
     recipe, program = "qwen3/grpo-qwen3-0.6b-1n1d-fsdp", "agent.function=a.py:b"
     assert galley.load_recipe(recipe).data.system_prompt
     assert galley.load_recipe(recipe, [program]).data.system_prompt is None
-    with pytest.raises(galley.InputError, match="'system_prompt' has no effect"):
+    with pytest.raises(galley.InputError, match="command line: 'system_prompt' has no effect"):
         galley.load_recipe(recipe, [program, "data.system_prompt=Hi"])
 
 
@@ -379,11 +402,29 @@ def test_a_rewards_copy_of_an_environment_frees_nothing():
     environment = Container()
     environment.others = [Container()]
     copy = EnvironmentCopy("", copy_environment(environment)).load()
-    assert all(isinstance(each, Container) for each in (copy, *copy.others))
+    assert {type(each) for each in (copy, *copy.others)} == {Container}
     del copy
     assert Container.closed == 0
     del environment
     assert Container.closed == 2
+
+
+def test_a_copy_has_inherited_slots_and_skips_a_local_classs_finaliser(tmp_path):
+    class Local:
+        __slots__ = ("secret",)
+
+        def __del__(self):
+            (tmp_path / "freed").touch()
+
+    class Game(Local):
+        __slots__ = ("part",)
+
+    environment = Game()
+    environment.secret, environment.part = 7, Local()
+    copy = EnvironmentCopy("", copy_environment(environment)).load()
+    assert (copy.secret, type(copy.part)) == (7, Local)
+    del copy
+    assert not (tmp_path / "freed").exists()
 
 
 @slow
@@ -419,6 +460,7 @@ def test_the_sandbox_example_sends_code_away(play, monkeypatch):
         (f"agent.tools=[{CODE}BY_NAME]", "must be a function or a class"),
         pytest.param(f"agent.tools=[{CODE}undocumented]", "needs a type hint", marks=slow),
         (f"agent.environment={CODE}WithoutReset", "WithoutReset has no method reset"),
+        pytest.param(f"agent.environment={CODE}Misspelt", "except reset, get_reward,", marks=slow),
         (f"agent.environment={CODE}add", "raised TypeError"),
         (f"agent.function={CODE}misbehave", r"must take \(row, base_url\)"),
         ("agent.max_turns=3", "'max_turns' has no effect without agent.tools"),

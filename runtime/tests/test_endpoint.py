@@ -330,8 +330,11 @@ def test_a_limit_and_a_failure_are_not_retried(stream, serve):
 
 def test_a_program_can_go_on_with_less_after_a_refusal(serve):
     episode = serve("a", "b", turns=2)
-    for fields in ({"n": 3}, {"messages": [{"role": "user", "content": "7" * 6000}]}):
-        with pytest.raises(openai.BadRequestError, match="limit"):
+    with pytest.raises(openai.BadRequestError, match=r"n=3 is above agent\.max_turns"):
+        episode.ask(n=3)
+    too_long = {"messages": [{"role": "user", "content": "7" * 6000}]}
+    for fields, cause in ((too_long, "max_tokens"), ({"n": 2}, "n=2 asks for more than the 1")):
+        with pytest.raises(openai.BadRequestError, match=cause):
             episode.ask(**fields)
         assert episode.sampler.limit
         episode.ask()

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import time
 import urllib.request
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -190,6 +191,35 @@ def program(row, base_url):
         ask(base_url, question)
     while how == "never end":
         ask(base_url, question)
+    if how == "slip after a limit":
+        with suppress(Exception):
+            program({"how": "never end"}, base_url)
+        return row["anwser"]
+    if how == "raise an earlier limit":
+        from openai import OpenAI
+
+        try:
+            OpenAI(base_url=base_url, api_key="x").chat.completions.create(
+                model="policy", messages=[{"role": "user", "content": "?" * 50_000}]
+            )
+        finally:
+            ask(base_url, question)
     if how in ("raise", "crash", "sleep"):
         misbehave(how)
     return None if how == "return none" else {"score": 0.5, "style": 1}
+
+
+class Misspelt:
+    def reset(self):
+        pass
+
+    def get_rewards(self):
+        return 1.0
+
+
+class AnswersWithAMessage:
+    def reset(self):
+        pass
+
+    def get_user_message(self, reply):
+        return {"role": "user", "content": "No."}

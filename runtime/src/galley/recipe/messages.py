@@ -20,7 +20,9 @@ def explain(error: ValidationError, overlays: Sequence[Overlay], recipe_origin: 
         algorithm = parts.pop(1) if parts[:1] == ["algorithm"] and parts[1:] else None
         key = ".".join(parts) + ".name" * (problem["type"] == "union_tag_invalid")
         setters = (overlay.origin for overlay in reversed(overlays) if overlay.sets(key))
-        where = ": ".join(filter(None, (next(setters, recipe_origin), key)))
+        # A conflict between sections has no key, and either side of it may be an override.
+        everyone = " with ".join(dict.fromkeys([recipe_origin, *(o.origin for o in overlays[-1:])]))
+        where = f"{next(setters, recipe_origin)}: {key}" if key else everyone
         lines.append(f"{where}: {_describe(problem, key, algorithm)}")
     return "\n".join(lines)
 

@@ -26,31 +26,48 @@ class EnvironmentCopy:
         if self.file:
             run_file(Path(self.file))
         kind, attributes = pickle.loads(self.pickled)
-        environment: Any = object.__new__(_without_finaliser(kind))
+        environment: Any = object.__new__(kind)
+        _skip_finaliser(environment)
         for name, value in attributes.items():
+            unpickler = pickle.Unpickler(BytesIO(value))
             with suppress(Exception):  # much that pickles does not unpickle
-                object.__setattr__(environment, name, _CopyUnpickler(BytesIO(value)).load())
+                object.__setattr__(environment, name, unpickler.load())
+            for part in unpickler.memo.copy().values():
+                _skip_finaliser(part)
         return environment
 
 
-class _CopyUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        return _without_finaliser(super().find_class(module, name))
+_copy_ids: set[int] = set()
 
 
-def _without_finaliser(kind: Any) -> Any:
-    """Returns a class whose instances free nothing, since the original still owns all it holds."""
-    if not (isinstance(kind, type) and inspect.isfunction(getattr(kind, "__del__", None))):
-        return kind
-    return type(kind.__name__, (kind,), {"__del__": lambda self: None})
+def _skip_finaliser(copy: object) -> None:
+    """Keeps a copy's `__del__` from running, since the original still owns all that it would free.
+
+    The copy keeps its class, so that it compares as the original does.
+    """
+    kind: Any = type(copy)
+    if not inspect.isfunction(finaliser := getattr(kind, "__del__", None)):
+        return
+
+    def unless_copied(instance: object) -> None:
+        if id(instance) in _copy_ids:
+            _copy_ids.remove(id(instance))
+        else:
+            finaliser(instance)
+
+    _copy_ids.add(id(copy))
+    if finaliser.__code__ is not unless_copied.__code__:
+        kind.__del__ = unless_copied
 
 
 def copy_environment(environment: object) -> bytes:
     """Pickles an environment without the attributes that cannot be, such as a connection."""
+    state: Any = object.__getstate__(environment)  # a pair if the class has slots
     attributes = {}
-    for name in [*getattr(environment, "__dict__", ()), *getattr(environment, "__slots__", ())]:
-        with suppress(Exception):
-            attributes[name] = dumps(getattr(environment, name))
+    for part in state if isinstance(state, tuple) else [state]:
+        for name, value in (part or {}).items():
+            with suppress(Exception):
+                attributes[name] = dumps(value)
     return dumps((type(environment), attributes))
 
 

@@ -1,5 +1,6 @@
 """The sampler as one episode sees it: it keeps to the episode's limits, and records each turn."""
 
+import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -16,6 +17,15 @@ from galley.seeds import derive_seed
 
 class LimitReached(Exception):
     """The episode has used up its turns or its tokens."""
+
+    def __init__(self, key: str, detail: str = "") -> None:
+        super().__init__(f"The episode has reached its limit, agent.{key}.{detail}")
+
+    @staticmethod
+    def key_in(text: str) -> str | None:
+        """Returns the limit's key if a text, such as a client's error, quotes this message."""
+        match = re.search(r"The episode has reached its limit, agent\.(\w+)", text)
+        return match[1] if match else None
 
 
 @dataclass(frozen=True)
@@ -67,8 +77,11 @@ class EpisodeSampler:
 
     def check_limits(self, turns: int = 1) -> None:
         """Raises LimitReached unless so many more turns may follow, whatever their prompts."""
-        if self._requests + turns > self._limits.turns:
-            raise self._reached("max_turns")
+        if turns > self._limits.turns:
+            raise InputError(f"n={turns} is above agent.max_turns, and each choice is a turn.")
+        if turns > (left := self._limits.turns - self._requests):
+            detail = f" n={turns} asks for more than the {left} left." if left else ""
+            raise self._reached("max_turns", detail)
         if self.sequences.response_tokens >= self._limits.tokens:
             raise self._reached("max_tokens")
         if self.clock.seconds_left <= 0:
@@ -127,6 +140,6 @@ class EpisodeSampler:
         self.sequences.add(trajectory)
         return trajectory
 
-    def _reached(self, key: str) -> LimitReached:
+    def _reached(self, key: str, detail: str = "") -> LimitReached:
         self.limit = key
-        return LimitReached(f"The episode has reached its limit, agent.{key}.")
+        return LimitReached(key, detail)

@@ -1,8 +1,10 @@
 """The agent that runs the user's own program against an endpoint, and records what it asks."""
 
 import asyncio
-from dataclasses import dataclass, replace
+import logging
+from dataclasses import dataclass, field, replace
 
+from galley.credentials import redacted
 from galley.data.encoding import Prompt
 from galley.errors import InputError
 from galley.recipe.agent import Agent
@@ -11,9 +13,11 @@ from galley.rewards.results import UNFINISHED, RewardResult
 from galley.rollout.agents import recorded_episode
 from galley.rollout.endpoint.server import Endpoint
 from galley.rollout.episode import Episode
-from galley.rollout.episode_sampler import EpisodeSampler
+from galley.rollout.episode_sampler import EpisodeSampler, LimitReached
 from galley.tools.pool import CallFailed, ToolPool, ToolProcess
 from galley.tools.worker import ToolRequest, ToolWorker
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class Program:
     endpoint: Endpoint
     must_score: bool
     """True if the recipe has no reward function for an episode whose program returns None."""
+    _warned: set[str] = field(default_factory=set)
 
     async def __call__(self, prompt: Prompt, sampler: EpisodeSampler) -> Episode:
         async with self.pool.borrow() as process:
@@ -58,11 +63,26 @@ class Program:
         try:
             reward: RewardResult | None = task.result()
         except CallFailed as error:
-            failed = RewardResult(failure=f"agent.function {error.cause}", agent_failed=True)
-            return UNFINISHED if sampler.limit else failed
+            return self._after_failure(error, prompt, sampler)
         except InputError as error:
             raise InputError(f"{prompt.where}: agent.function {error}.") from None
         if reward is None and self.must_score:
             failure = "agent.function returned None, and reward.function is null"
             return RewardResult(failure=failure, agent_failed=True)
         return reward
+
+    def _after_failure(
+        self, error: CallFailed, prompt: Prompt, sampler: EpisodeSampler
+    ) -> RewardResult:
+        if limit := LimitReached.key_in(str(error)):
+            sampler.limit = limit
+        elif not sampler.limit:
+            return RewardResult(failure=f"agent.function {error.cause}", agent_failed=True)
+        elif error.kind not in self._warned:  # a client may reword the limit, but it may be a bug
+            self._warned.add(error.kind)
+            logger.warning(
+                "After it reached agent.%s, agent.function %s, first at %s. Such an episode gets "
+                "reward.failure_score.",
+                *(sampler.limit, repr(redacted(error.cause))[1:-1], prompt.where),
+            )
+        return UNFINISHED

@@ -33,9 +33,12 @@ def survey_data(recipe: Recipe) -> dict[str, Any]:
     recipe = with_recorded_commits(recipe)
     train, validation, scorer = open_rows(recipe)
     with closing(scorer):
+        if recipe.algorithm.needs.rollouts:
+            scorer.start()
+            if not recipe.agent.environment:
+                scorer.refuse_rewards_of_environments()
 
         def score(prompts: list[Prompt]) -> list[bool]:
-            scorer.start()
             failing = {id(prompt) for prompt in scorer.failing_references(prompts)}
             return [id(prompt) not in failing for prompt in prompts]
 

@@ -62,7 +62,13 @@ def describe_environment(environment: object) -> EnvironmentInfo:
     hooks = {hook for hook in HOOKS if callable(getattr(environment, hook, None))}
     if "reset" not in hooks:
         raise InputError(f"agent.environment: {name} has no method reset(self, **row).")
-    schemas = schemas_of(tools_of(environment))
+    try:
+        schemas = schemas_of(tools_of(environment))
+    except InputError as error:
+        raise InputError(
+            f"{error}\nEach public method of {name} is a tool, except {', '.join(HOOKS)}. "
+            "Begin a helper's name with _."
+        ) from None
     return EnvironmentInfo(name, "get_reward" in hooks, "get_user_message" in hooks, schemas)
 
 
@@ -76,8 +82,8 @@ def schemas_of(tools: Mapping[str, Function]) -> list[Schema]:
             schema = get_json_schema(function)
         except Exception as error:
             raise InputError(
-                f"The tool '{name}' must be a function or a method. It needs a type hint for each "
-                f"argument, and a docstring with a line for each under 'Args:'. {error}"
+                f"The tool '{name}' needs a type hint for each argument, and a docstring with a "
+                f"line for each under 'Args:'. {error}"
             ) from None
         schema["function"]["name"] = name  # a method may be another name for a function
         schemas.append(schema)

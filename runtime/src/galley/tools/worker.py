@@ -89,15 +89,13 @@ class ToolWorker:
         parameters = inspect.signature(self._environment.reset).parameters
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         columns = {key: value for key, value in row.items() if takes_any or key in parameters}
-        observation = self._call(self._environment.reset, **columns)
-        return "" if observation is None else _as_text(observation)
+        return _observation(self._call(self._environment.reset, **columns)) or ""
 
     def call_tool(self, name: str, arguments: Mapping[str, Any], max_characters: int) -> str:
         return _as_text(self._call(self._tools[name], **arguments))[:max_characters]
 
     def answer(self, reply: str) -> str | None:
-        message = self._call(self._environment.get_user_message, reply)
-        return None if message is None else _as_text(message)
+        return _observation(self._call(self._environment.get_user_message, reply))
 
     def get_reward(self) -> RewardResult:
         return read_result(self._call(self._environment.get_reward))
@@ -133,6 +131,8 @@ class ToolWorker:
             connection.send(result)
 
     def _raised(self, error: BaseException) -> Raised:
+        while isinstance(error, BaseExceptionGroup):  # its own text names no cause
+            error = error.exceptions[0]
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if Path(frame.filename).resolve() in self._files]
         place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
@@ -165,12 +165,25 @@ def _interrupt(*_: object) -> None:
     raise _Interrupt
 
 
+def _observation(returned: Any) -> str | None:
+    """Reads what `reset` or `get_user_message` returned, whose `str` might be a Python literal."""
+    if returned is None:
+        return None
+    if not (isinstance(returned, str) or _are_text_blocks(returned)):
+        raise InputError(f"must return text or None, not {returned!r:.80}")
+    return _as_text(returned)
+
+
 def _as_text(result: Any) -> str:
     """Returns `str(result)`, or the text of a list of content blocks, as TRL shows them."""
-    blocks = result if isinstance(result, list) else []
-    if blocks and all(isinstance(each, dict) and each.get("type") == "text" for each in blocks):
-        result = "".join(str(block.get("text", "")) for block in blocks)
+    if _are_text_blocks(result):
+        result = "".join(str(block.get("text", "")) for block in result)
     return str(result).encode(errors="replace").decode()
+
+
+def _are_text_blocks(value: Any) -> bool:
+    blocks = value if isinstance(value, list) else []
+    return bool(blocks) and all(isinstance(b, dict) and b.get("type") == "text" for b in blocks)
 
 
 def fork_workers(
