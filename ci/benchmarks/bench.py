@@ -70,7 +70,7 @@ def main() -> None:
         "backends": partial(compare_backends, steps),
         "start-up": time_start_up,
         "sharing": partial(compare_sharing, steps),
-        "slow-tools": time_slow_tools,
+        "slow-tools": partial(time_slow_tools, steps),
     }
     try:
         for name in options.workloads:

@@ -6,6 +6,7 @@ import time
 from itertools import zip_longest
 from pathlib import Path
 from random import Random
+from statistics import median
 
 import slow_shop
 from galley import Session
@@ -38,8 +39,8 @@ class Rollouts:
         self.seeds = [(g, derive_seed(g, n)) for g in groups for n in range(WORKLOAD.samples)]
         """Each episode has its group's seed and its own, as the buffer derives them."""
 
-    def all_together(self, median: float) -> tuple[float, list[Episode]]:
-        started = self._start(median)
+    def all_together(self, sleep: float) -> tuple[float, list[Episode]]:
+        started = self._start(sleep)
         self._buffer.put(self._rows, WORKLOAD.samples, self._params, SEED)
         episodes = self._buffer.take(TrainerState(0, 1, 0), training=False).episodes
         return time.perf_counter() - started, episodes
@@ -54,48 +55,52 @@ class Rollouts:
         episode = self._resources.workers.pool.wait(*playing)
         return time.perf_counter() - started, episode
 
-    def _start(self, median: float) -> float:
-        self._median_file.write_text(str(median))
+    def _start(self, sleep: float) -> float:
+        self._median_file.write_text(str(sleep))
         self._resources.sync.sleep_sampler()
         self._resources.sync.wake_sampler()
         return time.perf_counter()
 
 
-def time_slow_tools() -> None:
+def time_slow_tools(rounds: int) -> None:
     model = tuned_model(WORKLOAD)
     with tempfile.TemporaryDirectory() as scratch:
         write_prompts(Path(scratch), WORKLOAD, WORKLOAD.questions(None, 1))
         os.environ[slow_shop.MEDIAN_FILE] = median_file = f"{scratch}/median"
         keys = [f"agent.tools={tools_key(slow_shop)}", "agent.tool_timeout_seconds=300"]
         with Session(recipe_of("agent-short", model, Path(scratch), *keys)) as session:
-            _compare(Rollouts(session, Path(median_file)))
+            _compare(Rollouts(session, Path(median_file)), rounds)
 
 
-def _compare(rollouts: Rollouts) -> None:
-    rollouts.all_together(0)  # the first rollout starts the tools' processes
-    compute, episodes = rollouts.all_together(0)
+def _compare(rollouts: Rollouts, rounds: int) -> None:
+    """The settings take turns, since the machine's speed drifts."""
+    _, episodes = rollouts.all_together(0)  # the first rollout starts the tools' processes
     # Galley seeds `random` for each call, so the sleeps are known. These have a median of 1.
     sleeps = [
         [slow_shop.delay(1, Random(derive_seed(seed, "call", n))) for n in range(e.tool_calls)]
         for (_, seed), e in zip(rollouts.seeds, episodes, strict=True)
     ]
     slowest = max(range(len(sleeps)), key=lambda place: sum(sleeps[place]))
-    generation, alone = rollouts.alone(slowest)
-    print(f"    no sleeps: {compute:.1f} s, {_counts(episodes)}")
-    print(
-        f"    the episode that sleeps most, alone and awake: {generation:.1f} s, {_counts([alone])}"
-    )
-    for median in MEDIAN_SECONDS:
-        seconds, episodes = rollouts.all_together(median)
-        asleep = median * sum(sleeps[slowest])
-        bound = max(compute, asleep + generation)
-        barriers = compute + median * sum(map(max, zip_longest(*sleeps, fillvalue=0)))
-        print(f"    a median sleep of {median} s: {seconds:.1f} s, {_counts(episodes)}")
+    alone: list[float] = []
+    together: dict[float, list[float]] = {sleep: [] for sleep in (0, *MEDIAN_SECONDS)}
+    for _ in range(rounds):
+        seconds, episode = rollouts.alone(slowest)
+        alone.append(seconds)
+        print(f"    the episode that sleeps most, alone: {seconds:.1f} s, {_counts([episode])}")
+        for sleep, times in together.items():
+            seconds, episodes = rollouts.all_together(sleep)
+            times.append(seconds)
+            print(f"    a median sleep of {sleep} s: {seconds:.1f} s, {_counts(episodes)}")
+    compute = median(together[0])
+    for sleep in MEDIAN_SECONDS:
+        seconds, asleep = median(together[sleep]), sleep * sum(sleeps[slowest])
+        longest = asleep + median(alone)
+        barriers = compute + sleep * sum(map(max, zip_longest(*sleeps, fillvalue=0)))
         print(
-            f"  That is {seconds / bound:.2f}x the larger of the compute time and the slowest "
-            f"episode ({asleep + generation:.1f} s, {asleep:.1f} s of it asleep). With a barrier "
-            f"after each turn it would take {barriers:.1f} s, or {barriers / bound:.2f}x.",
-            flush=True,
+            f"  With sleeps of {sleep} s, the median rollout takes {seconds:.1f} s. That is "
+            f"{seconds / max(compute, longest):.2f}x the larger of the compute time "
+            f"({compute:.1f} s) and the slowest episode ({longest:.1f} s, {asleep:.1f} s of it "
+            f"asleep). With a barrier after each turn it would take {barriers:.1f} s."
         )
 
 

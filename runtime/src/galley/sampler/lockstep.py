@@ -13,6 +13,7 @@ class Lockstep:
     """Holds a replica's next call until each episode that got a reply has asked again, or ended.
 
     It gives up for the rest of a rollout once the replica has stalled for as long as it may.
+    If a slow tool was the cause, the next rollout does not wait at all, since it would only stall.
     """
 
     def __init__(self, changed: asyncio.Event) -> None:
@@ -20,7 +21,8 @@ class Lockstep:
         self._changed, self._stall_seconds_left = changed, 0.0
         self._open_requests: dict[Hashable, int] = {}
         self._episode_of: dict[int, Hashable] = {}
-        self._between_turns: set[Hashable] = set()
+        self._between_turns: dict[Hashable, float] = {}  # since when
+        self._longest_gap = 0.0
 
     @property
     def is_on(self) -> bool:
@@ -30,37 +32,45 @@ class Lockstep:
     def expecting(self, episode: Hashable, stall_seconds: float) -> Iterator[None]:
         """Expects a request from this episode whenever it has none, until the block ends."""
         if not self._open_requests:  # a rollout begins
-            self._stall_seconds_left = stall_seconds
+            was_in_vain = self._stall_seconds_left <= 0 and self._longest_gap > stall_seconds
+            self._stall_seconds_left, self._longest_gap = 0 if was_in_vain else stall_seconds, 0.0
         self._open_requests[episode] = 0
-        self._between_turns.add(episode)
+        self._between_turns[episode] = _waited_seconds()
         try:
             yield
         finally:
             del self._open_requests[episode]
-            self._between_turns.discard(episode)
+            self._end_gap(episode)
             self._changed.set()
 
     def open_request(self, request_id: int, episode: Hashable) -> None:
         if episode in self._open_requests:
             self._episode_of[request_id] = episode
             self._open_requests[episode] += 1
-            self._between_turns.discard(episode)
+            self._end_gap(episode)
 
     def close_request(self, request_id: int) -> None:
         if (episode := self._episode_of.pop(request_id, None)) in self._open_requests:
             self._open_requests[episode] -= 1
             if not self._open_requests[episode]:
-                self._between_turns.add(episode)
+                self._between_turns[episode] = _waited_seconds()
 
     async def wait(self, is_stalled: Callable[[], bool]) -> None:
         """Waits for the episodes. `is_stalled` says whether the replica idles with work to do."""
         while self.is_on and self._between_turns:
             limit = self._stall_seconds_left if is_stalled() else None
-            started, working = time.monotonic(), time.thread_time()
+            started = _waited_seconds()
             self._changed.clear()
             with suppress(TimeoutError):
                 async with asyncio.timeout(limit):
                     await self._changed.wait()
-            # This thread's own work, such as rendering the next turns, is no delay of a tool.
-            waited = time.monotonic() - started - (time.thread_time() - working)
-            self._stall_seconds_left -= 0 if limit is None else waited
+            self._stall_seconds_left -= 0 if limit is None else _waited_seconds() - started
+
+    def _end_gap(self, episode: Hashable) -> None:
+        if (since := self._between_turns.pop(episode, None)) is not None:
+            self._longest_gap = max(self._longest_gap, _waited_seconds() - since)
+
+
+def _waited_seconds() -> float:
+    """Reads a clock that stops for this thread's own work, such as rendering the next turns."""
+    return time.monotonic() - time.thread_time()
