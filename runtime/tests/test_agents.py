@@ -355,12 +355,16 @@ def test_a_program_must_score_if_the_recipe_has_no_reward_function(play, tmp_pat
     assert silent.reward.failure == "agent.function returned None, and reward.function is null"
 
 
-def test_a_program_drops_an_inherited_system_prompt_and_refuses_a_given_one():
+def test_a_program_drops_an_inherited_system_prompt_and_refuses_a_given_one(tmp_path):
     recipe, program = "qwen3/grpo-qwen3-0.6b-1n1d-fsdp", "agent.function=a.py:b"
     assert galley.load_recipe(recipe).data.system_prompt
     assert galley.load_recipe(recipe, [program]).data.system_prompt is None
     with pytest.raises(galley.InputError, match="command line: 'system_prompt' has no effect"):
         galley.load_recipe(recipe, [program, "data.system_prompt=Hi"])
+    text = "extends: qwen3/tiny\nagent: {function: a.py:b}\ndata: {system_prompt: Hi}"
+    (tmp_path / "my.yaml").write_text(text)
+    with pytest.raises(galley.InputError, match=r"my\.yaml: 'system_prompt' has no effect"):
+        galley.load_recipe(tmp_path / "my.yaml")
 
 
 @slow

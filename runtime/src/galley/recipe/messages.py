@@ -21,7 +21,8 @@ def explain(error: ValidationError, overlays: Sequence[Overlay], recipe_origin: 
         key = ".".join(parts) + ".name" * (problem["type"] == "union_tag_invalid")
         setters = (overlay.origin for overlay in reversed(overlays) if overlay.sets(key))
         # A conflict between sections has no key, and either side of it may be an override.
-        everyone = " with ".join(dict.fromkeys([recipe_origin, *(o.origin for o in overlays[-1:])]))
+        last = (overlay.origin for overlay in overlays[-1:] if overlay.tree)
+        everyone = " with ".join(dict.fromkeys([recipe_origin, *last]))
         where = f"{next(setters, recipe_origin)}: {key}" if key else everyone
         lines.append(f"{where}: {_describe(problem, key, algorithm)}")
     return "\n".join(lines)
