@@ -1,6 +1,6 @@
 # Each driver is in one suite. `galley nightly check` holds a suite to its cap.
 nightly:
-  cap_device_hours: 224
+  cap_device_hours: 272
   drivers:
     - qwen3/dpo-qwen3-4b-1n4d-megatron.ascend
     - qwen3/dpo-qwen3-4b-1n4d-megatron.cuda
@@ -20,11 +20,15 @@ nightly:
     - qwen3_8/grpo-qwen3.8-27b-2n8d-fsdp.cuda
     - qwen3_8/grpo-qwen3.8-27b-2n8d-megatron-tp4pp2cp2.ascend
     - qwen3_8/grpo-qwen3.8-27b-2n8d-megatron-tp4pp2cp2.cuda
+    - qwen3_8/grpo-qwen3.8-27b-2n8d-megatron-tp4pp2cp2-async.ascend
+    - qwen3_8/grpo-qwen3.8-27b-2n8d-megatron-tp4pp2cp2-async.cuda
     - qwen3_8/grpo-qwen3.8-27b-2n8d-megatron-tp4pp2cp2-calculator.ascend
     - qwen3_8/grpo-qwen3.8-27b-2n8d-megatron-tp4pp2cp2-calculator.cuda
     - qwen3_moe/grpo-qwen3-30b-a3b-1n8d-megatron-tp2pp2ep2-trimmed.ascend
     - qwen3_moe/grpo-qwen3-30b-a3b-2n8d-megatron-tp2ep8.ascend
     - qwen3_moe/grpo-qwen3-30b-a3b-2n8d-megatron-tp2ep8.cuda
+    - qwen3_moe/grpo-qwen3-30b-a3b-3n8d-megatron-tp2ep8-async.ascend
+    - qwen3_moe/grpo-qwen3-30b-a3b-3n8d-megatron-tp2ep8-async.cuda
     - smollm2/quickstart.cpu
 release:
   cap_device_hours: 544

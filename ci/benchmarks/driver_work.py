@@ -94,7 +94,7 @@ def _rollout(groups: int) -> Rollout:
 
 
 def _train_on(rollout: Rollout, session: AttachedSession) -> dict[str, float]:
-    session._log.add_rollout(rollout, 0.0, 0.0)
+    session._log.add_rollout(rollout, 0, 0.0, 0.0)
     return grpo.update(session, rollout)
 
 
@@ -133,7 +133,8 @@ def _driver_seconds(rollout: Rollout, steps: int) -> float:
         policy = Trainer(workers, POLICY, trainer_spec(recipe, source))
         inputs = SimpleNamespace(recipe=recipe, scorer=SimpleNamespace(lowest_reward=0.0))
         sync = WeightSync(None, policy, [policy])  # it never wakes, so the rollout stays on-policy
-        session = AttachedSession(Resources(inputs, None, workers, {POLICY: policy}, None, sync))
+        rollouts = SimpleNamespace(sync=sync)
+        session = AttachedSession(Resources(inputs, None, workers, {POLICY: policy}, rollouts))
         for step in range(1, steps + 1):
             pool.seconds, started = 0.0, time.perf_counter()
             session.perform(partial(_train_on, rollout), "train", step)

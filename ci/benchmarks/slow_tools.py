@@ -27,38 +27,39 @@ SEED = 0
 class Rollouts:
     """Plays the same episodes again and again, each time from an empty cache.
 
-    `Session.sample` would take a new seed for each call, so this goes to the session's buffer.
+    `Session.sample` would take a new seed for each call, so this goes to the session's player.
     """
 
     def __init__(self, session: Session, median_file: Path) -> None:
         self._rows, self._median_file = session.next_rows(), median_file
         self._resources = resources = session._resources
-        self._buffer, stop_ids = resources.buffer, resources.inputs.tokenizer.stop_ids
+        self._player, stop_ids = resources.rollouts.player, resources.inputs.tokenizer.stop_ids
         self._params = SamplingParams(WORKLOAD.new_tokens, stop_ids, WORKLOAD.temperature)
         groups = [derive_seed(SEED, number) for number in range(WORKLOAD.prompts)]
         self.seeds = [(g, derive_seed(g, n)) for g in groups for n in range(WORKLOAD.samples)]
-        """Each episode has its group's seed and its own, as the buffer derives them."""
+        """Each episode has its group's seed and its own, as the player derives them."""
 
     def all_together(self, sleep: float) -> tuple[float, list[Episode]]:
         started = self._start(sleep)
-        self._buffer.put(self._rows, WORKLOAD.samples, self._params, SEED)
-        episodes = self._buffer.take(TrainerState(0, 1, 0), training=False).episodes
+        state = TrainerState(0, 1, 0)
+        groups = self._player.start(self._rows, WORKLOAD.samples, self._params, SEED, state)
+        episodes = self._player.collect(groups, training=False).episodes
         return time.perf_counter() - started, episodes
 
     def alone(self, place: int) -> tuple[float, Episode]:
         """Plays one episode without sleeps."""
-        started, buffer = self._start(0), self._buffer
-        sampler = buffer._episode_sampler(self._params, *self.seeds[place])
-        playing = buffer._loop.start(
-            [buffer._agent(self._rows[place // WORKLOAD.samples], sampler)]
+        started, player = self._start(0), self._player
+        sampler = player._episode_sampler(self._params, *self.seeds[place])
+        playing = player._loop.start(
+            [player._agent(self._rows[place // WORKLOAD.samples], sampler)]
         )
         episode = self._resources.workers.pool.wait(*playing)
         return time.perf_counter() - started, episode
 
     def _start(self, sleep: float) -> float:
         self._median_file.write_text(str(sleep))
-        self._resources.sync.sleep_sampler()
-        self._resources.sync.wake_sampler()
+        self._resources.rollouts.sync.make_way()
+        self._resources.rollouts.sync.wake_sampler()
         return time.perf_counter()
 
 

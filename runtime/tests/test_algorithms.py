@@ -14,7 +14,7 @@ from galley.ops.verify.reference import (
     plain_model_of,
     worst_relative_error,
 )
-from galley.rollout.mismatch import sampler_mismatch
+from galley.rollout.mismatch import log_prob_gaps, mismatch_metrics
 from galley.rollout.weight_sync import WeightSync
 from galley.run.folder import RunFolder
 from galley.sampler.base import Trajectory
@@ -104,7 +104,8 @@ def test_mismatch_follows_its_formulas_and_raises_the_alarm(caplog):
         stop_reason="length",
         policy_versions=np.zeros(3, int),
     )
-    metrics = sampler_mismatch([trajectory], [torch.tensor([-0.75, -2.5])], torch.float32)
+    gaps = log_prob_gaps([trajectory], [torch.tensor([-0.75, -2.5])])
+    metrics = mismatch_metrics(gaps, torch.float32)
     assert metrics == pytest.approx(
         {
             "train/gen_kl_error": (math.exp(0.25) - 1.25 + math.exp(-0.5) - 0.5) / 2,

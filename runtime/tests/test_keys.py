@@ -42,6 +42,15 @@ CHANGES = [
         "algorithm.reward_clip=0.5",
     ),
     ("grpo", "algorithm.importance_cap=1", "trainer.dtype=bfloat16"),
+    ("grpo", "algorithm.correction=cispo"),
+    (
+        "grpo",
+        "algorithm.importance_floor=1",
+        "algorithm.correction=icepop",
+        "trainer.dtype=bfloat16",
+    ),
+    ("grpo", "algorithm.dppo_threshold=0.001", "algorithm.correction=dppo"),
+    ("grpo", "algorithm.dppo_divergence=kl", "algorithm={correction: dppo, dppo_threshold: 0.001}"),
     *(
         ("ppo", f"algorithm.{change}")
         for change in (
@@ -91,6 +100,7 @@ CHANGES = [
             "temperature=0.5",
             "top_k=5",
             "top_p=0.5",
+            "max_staleness=1",
         )
     ),
     ("grpo", "reward.weight=2"),
@@ -125,6 +135,7 @@ ELSEWHERE = (
     "rollout.devices",
     "rollout.memory_fraction",
     "rollout.eager",
+    "rollout.keep_stale_cache",
     "rollout.vllm_arguments",
     "trainer.",
     "cluster.",

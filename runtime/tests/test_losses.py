@@ -26,6 +26,7 @@ from support.models import start_trainer
 
 LENGTHS = (1, 2, 30, 60)
 TOKENS = sum(LENGTHS)
+TRL_BOUNDS = {"vllm_importance_sampling_clip_min": None, "vllm_importance_sampling_clip_max": 1.2}
 
 
 def random_rows(scale=1.0):
@@ -97,6 +98,64 @@ def test_policy_loss(keys, normalization):
 
     targets = list(map(PolicyTarget, advantages, old, reference, sampled))
     assert_matches(PolicyLoss(targets, s, UpdateSize(TOKENS, 4, 64)), formula, now)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"correction": "tis", "importance_cap": 1.3},
+        {"correction": "icepop"},
+        {"correction": "icepop", "importance_floor": 0.8, "importance_cap": 1.5},
+        {"correction": "cispo"},
+        {"correction": "dppo"},
+        {"correction": "dppo", "dppo_divergence": "kl"},
+        {"correction": "dppo", "dppo_threshold": 0.05, "importance_cap": 3.0},
+        {"correction": "bypass"},
+        {"correction": "none"},
+    ],
+    ids=str,
+)
+def test_corrections_for_stale_samples(keys):
+    torch.manual_seed(0)
+    name, advantages = keys.get("correction", "tis"), random_rows()
+    now, old, sampled = ([torch.rand(n).square().log() for n in LENGTHS] for _ in range(3))
+    cap, flagged = keys.get("importance_cap", {"tis": 2, "dppo": math.inf}.get(name, 5)), []
+
+    def clipped(ratio, advantage):
+        return -advantage * (min(ratio, 1.2) if advantage > 0 else max(ratio, 0.8))
+
+    def term(log_p, before, q, advantage):
+        p = log_p.exp().item()
+        if name in ("none", "bypass"):
+            return clipped(log_p.exp() / (q if name == "bypass" else before), advantage)
+        if name in ("tis", "icepop"):
+            w, floor = before / q, keys.get("importance_floor", 0.5)
+            flagged.append(w > cap or (name == "icepop" and w < floor))
+            w = min(w, cap) if name == "tis" else w * (floor <= w <= cap)
+            return w * clipped(log_p.exp() / before, advantage)
+        if "dppo_divergence" in keys:
+            is_far = q * math.log(q / p) + (1 - q) * math.log((1 - q) / (1 - p)) > 0.05
+        else:
+            is_far = name == "dppo" and abs(p - q) > keys.get("dppo_threshold", 0.2)
+        is_masked = is_far and (p > q) == (advantage > 0)
+        flagged.append(is_masked or p / q > cap)
+        return -(not is_masked) * min(p / q, cap) * advantage * log_p
+
+    def formula(log_probs, _):
+        others = [torch.cat(rows).double().exp().tolist() for rows in (old, sampled)]
+        return (
+            sum(map(term, torch.cat(log_probs), *others, torch.cat(advantages).tolist())) / TOKENS
+        )
+
+    targets = [
+        PolicyTarget(a, o, None, q) for a, o, q in zip(advantages, old, sampled, strict=True)
+    ]
+    loss = PolicyLoss(targets, Grpo(epochs=2, **keys), UpdateSize(TOKENS, 4, 64), False)
+    assert_matches(loss, formula, now)
+    if flagged:
+        reported = loss(TokenOutputs(torch.cat(now), torch.cat(now), LENGTHS))["corrected_fraction"]
+        assert 0 < reported.item() == pytest.approx(statistics.fmean(flagged))
 
 
 @pytest.mark.parametrize("clip", [None, 0.2])
@@ -241,8 +300,22 @@ def assert_equals_trl(checkpoint, samples, loss, peer, batch):
             {"loss_type": "grpo", "importance_sampling_level": "sequence"},
             {"loss_normalization": "sequence", "ratio": "sequence"},
         ),
+        (
+            {"vllm_importance_sampling_mode": "token_truncate", **TRL_BOUNDS},
+            {"correction": "tis", "importance_cap": 1.2},
+        ),
+        (
+            {"vllm_importance_sampling_mode": "token_mask", **TRL_BOUNDS}
+            | {"vllm_importance_sampling_clip_min": 0.7},
+            {"correction": "icepop", "importance_floor": 0.7, "importance_cap": 1.2},
+        ),
+        (
+            {"loss_type": "cispo", "epsilon_high": 1.2},
+            {"correction": "cispo", "importance_cap": 1.2, "clip_high": None},
+        ),
+        ({"loss_type": "dapo"}, {"correction": "bypass"}),
     ],
-    ids=["dapo", "dr_grpo", "gspo"],
+    ids=["dapo", "dr_grpo", "gspo", "tis", "icepop", "cispo", "bypass"],
 )
 def test_grpo_equals_trl(theirs, ours, checkpoint, tmp_path):
     import datasets
@@ -251,32 +324,30 @@ def test_grpo_equals_trl(theirs, ours, checkpoint, tmp_path):
     samples, advantages = unmasked_samples(), torch.tensor([1.0, -1.0, -0.5, 2.0])
     torch.manual_seed(0)
     now = start_trainer(checkpoint)[1].score(samples).outputs
-    old, reference = ([row + 0.3 * torch.randn_like(row) for row in now] for _ in range(2))
-    targets = [
-        PolicyTarget(a.repeat(len(o)), o, r)
-        for a, o, r in zip(advantages, old, reference, strict=True)
-    ]
-    loss = PolicyLoss(
-        targets, Grpo(epochs=2, clip_high=0.28, kl_coef=0.1, **ours), UpdateSize(30, 4, 16)
-    )
+    old, reference, sampled = ([r + 0.3 * torch.randn_like(r) for r in now] for _ in range(3))
+    per_token = [a.repeat(len(row)) for a, row in zip(advantages, now, strict=True)]
+    targets = list(map(PolicyTarget, per_token, old, reference, sampled))
+    settings = Grpo(epochs=2, kl_coef=0.1, **{"clip_high": 0.28, **ours})
+    loss = PolicyLoss(targets, settings, UpdateSize(30, 4, 16))
     config = trl.GRPOConfig(
         **trl_arguments(tmp_path),
-        **theirs,
+        **{"epsilon_high": 0.28, **theirs},
         num_generations=2,
         max_completion_length=16,
         beta=0.1,
-        epsilon_high=0.28,
         use_bias_correction_kl=False,
     )
     rows = datasets.Dataset.from_list([{"prompt": "a"}] * 4)
     peer = trl.GRPOTrainer(str(checkpoint), lambda **kwargs: [0.0], config, train_dataset=rows)
+    peer.use_vllm = "vllm_importance_sampling_mode" in theirs  # only then does its loss correct
     batch = {
         "prompt_ids": padded([s.prompt for s in samples], "left"),
         "prompt_mask": padded([[1] * len(s.prompt) for s in samples], "left"),
         "completion_ids": padded([s.response for s in samples]),
         "completion_mask": padded([s.loss_mask for s in samples]).long(),
         "advantages": advantages,
-        "old_per_token_logps": padded(old),
+        "old_per_token_logps": padded(old if settings.needs_old_policy else sampled),
+        "sampling_per_token_logps": padded(sampled),
         "ref_per_token_logps": padded(reference),
         "num_items_in_batch": torch.tensor(30),
     }

@@ -18,12 +18,11 @@ import torch
 import galley
 from galley import InputError
 from galley.data.fingerprint import fingerprint_table, table_changes
-from galley.family import Renderer
 from galley.rewards.scorer import Completion
 from galley.run.inputs import open_inputs
 from galley.run.python_inputs import PythonInputs
 from support.runs import exported, small_recipe, without_timing, write_jsonl
-from support.scoring import own, totals
+from support.scoring import own, score_groups, totals
 
 ROWS = [{"prompt": f"q{n}", "answer": str(n)} for n in range(30)]
 
@@ -51,8 +50,8 @@ def opened(tmp_path_factory):
 
 def scored(inputs, *responses):
     prompt = inputs.train[0][0]
-    group = [Completion(prompt, text, place=(0, n)) for n, text in enumerate(responses)]
-    return inputs.scorer.score(group, Renderer(), len(group))
+    group = [Completion(prompt, text) for text in responses]
+    return score_groups(inputs.scorer, group, group_size=len(group))
 
 
 def contents(inputs):

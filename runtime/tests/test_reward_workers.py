@@ -11,11 +11,10 @@ import psutil
 import pytest
 
 from galley import InputError
-from galley.family import Renderer
 from galley.rewards.scorer import Completion
 from support.ray_cluster import wait_for
 from support.runs import SMALL
-from support.scoring import own, prompts_of, score, started, totals
+from support.scoring import own, prompts_of, score, score_groups, started, totals
 
 ENDS_ITS_FORK = """
 def score(response, row):
@@ -134,10 +133,10 @@ def test_threads_that_are_stuck_keep_no_later_call_waiting(tmp_path):
 def test_a_worker_that_is_killed_while_idle_is_replaced():
     ask = [Completion(*prompts_of([{}]), "pid")]
     with started(function=own("misbehaves")) as scorer:
-        first = int(scorer.score(ask, Renderer())[0].total)
+        first = int(score_groups(scorer, ask)[0].total)
         os.kill(first, signal.SIGKILL)
         wait_for(lambda: not psutil.pid_exists(first), 30)
-        assert totals(scorer.score(ask, Renderer())) not in ([None], [first])
+        assert totals(score_groups(scorer, ask)) not in ([None], [first])
 
 
 def test_what_a_reward_prints_reaches_a_file_even_if_it_then_crashes(capfd, monkeypatch):
@@ -173,7 +172,7 @@ def test_a_file_that_trains_as_it_is_imported_is_told_of_the_guard(tmp_path):
 def test_a_script_runs_once_and_its_stuck_worker_ends_when_it_is_killed(tmp_path):
     pid, script = tmp_path / "pid", tmp_path / "script.py"
     script.write_text(
-        "from support.scoring import own, score\nprint('started', flush=True)\n"
+        "from support.scoring import score_groups, own, score\nprint('started', flush=True)\n"
         f"score(['crash', 'spin'], {{'file': '{pid}'}}, function=own('misbehaves'), "
         "timeout_seconds=600.0)"
     )

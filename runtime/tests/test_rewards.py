@@ -20,7 +20,7 @@ from galley.sampler.builtin.sampler import BuiltinSampler
 from support.models import save_model
 from support.ray_cluster import wait_for
 from support.runs import REWARDS, train, write_jsonl
-from support.scoring import own, prompts_of, score, started, totals
+from support.scoring import own, prompts_of, score, score_groups, started, totals
 
 
 @pytest.mark.parametrize(
@@ -135,9 +135,9 @@ def test_answers_are_scored_while_others_are_still_generated(tmp_path, monkeypat
 @pytest.mark.parametrize("function", ["pops", "pops_later", "pops_in_a_group"])
 def test_each_call_gets_its_own_copy_of_the_row(function):
     (prompt,) = prompts_of([{"tests": [1, 2, 3]}])
-    group = [Completion(prompt, "a", place=(0, index)) for index in range(3)]
+    group = [Completion(prompt, "a") for _ in range(3)]
     with started(function=own(function)) as scorer:
-        assert totals(scorer.score(group, Renderer(), 3)) == [2, 2, 2]
+        assert totals(score_groups(scorer, group, group_size=3)) == [2, 2, 2]
 
 
 @pytest.mark.parametrize(
@@ -179,19 +179,18 @@ def test_a_trl_function_that_declares_messages_gets_them_for_a_prompt_of_text(tm
     chat = [{"role": "user", "content": "Hi"}]
     asked = [Completion(Prompt((1,), "Hi", {"response": "1234"}, "row", messages=chat), "a")]
     with started(function=f"{file}:declared") as scorer:
-        assert totals(scorer.score(asked, Renderer())) == [7]
+        assert totals(score_groups(scorer, asked)) == [7]
     with started(function=f"{file}:undeclared") as scorer:
-        assert "`completions: list[list[dict]]`" in scorer.score(asked, Renderer())[0].failure
+        assert "`completions: list[list[dict]]`" in score_groups(scorer, asked)[0].failure
 
 
 def test_a_group_is_judged_whole_but_its_unfinished_answer_gets_no_score():
     (prompt,) = prompts_of([{}])
-    texts = {2: "ccc", 0: "<think>hm", 1: "b"}
-    group = [Completion(prompt, text, place=(0, index)) for index, text in texts.items()]
+    group = [Completion(prompt, text) for text in ("<think>hm", "b", "ccc")]
     with started(function=own("logs_its_arguments")) as scorer:
-        results = scorer.score(group, Renderer(), 3)
-    assert totals(results) == [2, None, 1]
-    assert [result.is_unfinished for result in results] == [False, True, False]
+        results = score_groups(scorer, group, group_size=3)
+    assert totals(results) == [None, 1, 2]
+    assert [result.is_unfinished for result in results] == [True, False, False]
 
 
 @pytest.mark.full
@@ -209,8 +208,8 @@ def test_trls_own_rewards_give_the_values_that_they_give_in_trl(tmp_path):
     prompt = Prompt((1,), "", {"solution": "$4$"}, "row", messages=chat, is_conversational=True)
     first, *extra = ({"function": f"{file}:{name}"} for name in names)
     with started(**first, extra=extra, timeout_seconds=300.0) as scorer:
-        group = [Completion(prompt, texts[i], True, ids[i], (0, i)) for i in range(2)]
-        results = scorer.score(group, Renderer(), 2)
+        group = [Completion(prompt, texts[i], True, ids[i]) for i in range(2)]
+        results = score_groups(scorer, group, group_size=2)
     completions = [[{"role": "assistant", "content": text}] for text in texts]
     for name in names:
         expected = theirs[name](completions=completions, completion_ids=ids, solution=["$4$"] * 2)
@@ -244,7 +243,7 @@ def test_a_failing_extra_reward_leaves_the_answer_out_of_the_metrics_too():
 
 def test_failures_below_the_limit_are_counted_and_above_it_stop_the_run(caplog):
     def batch(scorer, *texts):
-        return scorer.score(map(Completion, prompts_of([{}] * len(texts)), texts), Renderer())
+        return score_groups(scorer, map(Completion, prompts_of([{}] * len(texts)), texts))
 
     with started(function=own("misbehaves"), max_failure_rate=0.3) as scorer:
         batch(scorer, "")  # one row may be a bad one
@@ -269,7 +268,9 @@ def test_thinking_is_found_by_the_familys_own_tags():
     texts = ["[T]8[/T]7", "[T]7", "<think>7"]
     with started(function="exact_match", extra=[{"function": own("parts")}]) as scorer:
         completions = map(Completion, prompts_of([{"answer": "7"}] * 3), texts)
-        results = scorer.score(completions, Renderer(thinking_start="[T]", thinking_end="[/T]"))
+        results = score_groups(
+            scorer, completions, Renderer(thinking_start="[T]", thinking_end="[/T]")
+        )
     assert [result.is_unfinished for result in results] == [False, True, False]
     assert (results[0].correct, results[0].parts["parts/second"]) == (True, len(texts[0]))
 

@@ -26,9 +26,9 @@ from galley.plan.sampler_memory import MARGIN
 from galley.platform import PLATFORMS
 from galley.rollout.buffer import RolloutBuffer
 from galley.run.resources import POLICY
+from galley.sampler import replicas as replica_sampler
 from galley.sampler.base import SamplingParams
 from galley.sampler.start import start_sampler
-from galley.sampler.vllm import sampler as vllm_sampler
 from galley.sampler.vllm.sampler import VllmSampler
 from galley.trainer.trainer import Trainer
 from support import faults, vllm_workers
@@ -52,7 +52,7 @@ SPLIT = "rollout.placement=split"
 
 @pytest.fixture(autouse=True)
 def many_buckets(monkeypatch):
-    monkeypatch.setattr(vllm_sampler, "SYNC_BUCKET_BYTES", 2**17)
+    monkeypatch.setattr(replica_sampler, "SYNC_BUCKET_BYTES", 2**17)
 
 
 def start(job, recipe, quirks=()):

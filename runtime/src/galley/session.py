@@ -1,9 +1,9 @@
 """The Session, which is the public API that algorithms are written against, ours and users'."""
 
+import logging
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, Self, cast
 
@@ -17,20 +17,24 @@ from galley.processes import refuse_in_user_process
 from galley.recipe import Recipe
 from galley.rewards.loading import TrainerState
 from galley.rollout.episode import Rollout
-from galley.rollout.mismatch import sampler_mismatch
+from galley.rollout.mismatch import log_prob_gaps, mismatch_metrics
+from galley.rollout.weight_sync import WeightSync
 from galley.run.loop import AlgorithmSteps
 from galley.run.python_inputs import PythonInputs
 from galley.run.reference import sample_key
 from galley.run.resources import CRITIC, POLICY, REFERENCE, Resources
+from galley.run.rollouts import Rollouts, sampling_params
 from galley.run.step_log import Metrics, Split, StepLog, StepResult
 from galley.run.training_run import TrainingRun, TrainResult
-from galley.sampler.base import SamplingParams, Trajectory
+from galley.sampler.base import Trajectory
 from galley.seeds import derive_seed
 from galley.trainer.batch_result import BatchResult
 from galley.trainer.function_loss import SampleLoss, as_loss
 from galley.trainer.loss import Loss
 from galley.trainer.schedule import learning_rate
 from galley.trainer.trainer import Trainer
+
+logger = logging.getLogger(__name__)
 
 StepFunction = Callable[["Session"], Mapping[str, Any] | None]
 """Does one training step or one validation with a session, and may return metrics to log."""
@@ -43,7 +47,7 @@ class Session:
     """
 
     _step_log: StepLog | None = None
-    _has_unsaved_training = False
+    _has_unsaved_training = _has_warned = False
 
     def __init__(
         self,
@@ -101,42 +105,32 @@ class Session:
         """Returns the next training rows: by default, as many as the recipe gives a step."""
         return self._resources.stream.take(self.recipe.rows_per_step if count is None else count)
 
-    def sample(self, rows: Sequence[Prompt] | None = None, *, greedy: bool = False) -> Rollout:
+    def sample(
+        self, rows: Sequence[Prompt] | int | None = None, *, greedy: bool = False
+    ) -> Rollout:
         """Samples a group of episodes for each row with the policy, and scores them.
 
-        The rows are `next_rows()` by default. `greedy` takes only the likeliest answer to each.
+        `rows` may be a count of training rows, and is by default as many as the recipe gives a
+        step. Only those can be stale. `greedy` takes only the likeliest answer to each.
         """
-        resources, log, settings = self._resources, self._log, self.recipe.rollout
-        if not (resources.buffer and resources.sync):
+        resources, log, recipe = self._resources, self._log, self.recipe
+        if not (rollouts := resources.rollouts):
             raise InputError("This recipe's algorithm has no rollouts, so there is no sampler.")
-        started, stream = time.perf_counter(), resources.stream
-        if rows is None:
-            rows, place = self.next_rows(), ("rollout", stream.position)
-        else:
-            place = (f"{log.split} rows {log.number}", len(log.rollouts))
-        if not rows:
+        rows = recipe.rows_per_step if rows is None else rows
+        if (rows if isinstance(rows, int) else len(rows)) < 1:
             raise InputError("There are no rows to sample from.")
-        if not all(isinstance(row, Prompt) for row in rows):
-            raise InputError("The rows to sample from come from next_rows() or validation_rows.")
-        limits = settings.max_new_tokens, resources.inputs.tokenizer.stop_ids
-        randomness = (0.0,) if greedy else (settings.temperature, settings.top_k, settings.top_p)
-        sync_seconds = resources.sync.wake_sampler()
-        resources.buffer.put(
-            rows,
-            1 if greedy else settings.samples_per_prompt,
-            replace(SamplingParams(*limits, *randomness), stop=tuple(settings.stop)),
-            derive_seed(self.recipe.run.seed, *place),
-        )
-        training = log.split == "train"
-        state = TrainerState(log.number - training, self.recipe.run.steps, stream.epochs)
-        rollout = resources.buffer.take(state, training=training)
-        log.add_rollout(rollout, time.perf_counter() - started, sync_seconds)
+        started, training = time.perf_counter(), log.split == "train"
+        if isinstance(rows, int) and training and not greedy:
+            rollout, sync_seconds = rollouts.next_groups(rows, log.number)
+        else:
+            rollout, sync_seconds = self._sample_on_policy(rollouts, rows, greedy)
+        seconds = time.perf_counter() - started
+        log.add_rollout(rollout, rollouts.sync.version, seconds, sync_seconds)
         return rollout
 
     def is_on_policy(self, samples: Sequence[Sample]) -> bool:
         """Returns True if the policy's present weights drew every token of these samples."""
-        sync = self._resources.sync
-        return sync is not None and sync.is_on_policy(samples)
+        return self._sync is not None and self._sync.is_on_policy(samples)
 
     def score(self, samples: Sequence[Sample], model: str = POLICY) -> list[Tensor]:
         """Returns the log-probability of each sample's scored tokens, or the critic's values."""
@@ -175,10 +169,16 @@ class Session:
     def step(self, model: str = POLICY, lr: float | None = None) -> float:
         """Clips and applies the accumulated gradient, clears it, and returns its norm."""
         lr = self.lr if lr is None else float(lr)
-        norm = self._trainer(model, to_train=True).step(lr)
+        trainer, sync = self._trainer(model, to_train=True), self._sync
+        if model == POLICY and sync and sync.probe:  # as late as it can be, so that it seldom waits
+            started = time.perf_counter()
+            sync.probe.wait()
+            self._log.add_wait(time.perf_counter() - started)
+            self._log.training_metrics |= sync.probe.check()
+        norm = trainer.step(lr)
         self._log.add_update(model, norm, lr)
-        if model == POLICY and self._resources.sync:
-            self._resources.sync.note_update()
+        if model == POLICY and sync:
+            sync.note_update()
         if model == POLICY and not self._log.is_in_run:
             self._step_log = StepLog("train", self.step_number + 1, pending=self._log.pending)
         return norm
@@ -211,11 +211,38 @@ class Session:
         return self._run.resources
 
     @property
+    def _sync(self) -> WeightSync | None:
+        return self._resources.rollouts.sync if self._resources.rollouts else None
+
+    @property
     def _log(self) -> StepLog:
         if self._step_log is None:  # outside `run`, the step follows the newest checkpoint's
             self._resources  # noqa: B018 - this loads that checkpoint
             self._step_log = StepLog("train", self._run.progress.step + 1)
         return self._step_log
+
+    def _sample_on_policy(
+        self, rollouts: Rollouts, rows: Sequence[Prompt] | int, greedy: bool
+    ) -> tuple[Rollout, float]:
+        resources, log, recipe = self._resources, self._log, self.recipe
+        if isinstance(rows, int):
+            rows, place = self.next_rows(rows), ("rollout", resources.stream.position)
+        else:
+            place = (f"{log.split} rows {log.number}", len(log.rollouts))
+        if not all(isinstance(row, Prompt) for row in rows):
+            raise InputError("The rows to sample from come from next_rows() or validation_rows.")
+        training = log.split == "train"
+        if training and not greedy and recipe.rollout.max_staleness and not self._has_warned:
+            logger.warning("rollout.max_staleness does not apply to rows that sample() is given.")
+            self._has_warned = True
+        return rollouts.groups_of(
+            rows,
+            1 if greedy else recipe.rollout.samples_per_prompt,
+            sampling_params(resources.inputs, greedy=greedy),
+            derive_seed(recipe.run.seed, *place),
+            TrainerState(log.number - training, recipe.run.steps, resources.stream.epochs),
+            training=training,
+        )
 
     def _perform(self, function: StepFunction, split: Split, number: int) -> StepResult:
         """Calls one of an algorithm's functions, and returns all that is to be logged of it."""
@@ -229,8 +256,8 @@ class Session:
                 f"Step {number} left a gradient in the {', '.join(log.pending)}, and a checkpoint "
                 "holds none. Call session.step() after session.accumulate()."
             )
-        if self._resources.sync:  # a save may follow
-            self._resources.sync.sleep_sampler()
+        if self._sync:  # a save may follow
+            self._sync.make_way()
         return log.result(returned, self._resources.inputs.scorer.lowest_reward)
 
     def _trainer(self, model: str, *, to_train: bool = False) -> Trainer:
@@ -243,8 +270,8 @@ class Session:
         if to_train and model not in resources.trained:
             raise InputError(f"The {model} is frozen, so it cannot be trained.")
         self._has_unsaved_training |= to_train and not self._log.is_in_run
-        if resources.sync:
-            resources.sync.sleep_sampler()
+        if self._sync:
+            self._sync.make_way()
         return resources.trainers[model]
 
     def _checked(self, samples: Sequence[Sample]) -> Sequence[Sample]:
@@ -261,9 +288,12 @@ class Session:
         metrics = self._log.training_metrics
         if model == POLICY and samples and "train/entropy" not in metrics:
             metrics |= result.observations
-            if self.is_on_policy(samples):
-                sampled, dtype = cast(list[Trajectory], samples), self._trainer(model).dtype
-                metrics |= sampler_mismatch(sampled, result.outputs, dtype)
+            sync, dtype = self._sync, self._trainer(model).dtype
+            if sync and sync.probe:
+                sync.probe.add_fresh_tokens(samples, result.outputs, sync.version)
+            elif self.is_on_policy(samples):
+                gaps = log_prob_gaps(cast(list[Trajectory], samples), result.outputs)
+                metrics |= mismatch_metrics(gaps, dtype)
 
 
 def default_validation(session: Session) -> Metrics | None:

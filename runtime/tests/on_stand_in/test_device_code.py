@@ -21,7 +21,7 @@ from galley.run.inputs import open_source
 from galley.sampler.base import SamplingParams
 from galley.sampler.builtin.engine import BuiltinEngine
 from galley.sampler.builtin.sampler import BuiltinSampler
-from galley.sampler.vllm.sender import Sender
+from galley.sampler.sender import Sender
 from galley.trainer import offloading
 from galley.trainer.fsdp.backend import FsdpBackend
 from galley.trainer.offloading import Offloader
@@ -190,7 +190,7 @@ def test_buckets_are_shared_although_the_user_turned_expandable_segments_on(
     worker = Worker(0, platform, device, distributed=False)
     spec = start_trainer(checkpoint)[1].spec
     worker.objects["policy"] = FsdpBackend(replace(spec, optimizer=None), worker)
-    sender = Sender("policy", worker)
+    sender = Sender("policy", True, worker)
     sender.begin(2**20)
     manifest, handle = sender.fill(share=True)
     for name, tensor in manifest.unpack(platform.open_shared(handle, device)):

@@ -53,6 +53,12 @@ class Gate:
         return self._step()
 
 
+def pause_while(file, worker):
+    engine = worker.objects["sampler"]
+    step = engine._step
+    engine._step = lambda: (time.sleep(0.01) or []) if file.exists() else step()
+
+
 def fail_in_a_step(fault, worker):
     if worker.rank == 0:
         worker.objects["sampler"]._step = fault

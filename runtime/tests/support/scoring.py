@@ -1,5 +1,6 @@
 """A scorer without a run around it."""
 
+import asyncio
 import math
 from contextlib import closing, contextmanager
 
@@ -25,10 +26,24 @@ def started(**settings):
         yield scorer
 
 
+def score_groups(scorer, completions, renderer=None, group_size=1):
+    """Scores one group after another's completions, as a rollout would."""
+    completions = list(completions)
+
+    async def score_all():
+        starts = range(0, len(completions), group_size)
+        groups = ([asyncio.sleep(0, c) for c in completions[n : n + group_size]] for n in starts)
+        return await asyncio.gather(*(scorer.score(g, renderer or Renderer()) for g in groups))
+
+    results = [result for group in asyncio.run(score_all()) for result in group]
+    scorer.watch_failures([(c.prompt, r) for c, r in zip(completions, results, strict=True)])
+    return results
+
+
 def score(responses, row=None, **settings):
     prompts = prompts_of(row if isinstance(row, list) else [row or {}] * len(responses))
     with started(**settings) as scorer:
-        return scorer.score(map(Completion, prompts, responses), Renderer())
+        return score_groups(scorer, map(Completion, prompts, responses))
 
 
 def totals(results):

@@ -16,10 +16,12 @@ def train_step(session: Session) -> dict[str, float]:
         return update(session, rollout)
 
     wanted = session.recipe.rollout.prompts_per_step
-    for _ in range(dynamic.max_rounds - 1):
-        if len(_useful_groups(rollout, dynamic)) >= wanted:
+    while missing := max(wanted - len(_useful_groups(rollout, dynamic)), 0):
+        if not (allowed := dynamic.max_rounds * wanted - len(rollout.rewards)):
             break
-        rollout += session.sample()
+        # A synchronous sampler is slow on a small batch, so it gets a whole one.
+        count = missing if session.recipe.rollout.max_staleness else wanted
+        rollout += session.sample(min(count, allowed))
     if groups := _useful_groups(rollout, dynamic)[:wanted]:
         metrics = update(session, rollout.select(groups))
     else:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from galley.algorithms.corrections import chosen_correction, importance_weights
 from galley.recipe.algorithms import Dpo, PolicyGradient
 from galley.trainer.loss import Loss, TokenOutputs, k3
 
@@ -31,7 +32,7 @@ class PolicyTarget:
 
     advantages: Tensor
     old_log_probs: Tensor | None = None
-    """None for an on-policy update, where they equal the present log-probabilities."""
+    """None if the step has one update, where they equal the present log-probabilities."""
     reference_log_probs: Tensor | None = None
     sampler_log_probs: Tensor | None = None
     episode_share: float = 1.0
@@ -49,27 +50,17 @@ class UpdateSize:
 
 @dataclass(frozen=True)
 class PolicyLoss(Loss[PolicyTarget]):
-    """The clipped policy-gradient loss, with its optional KL and entropy terms."""
+    """The policy-gradient loss, with its optional KL and entropy terms."""
 
     settings: PolicyGradient
     size: UpdateSize
+    is_on_policy: bool = True
+    """False if older weights than those at the step's start drew some of the rollout."""
 
     def __call__(self, batch: TokenOutputs) -> dict[str, Tensor]:
         settings, log_probs = self.settings, batch.outputs
         advantages = _joined((target.advantages for target in self.targets), batch)
-        old = _joined((target.old_log_probs for target in self.targets), batch)
-        log_ratio = _log_ratio(log_probs, old)
-        if settings.ratio == "sequence":
-            log_ratio = batch.spread(batch.sums(log_ratio) / batch.lengths)
-        ratio = log_ratio.exp()
-        bounded = ratio.clamp(1 - settings.clip, 1 + (settings.clip_high or settings.clip))
-        loss = torch.maximum(-advantages * ratio, -advantages * bounded)
-        if settings.dual_clip:
-            loss = torch.where(advantages < 0, loss.minimum(-advantages * settings.dual_clip), loss)
-        means = {"clip_fraction": (loss != -advantages * ratio).float()}
-        if settings.importance_cap:
-            sampled = _joined((target.sampler_log_probs for target in self.targets), batch)
-            loss = loss * _log_ratio(old, sampled).exp().clamp(max=settings.importance_cap)
+        loss, means = self._policy_gradient(advantages, batch)
         if settings.kl_loss_coef:
             reference = _joined((target.reference_log_probs for target in self.targets), batch)
             means["kl"] = k3(_log_ratio(reference, log_probs))
@@ -78,6 +69,39 @@ class PolicyLoss(Loss[PolicyTarget]):
             loss = loss - settings.entropy_coef * batch.entropy
         reported = {name: term.sum() / self.size.tokens for name, term in means.items()}
         return {"loss": self._normalized(loss, batch), **reported}
+
+    def _policy_gradient(
+        self, advantages: Tensor, batch: TokenOutputs
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Returns each token's loss under the correction, and the flags that are reported."""
+        settings, log_probs = self.settings, batch.outputs
+        correction = chosen_correction(settings, is_on_policy=self.is_on_policy)
+        old = _joined((target.old_log_probs for target in self.targets), batch)
+        if correction == "none":
+            return self._clipped(advantages, old, batch)
+        sampled = _joined((target.sampler_log_probs for target in self.targets), batch)
+        if correction == "bypass":
+            return self._clipped(advantages, sampled, batch)
+        if settings.needs_old_policy:
+            loss, flags = self._clipped(advantages, old, batch)
+        else:
+            old, loss, flags = log_probs.detach(), -advantages * log_probs, {}
+        ratio = _log_ratio(old, sampled).exp()
+        weights = importance_weights(correction, settings, ratio, sampled, advantages)
+        return loss * weights, flags | {"corrected_fraction": (weights != ratio).float()}
+
+    def _clipped(
+        self, advantages: Tensor, old: Tensor, batch: TokenOutputs
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        settings, log_ratio = self.settings, _log_ratio(batch.outputs, old)
+        if settings.ratio == "sequence":
+            log_ratio = batch.spread(batch.sums(log_ratio) / batch.lengths)
+        ratio = log_ratio.exp()
+        bounded = ratio.clamp(1 - settings.clip, 1 + (settings.clip_high or settings.clip))
+        loss = torch.maximum(-advantages * ratio, -advantages * bounded)
+        if settings.dual_clip:
+            loss = torch.where(advantages < 0, loss.minimum(-advantages * settings.dual_clip), loss)
+        return loss, {"clip_fraction": (loss != -advantages * ratio).float()}
 
     def _normalized(self, loss: Tensor, batch: TokenOutputs) -> Tensor:
         match self.settings.loss_normalization:

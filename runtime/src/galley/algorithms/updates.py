@@ -67,8 +67,8 @@ def update_policy(
         old = dict(enumerate(log_probs))
     elif not kept:  # there is nothing to train on, but the step still logs entropy and mismatch
         old = score(range(len(samples)), "policy")
-    elif len(minibatches) == 1 and session.is_on_policy(samples):
-        old = {}  # the ratio is 1, so no pass is needed for it
+    elif len(minibatches) == 1 or not settings.needs_old_policy:
+        old = {}  # the loss's own pass gives all that it needs
     else:
         old = score(kept, "policy")
     reference = score(kept, "reference") if settings.kl_loss_coef else {}
@@ -84,12 +84,13 @@ def update_policy(
         for i in kept
     }
 
+    is_on_policy = session.is_on_policy(samples)
     for part in minibatches:
         counted = {episode_of[index] for index in part if index in advantages}
         lengths = [episode_tokens[number] for number in counted]
         size = UpdateSize(sum(lengths), len(lengths), recipe.longest_response)
         trained = [index for index in part if index in targets]
-        loss = PolicyLoss([targets[index] for index in trained], settings, size)
+        loss = PolicyLoss([targets[index] for index in trained], settings, size, is_on_policy)
         session.accumulate([samples[index] for index in trained], loss)
         session.step()
     trained_groups = len({episode_of[index] // rollout.group_size for index in kept})

@@ -16,7 +16,7 @@ Arguments = ParamSpec("Arguments")
 
 
 class WorkerGroup:
-    """The workers of a pool that have one role: the trainer's ranks, or the vLLM replicas."""
+    """The workers of a pool that have one role: the trainer's ranks, or the replicas."""
 
     def __init__(self, pool: WorkerPool, role: str = "rank") -> None:
         self.pool, self.platform, self.distributed = pool, pool.platform, pool.distributed

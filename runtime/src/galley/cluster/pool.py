@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 
 
 class WorkerPool(ABC):
-    """All the workers of a run: the trainer's ranks and the vLLM replicas."""
+    """All the workers of a run: the trainer's ranks and the sampler replicas."""
 
     platform: Platform
     specs: Sequence[WorkerSpec]

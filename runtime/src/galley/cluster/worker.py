@@ -43,7 +43,7 @@ def serve_rendezvous(address: str) -> TCPStore:
 
 @dataclass
 class Worker:
-    """A trainer's rank or a vLLM replica, as the tasks that run on it see it."""
+    """A trainer's rank or a replica, as the tasks that run on it see it."""
 
     rank: int
     """Its number among the trainer's ranks, or among the replicas."""

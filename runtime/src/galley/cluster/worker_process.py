@@ -63,22 +63,24 @@ class WorkerProcess:
 
 
 def join(launch: Launch, spec: WorkerSpec, rendezvous: Rendezvous) -> Worker:
-    """Claims a rank's device, and joins the process group."""
-    platform = launch.platform
-    if spec.role == "replica":  # vLLM claims the devices
+    """Claims a worker's device, and has a rank join the process group."""
+    platform, is_replica = launch.platform, spec.role == "replica"
+    if spec.runs_vllm:  # vLLM claims the devices
         return Worker(spec.number, platform, torch.device("cpu"), False, rendezvous)
-    ranks = [other for other in launch.specs if other.role == "rank"]
-    neighbours = sum(other.node == spec.node for other in ranks)
-    device = platform.claim_device(spec.devices.start, neighbours)
+    neighbours = sum(other.node == spec.node and not other.runs_vllm for other in launch.specs)
+    # A replica sees only its own device.
+    device = platform.claim_device(0 if is_replica else spec.devices.start, neighbours)
     devices = {n for other in launch.specs if other.node == spec.node for n in other.devices}
     set_rank_threads(platform, len(devices))
+    if is_replica:
+        return Worker(spec.number, platform, device, False, rendezvous)
     if launch.distributed:
         dist.init_process_group(
             platform.collective_backend,
             timeout=rendezvous.timeout,
             store=rendezvous.store("ranks"),
             rank=spec.number,
-            world_size=len(ranks),
+            world_size=sum(other.role == "rank" for other in launch.specs),
         )
     return Worker(spec.number, platform, device, launch.distributed, rendezvous)
 

@@ -1,6 +1,6 @@
 """Draws training rows in an endless, repeatable order."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from galley.data.bad_rows import check_bad_share
 from galley.data.encoding import Prompt
@@ -31,39 +31,71 @@ class PromptStream:
 
     def __init__(self, parts: Sequence[PromptSet], seed: int) -> None:
         self._parts = [_Part(part, seed + index) for index, part in enumerate(parts)]
+        self._rows = sum(map(len, parts))
         self.dropped = self.bad = 0
+        self._lent: set[int] = set()
+        self._ready: dict[int, Prompt] = {}  # drawn, and next to be lent
 
     @property
     def position(self) -> int:
         """The number of rows drawn so far, from which a resume finds its place."""
         return sum(part.drawn for part in self._parts)
 
-    def seek(self, position: int) -> None:
-        """Moves forwards or back to a position, without reading any row."""
+    @property
+    def in_flight(self) -> tuple[int, ...]:
+        """The positions of the rows that have been drawn, but not yet handed to an algorithm."""
+        return tuple(sorted({*self._lent, *self._ready}))
+
+    def seek(self, position: int, in_flight: Collection[int] = ()) -> None:
+        """Moves forwards or back to a position. The rows at `in_flight` will be drawn first."""
         for part in self._parts:
             part.drawn = part.skipped_in_a_row = 0
-        for _ in range(position):
-            self._next_part().drawn += 1
+        self._lent, self._ready, again = set(), {}, set(in_flight)
+        for place in range(position):
+            part = self._next_part()
+            if place in again:
+                self._ready[place] = part.prompts.encode(part.draw())
+            else:
+                part.drawn += 1
 
     @property
     def epochs(self) -> float:
-        return self.position / sum(len(part.prompts) for part in self._parts)
+        return self.position / self._rows
 
     @property
     def metrics(self) -> dict[str, float]:
         return {
-            "data/epochs": self.epochs,
+            "data/epochs": (self.position - len(self.in_flight)) / self._rows,
             "data/dropped_rows": self.dropped,
             "data/bad_rows": self.bad,
         }
 
     def take(self, count: int) -> list[Prompt]:
         """Returns the next rows to train on, past any that are bad, too long or held out."""
-        prompts: list[Prompt] = []
-        while len(prompts) < count:
+        prompts = self.lend(count)
+        self.settle(prompts)
+        return list(prompts.values())
+
+    def lend(self, count: int) -> dict[int, Prompt]:
+        """Returns the next rows by their positions. They count as in flight until `settle`."""
+        self._draw_up_to(count)
+        positions = sorted(self._ready)[: max(count, 0)]
+        self._lent.update(positions)
+        return {position: self._ready.pop(position) for position in positions}
+
+    def settle(self, positions: Iterable[int]) -> None:
+        self._lent.difference_update(positions)
+
+    def give_back(self, prompts: Mapping[int, Prompt]) -> None:
+        """Takes lent rows back, to draw them again before any other."""
+        self.settle(prompts)
+        self._ready |= prompts
+
+    def _draw_up_to(self, count: int) -> None:
+        while len(self._ready) < count:
             part = self._next_part()
             if prompt := self._usable(part.prompts, part.draw()):
-                prompts.append(prompt)
+                self._ready[self.position - 1] = prompt
                 part.skipped_in_a_row = 0
                 continue
             part.skipped_in_a_row += 1
@@ -73,7 +105,6 @@ class PromptStream:
                     f"{part.skipped_in_a_row} rows of {part.prompts.source.name} in a row are "
                     f"longer than {part.prompts.limits}, or bad, or in the holdout."
                 )
-        return prompts
 
     def _usable(self, part: PromptSet, index: int) -> Prompt | None:
         try:

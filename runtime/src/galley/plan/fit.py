@@ -172,9 +172,14 @@ class Fit:
                 yield _Demand(phase, needed, share, "rollout.memory_fraction gives it")
             else:
                 yield _Demand(phase, sum(parts.values()), USABLE_SHARE * memory)
-        if rollout.placement == "split":  # vLLM keeps its cache while a bucket arrives
-            bucket, room = largest_bucket(self.dimensions, self._width), memory - share
-            yield _Demand("vLLM's end of the sync", bucket, room, "rollout.memory_fraction leaves")
+        if rollout.placement == "split":  # a replica keeps its cache while a bucket arrives
+            bucket = largest_bucket(self.dimensions, self._width)
+            if rollout.engine == "vllm":
+                leaves = "rollout.memory_fraction leaves"
+                yield _Demand("vLLM's end of the sync", bucket, memory - share, leaves)
+            else:
+                needed = sampler.weights + sampler.cache + bucket
+                yield _Demand("the sampler's end of the sync", needed, USABLE_SHARE * memory)
         if rollout.engine == "builtin" and recipe.algorithm.needs.rollouts:
             budget = rollout.cache_gib * 2**30
             yield _Demand("one sample's cache", sampler.least_cache, budget, "rollout.cache_gib is")

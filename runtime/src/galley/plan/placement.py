@@ -1,4 +1,4 @@
-"""Assigns each rank and each vLLM replica to a node and its devices."""
+"""Assigns each rank and each replica of the sampler to a node and its devices."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,16 +9,18 @@ from galley.recipe import schema
 
 @dataclass(frozen=True)
 class WorkerSpec:
-    """Places one process: a trainer's rank, or a vLLM replica, which starts its own TP workers."""
+    """Places one process: a trainer's rank, or a replica. vLLM's starts its own TP workers."""
 
     role: Literal["rank", "replica"]
     number: int
     node: int
     devices: range
     """The indices of its devices within the node."""
+    runs_vllm: bool = False
 
     def __str__(self) -> str:
-        return f"{'rank' if self.role == 'rank' else 'vLLM replica'} {self.number}"
+        kind = "vLLM replica" if self.runs_vllm else "sampler replica"
+        return f"{'rank' if self.role == 'rank' else kind} {self.number}"
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Placement:
 
     @property
     def replicas(self) -> list[WorkerSpec]:
-        if self.rollout.engine != "vllm":
+        if self.rollout.engine != "vllm" and not self.is_split:  # the ranks sample
             return []
         total, tp = self.cluster.devices, self.rollout.tp
         firsts = range(total - self.sampler_devices, total, tp)
@@ -78,4 +80,5 @@ class Placement:
         self, role: Literal["rank", "replica"], number: int, first: int, count: int
     ) -> WorkerSpec:
         node, device = divmod(first, self.cluster.devices_per_node)
-        return WorkerSpec(role, number, node, range(device, device + count))
+        runs_vllm = role == "replica" and self.rollout.engine == "vllm"
+        return WorkerSpec(role, number, node, range(device, device + count), runs_vllm)

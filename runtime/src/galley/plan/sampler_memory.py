@@ -53,7 +53,8 @@ class SamplerMemory:
             return max(rollout.memory_fraction * self.device_bytes - self.weights, self.least_cache)
         dynamic = getattr(self.recipe.algorithm, "dynamic_sampling", None)
         rounds = dynamic.max_rounds if dynamic else 1
-        needs = self._episodes_cache if self.recipe.agent.is_set else self._groups_cache
+        shares_prompts = not (self.recipe.agent.is_set or rollout.max_staleness)
+        needs = self._groups_cache if shares_prompts else self._episodes_cache
         wanted = max(needs(prompts, size, rounds) for prompts, size in self._batches)
         return min(rollout.cache_gib * 2**30, wanted)
 
@@ -90,7 +91,7 @@ class SamplerMemory:
         """
         recipe, placement = self.recipe, Placement.of(self.recipe)
         engines = len(placement.replicas) or placement.trainer_devices
-        batches = [(recipe.rollout.prompts_per_step, recipe.rollout.samples_per_prompt)]
+        batches = [(recipe.max_rows_in_flight, recipe.rollout.samples_per_prompt)]
         if recipe.data.validation:
             batches.append((recipe.validation.rows, 1))
         return [(math.ceil(prompts / engines), size) for prompts, size in batches]
@@ -112,11 +113,11 @@ class SamplerMemory:
         return (1 + rounds) * in_use + rounds * prompts * self.state
 
     def _episodes_cache(self, prompts: int, size: int, rounds: int) -> float:
-        """Returns the cache of an agent's episodes, whose later turns are prompts of their own."""
+        """Returns the cache of episodes whose later turns, or paused samples, are new prompts."""
         tokens = CACHE_GROWTH * (self._longest + self.recipe.rollout.max_new_tokens)
         in_use = CACHE_GROWTH * (tokens * self._token_bytes + 2 * self.state)
         # The prefixes have a state before and after each turn, and one where two episodes part.
-        states = 2 * self.recipe.agent.max_turns + 1
+        states = 2 * (self.recipe.agent.max_turns if self.recipe.agent.is_set else 1) + 1
         kept = self._longest * self._token_bytes + states * self.state
         return prompts * size * (in_use + rounds * kept)
 

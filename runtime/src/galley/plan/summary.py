@@ -8,6 +8,9 @@ from galley.plan.layout import describe_layout
 from galley.plan.placement import Placement, WorkerSpec
 from galley.recipe import Recipe
 
+# A paused sample holds each token in arrays, and as a Python number in the prompt that resumes it.
+DRIVER_BYTES_PER_TOKEN = 64
+
 
 def summarise(fit: Fit) -> dict[str, Any]:
     recipe, placement = fit.recipe, Placement.of(fit.recipe)
@@ -24,7 +27,8 @@ def summarise(fit: Fit) -> dict[str, Any]:
             phase: {part: size / 2**30 for part, size in parts.items()}
             for phase, parts in fit.phases.items()
         },
-        "max_num_seqs": fit.sampler.max_num_seqs if placement.replicas else None,
+        "max_num_seqs": fit.sampler.max_num_seqs if recipe.rollout.engine == "vllm" else None,
+        "in_flight": _in_flight(recipe) if recipe.rollout.max_staleness else None,
         "fits": not fit.problems,
         "problems": fit.problems,
         "warnings": fit.warnings,
@@ -44,6 +48,12 @@ def _batch(recipe: Recipe, data_ranks: int) -> dict[str, int]:
         "tokens_per_microbatch": recipe.trainer.tokens_per_microbatch,
         "length_multiple": recipe.trainer.row_multiple,
     }
+
+
+def _in_flight(recipe: Recipe) -> dict[str, float]:
+    samples = recipe.max_rows_in_flight * recipe.samples_per_row
+    tokens = samples * (recipe.data.max_prompt_tokens + recipe.longest_response)
+    return {"samples": samples, "driver_gib": tokens * DRIVER_BYTES_PER_TOKEN / 2**30}
 
 
 def _node(recipe: Recipe, specs: list[WorkerSpec]) -> dict[str, list[int]]:
@@ -68,7 +78,13 @@ def as_text(plan: dict[str, Any]) -> str:
     ]
     if plan["max_num_seqs"]:
         lines.append(f"        a vLLM replica runs up to {plan['max_num_seqs']} samples at once")
-    labels = {"ranks": "ranks", "stages": "pipeline stages", "replicas": "vLLM replicas"}
+    if in_flight := plan["in_flight"]:
+        lines.append(
+            "        up to {samples} samples in flight, which take up to {driver_gib:.2g} GiB of "
+            "the driver's memory".format(**in_flight)
+        )
+    engine = "vLLM" if plan["max_num_seqs"] else "sampler"
+    labels = {"ranks": "ranks", "stages": "pipeline stages", "replicas": f"{engine} replicas"}
     for number, node in enumerate(plan["nodes"]):
         held = (f"{labels[kind]} {_span(numbers)}" for kind, numbers in node.items() if numbers)
         lines.append(f"Node {number:<3}{', '.join(held)}")

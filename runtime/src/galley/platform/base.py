@@ -125,7 +125,7 @@ class Platform(ABC):
         return {"GLOO_SOCKET_IFNAME": network.interface} if network.interface else {}
 
     def replica_environment(self, devices: range) -> dict[str, str]:
-        """Returns the environment variables for a vLLM replica on these devices of the node."""
+        """Returns the environment variables for a replica on these devices of the node."""
         return {}
 
     def vllm_arguments(self) -> dict[str, Any]:

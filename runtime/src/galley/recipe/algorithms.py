@@ -48,8 +48,16 @@ class PolicyGradient(Section):
     """`sequence` gives each token its answer's geometric mean ratio, as in GSPO."""
     loss_normalization: Literal["token", "sequence", "constant"] = "token"
     """Averages the loss over tokens, over each answer's own mean, or over the token budget."""
+    correction: Literal["auto", "none", "tis", "icepop", "cispo", "dppo", "bypass"] = "auto"
+    """How the loss corrects for the sampler's policy. `auto` is `tis` on stale samples only."""
     importance_cap: Annotated[float, Field(ge=1)] | None = None
-    """Turns on truncated importance sampling, and caps each trainer/sampler ratio at this."""
+    """Bounds the correction's ratio above. Under `auto`, it turns `tis` on for all samples."""
+    importance_floor: Annotated[float, Field(gt=0, le=1)] = 0.5
+    """`icepop` masks the tokens whose ratio is below this."""
+    dppo_divergence: Literal["total_variation", "kl"] = "total_variation"
+    """How `dppo` measures the move of a token's probability since it was sampled."""
+    dppo_threshold: PositiveFloat | None = None
+    """`dppo` masks a token that has moved further. By default 0.2, or 0.05 with `kl`."""
     entropy_coef: NonNegativeFloat = 0.0
     """The weight of the entropy bonus."""
     kl_coef: NonNegativeFloat = 0.0
@@ -78,6 +86,11 @@ class PolicyGradient(Section):
     def kl_loss_coef(self) -> float:
         return self.kl_coef
 
+    @property
+    def needs_old_policy(self) -> bool:
+        """True if the loss compares the policy with itself as it was before the step's updates."""
+        return self.correction not in ("cispo", "dppo", "bypass")
+
     def check_rollout(self, prompts: int, samples_per_prompt: int, budget: int) -> None:
         """Raises ValueError if these keys cannot work with a rollout of that size."""
         if self.minibatches > prompts:
@@ -93,9 +106,19 @@ class PolicyGradient(Section):
 
     @model_validator(mode="after")
     def _keys_can_bind(self) -> Self:
-        if self.needs.updates == 1:
+        correction, clip_keys = self.correction, ("clip", "clip_high", "dual_clip", "ratio")
+        if correction in ("cispo", "dppo"):
+            self.refuse_changed(*clip_keys, because=f"with {correction}, which replaces the clip")
+        elif self.needs.updates == 1 and correction != "bypass":
             because = "with one update a rollout, where the ratio is 1: raise epochs or minibatches"
-            self.refuse_changed("clip", "clip_high", "dual_clip", "ratio", because=because)
+            self.refuse_changed(*clip_keys, because=because)
+        if correction in ("none", "bypass"):
+            self.refuse_changed("importance_cap", because=f"with correction: {correction}")
+        if correction != "icepop":
+            self.refuse_changed("importance_floor", because="without correction: icepop")
+        if correction != "dppo":
+            keys = ("dppo_divergence", "dppo_threshold")
+            self.refuse_changed(*keys, because="without correction: dppo")
         if not self.overlong_tokens:
             self.refuse_changed("overlong_penalty", because="without overlong_tokens")
         return self

@@ -5,12 +5,13 @@ import json
 import os
 from typing import Any
 
+from galley.recipe.algorithms import PolicyGradient
 from galley.recipe.naming import SHAPE
 from galley.recipe.overlays import leaves
 from galley.recipe.paths import DATA_KEYS, map_paths
-from galley.recipe.schema import ENGINE_KEYS, Recipe, Trainer
+from galley.recipe.schema import ENGINE_KEYS, PLACEMENT_KEYS, Recipe, Trainer
 
-# These decide how long, how fast and how visibly a run goes, not what it learns.
+# These decide how long, how fast and how visibly a run goes, not what it is to learn.
 FREE_KEYS = (
     "run.dir",
     "run.steps",
@@ -22,7 +23,8 @@ FREE_KEYS = (
     "logging.",
     "validation.every",
     "data.max_bad_fraction",
-    *(f"rollout.{key}" for keys in ENGINE_KEYS.values() for key in keys),
+    *(f"rollout.{key}" for keys in (*ENGINE_KEYS.values(), PLACEMENT_KEYS) for key in keys),
+    "rollout.max_staleness",
     "cluster.",
     "agent.workers",
     "agent.host",
@@ -34,8 +36,11 @@ FREE_KEYS = (
     "reward.timeout_seconds",
     *(f"trainer.{key}" for key in Trainer.model_fields if key != "dtype"),
 )
-# A run resumes on either backend, but each gets a default run folder of its own.
-UNNAMED_KEYS = tuple(key for key in FREE_KEYS if key != "trainer.backend")
+# A run resumes with other values of these, but each value gets a default run folder of its own.
+NAMED_KEYS = ("trainer.backend", "rollout.max_staleness", "rollout.keep_stale_cache")
+UNNAMED_KEYS = tuple(key for key in FREE_KEYS if key not in NAMED_KEYS)
+# A change of algorithm hashes all its keys. These count only if set, so that no name changes.
+HASHED_IF_SET = ("correction", "importance_floor", "dppo_divergence")
 # A mixture is hashed whole. Any other column counts only where it is set, so that no name changes.
 HASHED_COLUMNS = ("prompt", "answer", "response", "chosen", "rejected")
 
@@ -66,6 +71,9 @@ def _comparable(recipe: Recipe) -> dict[str, Any]:
     # A file of code counts by its name, since each submission unpacks it in a new folder.
     code = {section: tree[section] for section in ("agent", "reward")}
     tree |= map_paths(code, lambda key, path: path.rpartition("/")[2])
+    for key in HASHED_IF_SET:
+        if tree["algorithm"].get(key) == PolicyGradient.model_fields[key].default:
+            del tree["algorithm"][key]
     mixture = tree["data"]["train"]
     for part in (part for part in mixture if isinstance(part, dict)):
         part["columns"] = {k: v for k, v in part["columns"].items() if v or k in HASHED_COLUMNS}

@@ -12,7 +12,7 @@ from galley.recipe.files import MAX_LEVELS, find_recipe, parse_yaml
 from galley.recipe.hub_names import hub_dataset_names
 from galley.recipe.overrides import parse_value
 from galley.recipe.paths import anchor_paths
-from galley.recipe.schema import ENGINE_KEYS
+from galley.recipe.schema import ENGINE_KEYS, PLACEMENT_KEYS
 from galley.recipe.stored import StoredRecipe, is_stored_recipe
 
 Tree = dict[str, Any]
@@ -104,6 +104,8 @@ def _outdated_by(values: dict[str, Any], inherited: dict[str, Any]) -> Iterator[
     if values.get("agent.function") is not None:  # a program has its own tools and prompts
         yield "data.system_prompt"
         yield from (f"agent.{key}" for key in TOOL_KEYS)
+    if values.get("rollout.max_staleness"):
+        yield "agent.max_stall_seconds"
     if "reward.function" in values:
         yield "reward.arguments"
     if values.get("run.epochs") is not None:
@@ -118,12 +120,16 @@ def _outdated_by(values: dict[str, Any], inherited: dict[str, Any]) -> Iterator[
     for engine, keys in ENGINE_KEYS.items():
         if values.get("rollout.engine", engine) != engine:
             yield from (f"rollout.{key}" for key in keys)
+    if (inherited.get("rollout.engine"), values.get("rollout.engine")) == ("vllm", "builtin"):
+        yield from (f"rollout.{key}" for key in PLACEMENT_KEYS)
     for switch, off, dependent in (
         ("data.validation", None, "validation"),
         ("checkpoint.every", None, "checkpoint.keep"),
         ("checkpoint.every", None, "checkpoint.keep_best"),
         ("data.validation", None, "checkpoint.keep_best"),
         ("rollout.placement", "colocated", "rollout.devices"),
+        ("rollout.placement", "colocated", "rollout.keep_stale_cache"),
+        ("rollout.max_staleness", 0, "rollout.keep_stale_cache"),
         ("cluster.launcher", "local", "cluster.wait_minutes"),
     ):
         if switch in values and values[switch] == off:

@@ -84,14 +84,14 @@ ENGINE_KEYS = {
     "builtin": ("cache_gib",),
     "vllm": (
         "tp",
-        "placement",
-        "devices",
         "memory_fraction",
         "eager",
         "per_sample_seeds",
+        "keep_stale_cache",
         "vllm_arguments",
     ),
 }
+PLACEMENT_KEYS = ("placement", "devices")
 RESERVED_VLLM_ARGUMENTS = {
     "model": "model.path",
     "dtype": "trainer.dtype",
@@ -127,12 +127,14 @@ class Rollout(Section):
     """Sample from this many of the likeliest tokens."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Sample from the likeliest tokens that hold this much probability, after `top_k`."""
+    max_staleness: NonNegativeInt = 0
+    """A trained token may be this many policy versions old. Above 0, rollout is asynchronous."""
     cache_gib: PositiveFloat = 2.0
     """Limits the built-in sampler's KV cache on each device, cached prefixes included."""
     tp: PositiveInt = 1
     """The tensor parallelism of vLLM. The sampler's devices form replicas of this size."""
     placement: Literal["colocated", "split"] = "colocated"
-    """vLLM takes turns with the trainer on all devices, or has devices of its own."""
+    """The sampler takes turns with the trainer on all devices, or has devices of its own."""
     devices: PositiveInt | None = None
     """Under `split`, how many of the cluster's devices sample; by default half."""
     memory_fraction: Annotated[float, Field(gt=0, le=1)] = 0.6
@@ -141,6 +143,8 @@ class Rollout(Section):
     """vLLM neither compiles nor captures graphs: it starts sooner, and samples more slowly."""
     per_sample_seeds: bool = True
     """If false, vLLM draws a whole batch's noise at once, so samples depend on their batch."""
+    keep_stale_cache: bool = False
+    """Under `split`, vLLM's running samples keep the KV cache that older weights computed."""
     vllm_arguments: dict[str, JsonValue] = {}
     """Further engine arguments, passed as they are. Their meaning is your vLLM version's."""
 
@@ -150,7 +154,10 @@ class Rollout(Section):
             if engine != self.engine:
                 self.refuse_changed(*keys, because=f"without rollout.engine={engine}")
         if self.placement == "colocated":
-            self.refuse_changed("devices", because="without rollout.placement=split")
+            keys = ("devices", "keep_stale_cache")
+            self.refuse_changed(*keys, because="without rollout.placement=split")
+        if not self.max_staleness:
+            self.refuse_changed("keep_stale_cache", because="without rollout.max_staleness")
         for name in sorted(self.vllm_arguments.keys() & RESERVED_VLLM_ARGUMENTS.keys()):
             key = RESERVED_VLLM_ARGUMENTS[name]
             reason = f"set {key}" if key else "Galley's sampler depends on its value"
@@ -393,6 +400,9 @@ class Recipe(Section):
             self.validation.refuse_changed("every", "rows", because="with data.validation: null")
             self.checkpoint.refuse_changed("keep_best", because="with data.validation: null")
         algorithm, rollout = self.algorithm, self.rollout
+        if rollout.max_staleness:
+            because = "in agent with rollout.max_staleness, since such a run never repeats exactly"
+            self.agent.refuse_changed("max_stall_seconds", because=because)
         sources = self.data.sources + self.data.validation_sources
         for columns in (self.data.columns, *(source.columns for source in sources)):
             keys = UNREAD_COLUMNS[algorithm.needs.data]
@@ -426,6 +436,11 @@ class Recipe(Section):
         if self.algorithm.needs.rollouts:
             return self.rollout.prompts_per_step
         return cast(Offline, self.algorithm).rows_per_step
+
+    @property
+    def max_rows_in_flight(self) -> int:
+        """The most rows that are being sampled, or wait to be trained, at once."""
+        return self.rows_per_step * (1 + self.rollout.max_staleness)
 
     @property
     def samples_per_row(self) -> int:

@@ -79,7 +79,9 @@ class RewardPool:
 
     def submit(self, call: Call) -> Future[list[RewardResult]]:
         """Returns a future of one result for each of the call's responses."""
-        self._queue(request := _Request(call))
+        request = _Request(call)
+        request.future.set_running_or_notify_cancel()  # a call cannot be taken back
+        self._queue(request)
         return request.future
 
     def close(self) -> None:

@@ -1,9 +1,9 @@
 """Scores responses with a recipe's rewards."""
 
+import asyncio
 import logging
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
@@ -30,6 +30,7 @@ NO_AGENT_SCORING = AgentScoring()
 NOT_TRAINING = TrainerState()
 # A call's future, and the place of one answer in the list that it will hold.
 Pending = tuple[Future[list[RewardResult]], int]
+Calls = dict[int, Pending]  # by the number of the reward's term
 
 
 class Completion(NamedTuple):
@@ -40,8 +41,6 @@ class Completion(NamedTuple):
     stopped: bool = True
     """False if a limit cut the response or its episode off."""
     token_ids: Sequence[int] = ()
-    place: tuple[int, int] | None = None
-    """The number of its group and its index there. Without one, it is a group of its own."""
     agent: AgentResult | None = None
 
     @property
@@ -112,45 +111,44 @@ class Scorer:
                 hint = ENVIRONMENT_HINT if self.agent_scoring.added and not term else ""
                 raise InputError(f"{prompt.where}: {error}{hint}") from None
 
-    def score(
+    async def score(
         self,
-        completions: Iterable[Completion],
+        group: Sequence[Awaitable[Completion]],
         renderer: Renderer,
-        group_size: int = 1,
         trainer_state: TrainerState = NOT_TRAINING,
     ) -> list[RewardResult]:
-        """Returns each completion's reward. Scoring begins while later ones are still generated."""
+        """Returns the rewards of one prompt's completions. Each is scored as soon as it arrives."""
         assert self._pool is not None
-        taken: list[Completion] = []
-        pending: dict[int, dict[int, Pending]] = {}  # of finished answers only, by their term
-        groups: dict[int, dict[int, int]] = defaultdict(dict)
-        for number, completion in enumerate(completions):
-            taken.append(completion)
-            if (calls := self._submit(completion, renderer)) is not None:
-                pending[number] = calls
 
-            group, position = completion.place or (number, 0)
-            groups[group][position] = number
-            if len(groups[group]) < group_size:
-                continue
-            members = [m for _, m in sorted(groups[group].items()) if not taken[m].has_failed]
-            for index in self._pool.loaded.group_terms:
-                if any(index in self._terms_for(taken[m]) for m in pending.keys() & members):
-                    future = self._submit_group(index, [taken[m] for m in members], trainer_state)
-                    for position, member in enumerate(members):
-                        pending.get(member, {})[index] = future, position
+        async def begin(arriving: Awaitable[Completion]) -> tuple[Completion, Calls | None]:
+            completion = await arriving
+            return completion, self._submit(completion, renderer)
 
-        results = {n: self._combine(taken[n], calls) for n, calls in pending.items()}
-        results |= {
-            n: c.agent_reward for n, c in enumerate(taken) if c.agent_reward and c.has_failed
-        }
-        self._failures.record([(taken[n].prompt.where, results[n]) for n in results])
-        return [results.get(number, UNFINISHED) for number in range(len(taken))]
+        begun = await asyncio.gather(*map(begin, group))
+        members = [(completion, calls) for completion, calls in begun if not completion.has_failed]
+        for index in self._pool.loaded.group_terms:
+            if any(calls is not None and index in self._terms_for(c) for c, calls in members):
+                future = self._submit_group(index, [c for c, _ in members], trainer_state)
+                for position, (_, calls) in enumerate(members):
+                    if calls is not None:
+                        calls[index] = future, position
+        futures = {future for _, calls in begun for future, _ in (calls or {}).values()}
+        await asyncio.gather(*map(asyncio.wrap_future, futures), return_exceptions=True)
+        return [self._result(completion, calls) for completion, calls in begun]
+
+    def watch_failures(self, batch: Sequence[tuple[Prompt, RewardResult]]) -> None:
+        """Warns of a rollout's failed rewards, and raises InputError if they are too many."""
+        self._failures.record([(p.where, r) for p, r in batch if r is not UNFINISHED])
+
+    def _result(self, completion: Completion, calls: Calls | None) -> RewardResult:
+        if completion.agent_reward and completion.has_failed:
+            return completion.agent_reward
+        return UNFINISHED if calls is None else self._combine(completion, calls)
 
     def _terms_for(self, completion: Completion) -> range:
         return self._always_called if completion.agent_reward else range(len(self._terms))
 
-    def _submit(self, completion: Completion, renderer: Renderer) -> dict[int, Pending] | None:
+    def _submit(self, completion: Completion, renderer: Renderer) -> Calls | None:
         """Calls the rewards that score one response. Returns None if it is not to be scored."""
         assert self._pool is not None
         prompt, own, loaded = completion.prompt, completion.agent_reward, self._pool.loaded
@@ -241,7 +239,7 @@ class Scorer:
             function = self._terms[term].function
             raise InputError(f"{prompt.where}: the reward {function} {error}.") from None
 
-    def _combine(self, completion: Completion, calls: Mapping[int, Pending]) -> RewardResult:
+    def _combine(self, completion: Completion, calls: Calls) -> RewardResult:
         """Adds up the rewards that apply. If one fails, a sum without it would be a wrong one."""
         prompt, agent = completion.prompt, completion.agent
         scored = [

@@ -1,80 +1,122 @@
-"""The RolloutBuffer, which keeps groups of episodes in flight and hands them over scored."""
+"""The RolloutBuffer, which keeps the training rows' groups in flight and hands finished ones on."""
 
-import math
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
-from dataclasses import replace
-from functools import partial
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 
-from galley.cluster.pool import WorkerPool
 from galley.data.encoding import Prompt
-from galley.model.tokenizer import ChatTokenizer
+from galley.data.stream import PromptStream
 from galley.rewards.loading import TrainerState
-from galley.rewards.scorer import Completion, Scorer
-from galley.rollout.agents import Agent
-from galley.rollout.episode import Episode, Rollout
-from galley.rollout.episode_sampler import EpisodeSampler, Limits
-from galley.sampler.base import Sampler, SamplingParams
+from galley.rollout.episode import Rollout
+from galley.rollout.groups import Group, GroupPlayer
+from galley.rollout.pacing import Pacing
+from galley.sampler.base import SamplingParams
 from galley.seeds import derive_seed
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class BufferSettings:
+    pacing: Pacing
+    group_size: int
+    params: SamplingParams
+    seed: int
+    steps: int
+    """The run's length. Nothing is started for a step after it."""
+
+
+@dataclass(frozen=True)
+class _InFlight:
+    position: int
+    """The row's position in the stream."""
+    prompt: Prompt
+    version: int
+    """The policy version when it began. None of its tokens is older."""
+    group: Group
+
+    @property
+    def has_failed(self) -> bool:
+        return self.group.done() and self.group.exception() is not None
 
 
 class RolloutBuffer:
-    """The buffer is synchronous: `take` waits for every group that `put` has started."""
+    """At a staleness of 0, `take` waits for exactly the groups that `fill` has started."""
 
-    def __init__(
-        self,
-        agent: Agent,
-        limits: Limits,
-        sampler: Sampler,
-        pool: WorkerPool,
-        scorer: Scorer,
-        tokenizer: ChatTokenizer,
-    ) -> None:
-        self._agent, self._pool, self._scorer = agent, pool, scorer
-        self._loop, self._renderer = sampler.loop, tokenizer.renderer
-        self._episode_sampler = partial(EpisodeSampler, sampler, tokenizer, limits)
-        self._in_flight: list[Future[Episode]] = []
-        self._group_size = 1
+    def __init__(self, player: GroupPlayer, stream: PromptStream, settings: BufferSettings) -> None:
+        self._player, self._stream, self._settings = player, stream, settings
+        self._in_flight: list[_InFlight] = []
+        self._has_warned = False
 
-    def put(
-        self, prompts: Sequence[Prompt], group_size: int, params: SamplingParams, seed: int
-    ) -> None:
-        """Starts a group of episodes for each prompt."""
-        episodes = []
-        for number, prompt in enumerate(prompts):
-            group = derive_seed(seed, number)
-            episodes += [
-                self._agent(prompt, self._episode_sampler(params, group, derive_seed(group, index)))
-                for index in range(group_size)
-            ]
-        self._in_flight += self._loop.start(episodes)
-        self._group_size = group_size
+    def is_ready(self, wanted: int, version: int) -> bool:
+        """Returns True if `take` would return at once, with nothing started or sampled first."""
+        return not self._overdue(version) and self._choose(wanted, version) is not None
 
-    def take(self, state: TrainerState, *, training: bool) -> Rollout:
-        """Returns the groups in the order of their prompts. Each episode is scored as it ends."""
-        futures, self._in_flight = self._in_flight, []
-        places = {future: place for place, future in enumerate(futures)}
-        finished: list[Future[Episode]] = []
+    def fill(self, wanted: int, version: int, step: int) -> None:
+        """Starts the groups that this step still lacks, and those that later steps can use."""
+        if overdue := self._overdue(version):
+            self._warn_of_overdue_groups()
+            for each in overdue:
+                each.group.cancel()
+            del self._in_flight[: len(overdue)]
+        rows = {each.position: each.prompt for each in overdue}
+        target = self._settings.pacing.in_flight(wanted, self._settings.steps - step)
+        rows |= self._stream.lend(target - len(self._in_flight) - len(rows))
+        self._start(rows, version, step)
 
-        def completions() -> Iterator[Completion]:
-            for future in self._pool.as_completed(futures):
-                finished.append(future)
-                yield _completion(future.result(), divmod(places[future], self._group_size))
-
+    def take(self, wanted: int, version: int) -> Rollout:
+        """Waits until so many groups may be trained under `version`, and removes them."""
+        arrivals = self._player.pool.as_completed([each.group for each in self._in_flight])
         try:
-            results = self._scorer.score(completions(), self._renderer, self._group_size, state)
-        finally:
-            for future in futures:
-                future.cancel()
-        rewards = dict(zip(finished, results, strict=True))
-        lowest = min((r.total for r in results if not math.isnan(r.total)), default=math.inf)
-        if training:  # how often validation runs must not change what is learnt
-            self._scorer.lowest_reward = min(self._scorer.lowest_reward, lowest)
-        episodes = [replace(future.result(), reward=rewards[future]) for future in futures]
-        return Rollout(episodes, self._group_size, self._scorer.unfinished_reward(lowest))
+            while (places := self._choose(wanted, version)) is None:
+                next(arrivals).result()  # an error must not wait for its group's turn
+        except BaseException:
+            # A call that raises uses up its rows too, or a retry would meet a bad one again.
+            used = sorted(self._in_flight, key=lambda each: not each.has_failed)[:wanted]
+            self.clear(settled={each.position for each in used})
+            raise
+        taken = [self._in_flight.pop(place) for place in reversed(places)][::-1]
+        self._stream.settle(each.position for each in taken)
+        return self._player.collect([each.group for each in taken], training=True)
 
+    def clear(self, settled: Collection[int] = ()) -> None:
+        """Cancels the groups in flight. The stream draws their rows again, but for `settled`."""
+        for each in self._in_flight:
+            each.group.cancel()
+        self._stream.settle(settled)
+        rows = {e.position: e.prompt for e in self._in_flight if e.position not in settled}
+        self._stream.give_back(rows)
+        self._in_flight = []
 
-def _completion(episode: Episode, place: tuple[int, int]) -> Completion:
-    tokens = [token for sample in episode.samples for token in sample.response.tolist()]
-    stopped = not episode.is_truncated
-    return Completion(episode.prompt, episode.response, stopped, tokens, place, episode.agent)
+    def _start(self, rows: Mapping[int, Prompt], version: int, step: int) -> None:
+        settings, stream = self._settings, self._stream
+        # Rows that are sampled again do not move the stream on.
+        again = [min(rows)] if rows and settings.pacing.max_staleness else []
+        groups = self._player.start(
+            list(rows.values()),
+            settings.group_size,
+            settings.params,
+            derive_seed(settings.seed, "rollout", stream.position, *again),
+            TrainerState(step - 1, settings.steps, stream.epochs),
+        )
+        self._in_flight += [
+            _InFlight(position, prompt, version, group)
+            for (position, prompt), group in zip(rows.items(), groups, strict=True)
+        ]
+
+    def _choose(self, wanted: int, version: int) -> list[int] | None:
+        started = [each.version for each in self._in_flight]
+        finished = [each.group.done() for each in self._in_flight]
+        return self._settings.pacing.choose(started, finished, wanted, version)
+
+    def _overdue(self, version: int) -> list[_InFlight]:
+        oldest = version - self._settings.pacing.max_staleness
+        return [each for each in self._in_flight if each.version < oldest]
+
+    def _warn_of_overdue_groups(self) -> None:
+        if not self._has_warned:
+            logger.warning(
+                "Some groups grew older than rollout.max_staleness, so they are sampled again. "
+                "An algorithm avoids that if it takes rollout.prompts_per_step groups a step."
+            )
+        self._has_warned = True

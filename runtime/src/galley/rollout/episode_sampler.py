@@ -37,6 +37,8 @@ class Limits:
     """Limits each sequence, with its prompt."""
     seconds: float
     vocabulary: int
+    stall_seconds: float = 0.0
+    """Limits how long a replica waits for its episodes' next turns in a rollout."""
 
 
 @dataclass(frozen=True)
@@ -71,9 +73,9 @@ class EpisodeSampler:
         self.error: Exception | None = None
         """The sampler's own failure. It must end the run, even if a program has caught it."""
 
-    def lockstep(self, stall_seconds: float) -> AbstractContextManager[None]:
+    def lockstep(self) -> AbstractContextManager[None]:
         """Tells the sampler that a further request may follow each reply, until the block ends."""
-        return self._sampler.lockstep(self, self._group, stall_seconds)
+        return self._sampler.lockstep(self, self._group, self._limits.stall_seconds)
 
     def check_limits(self, turns: int = 1) -> None:
         """Raises LimitReached unless so many more turns may follow, whatever their prompts."""

@@ -32,7 +32,7 @@ class Program:
     async def __call__(self, prompt: Prompt, sampler: EpisodeSampler) -> Episode:
         async with self.pool.borrow() as process:
             with (
-                sampler.lockstep(self.settings.max_stall_seconds),
+                sampler.lockstep(),
                 self.endpoint.serve(sampler, prompt.template_arguments) as base_url,
                 sampler.clock.running(),
             ):

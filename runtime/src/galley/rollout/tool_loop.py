@@ -32,7 +32,7 @@ class ToolLoop:
     ) -> Episode:
         tools, result = EpisodeTools(self.toolbox, environment, prompt, sampler), AgentResult()
         try:
-            with sampler.lockstep(self.toolbox.settings.max_stall_seconds), suppress(LimitReached):
+            with sampler.lockstep(), suppress(LimitReached):
                 await _converse(prompt, sampler, tools, environment)
             if environment:
                 result = await environment.result(with_copy=self.copies_environment)

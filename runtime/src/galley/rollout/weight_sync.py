@@ -4,28 +4,49 @@ import time
 from collections.abc import Collection, Sequence
 
 from galley.packing.batch import Sample
+from galley.rollout.probe import Probe
 from galley.sampler.base import Sampler, Trajectory
 from galley.trainer.backend import PARTS
 from galley.trainer.trainer import Trainer
 
 
 class WeightSync:
-    def __init__(self, sampler: Sampler, policy: Trainer, trainers: Collection[Trainer]) -> None:
+    def __init__(
+        self,
+        sampler: Sampler,
+        policy: Trainer,
+        trainers: Collection[Trainer],
+        probe: Probe | None = None,
+        *,
+        overlaps: bool = False,
+    ) -> None:
         self._sampler, self._policy, self._trainers = sampler, policy, trainers
+        self.probe = probe
+        """Checks each sync where the rollouts are too stale to do so."""
+        self.overlaps = overlaps
+        """True if the sampler keeps generating while the trainers work."""
         self.version = 0
-        """The policy version: it rises when weights that the sampler has had are updated."""
-        self._sent_version: int | None = None
-        self._is_awake = False
+        """The policy version: it rises at the first update after a rollout."""
+        self._rollout_version: int | None = None
+        self._serving_version: int | None = None  # None while the sampler sleeps
 
     def wake_sampler(self) -> float:
-        """Readies the sampler, and returns the seconds that sending the weights took.
+        """Has the sampler serve the present weights, and returns the seconds that sending took.
 
         The steps are in the order that needs the least memory. A trainer comes back by itself when
         it is next called.
         """
-        if self._is_awake:
-            return 0.0
         sampler, policy = self._sampler, self._policy
+        self.note_rollout()
+        if self._serving_version == self.version:
+            if self.probe and not self.probe.is_open:  # it must not depend on the versions
+                self.probe.start(self.version)
+            return 0.0
+        started = time.perf_counter()
+        self._pause()
+        seconds = time.perf_counter() - started
+        if self.probe:  # now, so that it does not queue behind the paused requests
+            self.probe.start(self.version)
         if sampler.shares_devices:
             for trainer in self._trainers:
                 trainer.offload(*(p for p in PARTS if trainer is not policy or p != "weights"))
@@ -33,21 +54,27 @@ class WeightSync:
         sampler.wake_weights()
         started = time.perf_counter()
         sampler.load_weights(self.version)
-        seconds = time.perf_counter() - started
+        seconds += time.perf_counter() - started
         if sampler.shares_devices:
             policy.offload("weights")
         sampler.wake_cache()
-        self._is_awake, self._sent_version = True, self.version
+        self._serving_version = self.version
         return seconds
 
-    def sleep_sampler(self) -> None:
-        """Frees the devices that the sampler shares. It must precede any work of a trainer."""
-        if self._is_awake:
-            self._is_awake = False
-            self._sampler.sleep()
+    def make_way(self) -> None:
+        """Pauses a sampler that takes turns with the trainers. It must precede all their work."""
+        if not self.overlaps and self._serving_version is not None:
+            try:
+                if self.probe:
+                    self.probe.wait()
+            finally:
+                self._pause()
+
+    def note_rollout(self) -> None:
+        self._rollout_version = self.version
 
     def note_update(self) -> None:
-        if self._sent_version == self.version:
+        if self._rollout_version == self.version:
             self.version += 1
 
     def is_on_policy(self, samples: Sequence[Sample]) -> bool:
@@ -56,3 +83,8 @@ class WeightSync:
             isinstance(sample, Trajectory) and (sample.policy_versions == self.version).all()
             for sample in samples
         )
+
+    def _pause(self) -> None:
+        if self._serving_version is not None:
+            self._serving_version = None
+            self._sampler.sleep()

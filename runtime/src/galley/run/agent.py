@@ -38,4 +38,6 @@ def episode_limits(inputs: Inputs) -> Limits:
         context_tokens=recipe.data.max_prompt_tokens + recipe.longest_response,
         seconds=recipe.agent.timeout_seconds,
         vocabulary=inputs.source.text_config["vocab_size"],
+        # An asynchronous run depends on timing anyway, so waiting would gain it nothing.
+        stall_seconds=0 if recipe.rollout.max_staleness else recipe.agent.max_stall_seconds,
     )

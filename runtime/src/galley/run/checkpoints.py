@@ -35,6 +35,8 @@ class Progress:
     score: float | None = None
     """The validation's score at this step, if there was one. Higher is better."""
     bad_rows: int = 0
+    rows_in_flight: Sequence[int] = ()
+    """The positions before `data_position` whose rows have not been trained yet."""
 
 
 class Damaged(InputError):
@@ -119,6 +121,7 @@ def _read_state(checkpoint: Path) -> tuple[Progress, dict[str, str]]:
             raise ValueError("it has changed")
         refuse_newer(state["format"], checkpoint)
         state.setdefault("bad_rows", 0)  # earlier releases skipped none
+        state["rows_in_flight"] = tuple(state.get("rows_in_flight", ()))
         return Progress(**{f.name: state[f.name] for f in fields(Progress)}), state["files"]
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise Damaged(checkpoint, f"{STATE_FILE} cannot be used ({error})") from None

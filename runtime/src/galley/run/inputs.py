@@ -88,7 +88,7 @@ def open_inputs(
     """Opens the inputs, the cheapest checks first. With a `folder`, it checks them against it."""
     objects = objects or PythonInputs()
     recipe.data.require_python_tables(objects.tables)
-    episodes = recipe.rows_per_step * recipe.samples_per_row
+    episodes = recipe.max_rows_in_flight * recipe.samples_per_row
     with (
         open_toolbox(recipe.agent, episodes) as toolbox,
         closing(scorer_for(recipe, toolbox, objects.pickled_rewards)) as scorer,

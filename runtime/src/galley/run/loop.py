@@ -49,7 +49,7 @@ class Loop:
     ) -> None:
         self._resources, self._recipe = resources, resources.inputs.recipe
         self._folder, self._display, self._stopping = folder, display, stopping
-        self._throughput = Throughput(self._recipe, resources.workers, resources.trained.values())
+        self._throughput = Throughput(resources)
         self._has_warned = False
 
     def run(self, algorithm: AlgorithmSteps, steps_done: int) -> Progress:
@@ -88,6 +88,7 @@ class Loop:
     def _train(self, algorithm: AlgorithmSteps, step: int) -> StepResult:
         recipe, resources = self._recipe, self._resources
         is_traced = step in recipe.run.profile
+        self._throughput.begin_step()
         with traced(resources.workers, self._folder.profiles, step) if is_traced else nullcontext():
             result = _timed(algorithm.train, step, "time/step")
         result.metrics.setdefault(
@@ -125,7 +126,7 @@ class Loop:
 
     def _progress(self, step: int, score: float | None = None) -> Progress:
         stream = self._resources.stream
-        return Progress(step, stream.position, stream.dropped, score, stream.bad)
+        return Progress(step, stream.position, stream.dropped, score, stream.bad, stream.in_flight)
 
     def _export(self, steps: int) -> None:
         folder, policy = self._folder, self._resources.trainers[POLICY]

@@ -14,13 +14,10 @@ from galley.packing.log_probs import Cutoff
 from galley.plan.placement import Placement
 from galley.platform import Platform
 from galley.recipe import Recipe
-from galley.rollout.buffer import RolloutBuffer
-from galley.rollout.weight_sync import WeightSync
-from galley.run.agent import episode_limits, open_agent
 from galley.run.inputs import Inputs
-from galley.sampler.start import start_sampler
+from galley.run.rollouts import Rollouts, open_rollouts
 from galley.trainer.adaptation import Adaptation, adapt
-from galley.trainer.backend import PARTS, TrainerSpec
+from galley.trainer.backend import TrainerSpec
 from galley.trainer.trainer import Trainer
 from galley.trainer.workers import start_workers
 
@@ -34,9 +31,8 @@ class Resources:
     workers: WorkerGroup
     trainers: dict[str, Trainer]
     """The trainer of each model, by its role."""
-    buffer: RolloutBuffer | None = None
-    sync: WeightSync | None = None
-    """This and `buffer` are None if the algorithm needs no rollouts."""
+    rollouts: Rollouts | None = None
+    """It is None if the algorithm needs no rollouts."""
     reference_log_probs: dict[str, float] = field(default_factory=dict)
     """The starting model's log-probabilities that were precomputed, by `sample_key`."""
 
@@ -55,7 +51,7 @@ def open_workers(
     placement = Placement.of(recipe)
     workers = start_workers(placement, recipe.trainer, source, here=here, run_folder=run_folder)
     with closing(workers):
-        yield workers, adapt(workers, source, recipe.trainer.dtype, bool(placement.replicas))
+        yield workers, adapt(workers, source, recipe.trainer.dtype, recipe.rollout.engine == "vllm")
 
 
 def trainer_spec(recipe: Recipe, source: SourceModel, *, frozen: bool = False) -> TrainerSpec:
@@ -86,20 +82,11 @@ def open_resources(
     inputs: Inputs, workers: WorkerGroup, specs: Mapping[str, TrainerSpec], quirks: Sequence[Quirk]
 ) -> Iterator[Resources]:
     """Loads a model for each spec, and starts the sampler if the algorithm needs rollouts."""
-    recipe, tokenizer = inputs.recipe, inputs.tokenizer
     trainers = {role: Trainer(workers, role, spec) for role, spec in specs.items()}
-    buffer = sync = None
+    stream, rollouts = PromptStream(inputs.train, inputs.recipe.run.seed), None
     with ExitStack() as stack:
-        if recipe.algorithm.needs.rollouts:
-            has_own_weights = recipe.rollout.engine == "vllm" or workers.distributed
-            if has_own_weights and recipe.rollout.placement == "colocated":
-                for trainer in trainers.values():
-                    trainer.offload(*PARTS)
-            sampler = start_sampler(workers, trainers[POLICY], recipe, quirks)
-            stack.callback(sampler.close)
-            agent = stack.enter_context(open_agent(inputs, sampler.loop))
-            limits = episode_limits(inputs)
-            buffer = RolloutBuffer(agent, limits, sampler, workers.pool, inputs.scorer, tokenizer)
-            sync = WeightSync(sampler, trainers[POLICY], list(trainers.values()))
-        stream = PromptStream(inputs.train, recipe.run.seed)
-        yield Resources(inputs, stream, workers, trainers, buffer, sync)
+        if inputs.recipe.algorithm.needs.rollouts:
+            policy, everyone = trainers[POLICY], list(trainers.values())
+            starting = open_rollouts(inputs, stream, workers, policy, everyone, quirks)
+            rollouts = stack.enter_context(starting)
+        yield Resources(inputs, stream, workers, trainers, rollouts)

@@ -43,9 +43,18 @@ class StepLog:
     _trained: set[Sample] = field(default_factory=set)
     _trained_tokens: int = 0
     _computed_tokens: int = 0
+    _summed_staleness: int = 0
+    _max_staleness: int = 0
 
-    def add_rollout(self, rollout: Rollout, seconds: float, sync_seconds: float) -> None:
+    def add_rollout(
+        self, rollout: Rollout, version: int, seconds: float, sync_seconds: float
+    ) -> None:
+        """Takes a rollout that was handed over under this policy version."""
         self.rollouts.append(rollout)
+        for sample in rollout.samples:
+            ages = version - sample.policy_versions[sample.loss_mask]
+            self._summed_staleness += int(ages.sum())
+            self._max_staleness = max(self._max_staleness, int(ages.max(initial=0)))
         added = {
             "time/rollout": seconds,
             "time/sync": sync_seconds,
@@ -53,6 +62,14 @@ class StepLog:
             "train/tokens": _count_tokens(rollout.samples),
         }
         _add(self.training_metrics, added)
+        self.add_wait(seconds - sync_seconds)
+        tokens = max(self.training_metrics["train/sampled_tokens"], 1)
+        self.training_metrics["train/staleness"] = self._summed_staleness / tokens
+        self.training_metrics["train/max_staleness"] = self._max_staleness
+
+    def add_wait(self, seconds: float) -> None:
+        """Counts a time for which the trainers waited for the sampler."""
+        _add(self.training_metrics, {"time/trainer_idle": seconds})
 
     def add_loss(self, model: str, samples: Sequence[Sample], result: BatchResult) -> None:
         _add(self.pending.setdefault(model, {}), result.sums)

@@ -123,14 +123,16 @@ class TrainingRun:
                 precompute_reference(resources, folder)
             self.progress = _load_checkpoint(resources, folder, display)
             self._resources, self._started = resources, stack.pop_all()
-        if resources.sync:
-            resources.sync.version = max(self.progress.step, self._next_policy_version)
+        if resources.rollouts:
+            resources.rollouts.sync.version = max(self.progress.step, self._next_policy_version)
         return self._rewind()
 
     def _rewind(self) -> Resources:
         """Sets the data and the rewards' floor to where they stood after the last step."""
         resources, progress = self.resources, self.progress
-        resources.stream.seek(progress.data_position)
+        if resources.rollouts:
+            resources.rollouts.buffer.clear()
+        resources.stream.seek(progress.data_position, progress.rows_in_flight)
         resources.stream.dropped, resources.stream.bad = progress.dropped_rows, progress.bad_rows
         done = (m for m in read_journal(self._folder.metrics_file) if m["step"] <= progress.step)
         floors = (metrics.get("train/lowest_reward", math.inf) for metrics in done)
@@ -138,8 +140,8 @@ class TrainingRun:
         return resources
 
     def _stop(self) -> None:
-        if self._resources and self._resources.sync:  # the user may keep samples over a restart
-            self._next_policy_version = self._resources.sync.version + 1
+        if self._resources and self._resources.rollouts:  # samples may be kept over a restart
+            self._next_policy_version = self._resources.rollouts.sync.version + 1
         self._resources = None
         self._started.close()
 

@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Coroutine, Hashable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +32,12 @@ class Trajectory(Sample):
     """Each response token has the version of the weights that drew it."""
 
 
+class Work(NamedTuple):
+    busy_seconds: float
+    """The time for which a replica had requests to run, on average."""
+    tokens: int
+
+
 class Sampler(ABC):
     """Serves samples from replicas of the policy.
 
@@ -44,6 +51,7 @@ class Sampler(ABC):
         """True if the sampler and the trainers must take turns with the devices' memory."""
         self.loop = EventLoop()
         self._pool, self._router = engines.workers.pool, Router(engines)
+        self._replicas = engines.workers.size
         self._version: int | None = None
         self._is_asleep = shares_devices
         self.loop.start(self._router.pumps())
@@ -56,18 +64,20 @@ class Sampler(ABC):
         seed: int,
         group: Hashable | None = None,
         episode: Hashable = None,
+        replica: int | None = None,
     ) -> Trajectory:
         """Samples one response to `tokens`. Cancelling the coroutine frees its place in the batch.
 
         The requests of one `group` go to one replica. A replica computes a common prefix once, and
-        keeps it until the sampler sleeps or takes new weights.
+        keeps it until the sampler sleeps or takes new weights. A request that names its `replica`
+        goes ahead of those that wait for that replica to wake.
         """
         prompt, router = tuple(tokens), self._router
         if not prompt or params.max_new_tokens < 1:
             raise InputError("A request needs a prompt, and max_new_tokens of at least 1.")
-        with router.route(object() if group is None else group) as route:
+        with router.route(object() if group is None else group, replica) as route:
             request = Request(next(router.ids), prompt, params, seed, route.id)
-            parts = [await router.send(request, route.replica, episode)]
+            parts = [await router.send(request, route.replica, episode, first=replica is not None)]
             while (stop_reason := parts[-1][0].stop_reason) is None:
                 request = _continuation(request, parts[-1][0])
                 parts.append(await router.send(request, route.replica, episode))
@@ -80,8 +90,24 @@ class Sampler(ABC):
             support=np.concatenate(supports) if supports else None,
             log_probs=np.concatenate([output.log_probs for output, _ in parts]),
             stop_reason=stop_reason,
-            policy_versions=np.concatenate([np.full(len(o.tokens), v) for o, v in parts]),
+            policy_versions=np.concatenate([versions for _, versions in parts]),
         )
+
+    def sample_everywhere(
+        self, tokens: Sequence[int], params: SamplingParams, seeds: Sequence[int]
+    ) -> list[Future[Trajectory]]:
+        """Starts a sample for each seed on every replica."""
+        groups = [object() for _ in range(self._replicas)]
+        return self.loop.start(
+            self.sample(tokens, params, seed=derive_seed(seed, n), group=group, replica=n)
+            for n, group in enumerate(groups)
+            for seed in seeds
+        )
+
+    @property
+    def work(self) -> Work:
+        """What the sampler has done since it started."""
+        return Work(self._router.busy_seconds, self._router.drawn_tokens)
 
     @contextmanager
     def lockstep(self, episode: Hashable, group: Hashable, stall_seconds: float) -> Iterator[None]:
@@ -118,7 +144,8 @@ class Sampler(ABC):
     def load_weights(self, version: int) -> None:
         """Takes the policy trainer's present weights, which trajectories will call `version`.
 
-        Open requests go on from their tokens so far, with a cache that the new weights compute.
+        Open requests go on from their tokens so far. The new weights compute their cache again,
+        unless the engine was told to keep it.
         """
         self._wait(self._router.pause())
         self._version = None
@@ -154,12 +181,11 @@ class Sampler(ABC):
     def _load_weights(self) -> None:
         """Copies the policy trainer's weights to every replica."""
 
-    @abstractmethod
-    def _free_memory(self) -> None:
+    # Only a sampler that shares devices needs the next three.
+    def _free_memory(self) -> None:  # noqa: B027
         """Frees every replica's weights and cache."""
 
-    @abstractmethod
-    def _allocate_weights(self) -> None:
+    def _allocate_weights(self) -> None:  # noqa: B027
         """Allocates every replica's weights, without filling them."""
 
     def _allocate_cache(self) -> None:  # noqa: B027

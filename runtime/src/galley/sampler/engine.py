@@ -47,7 +47,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Output:
-    """Holds the tokens that an engine drew for a request, all under the same weights."""
+    """Holds the tokens that an engine drew for a request."""
 
     request_id: int
     tokens: NDArray[np.int64]
@@ -55,6 +55,8 @@ class Output:
     stop_reason: StopReason | None
     """It is None if the request was preempted."""
     support: NDArray[np.int64] | None = None
+    stays: bool = False
+    """True if the request was only paused: it keeps its cache, and is reported again in whole."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,10 @@ class Engine(ABC):
 
     @abstractmethod
     def preempt(self) -> list[Output]:
-        """Removes every request and every kept prefix. Returns each request's tokens so far."""
+        """Returns each request's tokens so far, and removes every kept prefix.
+
+        It removes the requests too, except any whose output says that it `stays`.
+        """
 
     @abstractmethod
     def _add(self, requests: Sequence[Request]) -> None:

@@ -3,11 +3,15 @@
 import asyncio
 import itertools
 import math
+import time
 from collections import deque
 from collections.abc import Coroutine, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from galley.cluster.group import RemoteObject
 from galley.sampler.engine import Changes, Engine, Output, Request
@@ -17,6 +21,24 @@ CALLS_IN_FLIGHT = 2
 """One call runs while the next is queued behind it, so that a device never waits for the driver."""
 SECONDS_PER_CALL = 0.05
 
+Reply = tuple[Output, NDArray[np.int64]]
+"""An engine's output, with the policy version of each of its tokens."""
+
+
+@dataclass(frozen=True)
+class Versions:
+    """Says which weights draw the tokens of a request that is in an engine."""
+
+    present: int | None
+    """It is None while the request stays in a paused engine."""
+    earlier: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
+    """Each token that was drawn before the last pause has its version."""
+
+    def of(self, output: Output) -> NDArray[np.int64]:
+        assert self.present is not None
+        later = np.full(len(output.tokens) - len(self.earlier), self.present)
+        return np.concatenate([self.earlier, later])
+
 
 @dataclass
 class Replica:
@@ -25,11 +47,13 @@ class Replica:
     number: int
     open_requests: int = 0
     unsent: dict[int, Request] = field(default_factory=dict)
-    sent: dict[int, int] = field(default_factory=dict)
-    """It maps each request in the engine to the policy version that it was sent under."""
+    sent: dict[int, Versions] = field(default_factory=dict)
     cancelled: list[int] = field(default_factory=list)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     lockstep: Lockstep = field(init=False)
+    busy_seconds: float = 0.0
+    _calls: int = 0
+    _busy_since: float = 0.0
 
     def __post_init__(self) -> None:
         self.lockstep = Lockstep(self.changed)
@@ -37,6 +61,13 @@ class Replica:
     @property
     def has_work(self) -> bool:
         return bool(self.unsent or self.sent or self.cancelled)
+
+    def count_call(self, change: int) -> None:
+        """Notes that a call of the engine has begun or ended. It is busy while it has one."""
+        now = time.perf_counter()
+        self.busy_seconds += now - self._busy_since if self._calls else 0
+        self._calls, self._busy_since = self._calls + change, now
+        self.changed.set()
 
 
 @dataclass
@@ -55,22 +86,29 @@ class Router:
         self._engines, self.ids = engines, itertools.count()
         self._replicas = [Replica(number) for number in range(engines.workers.size)]
         self._groups: dict[Hashable, GroupRoute] = {}
-        self._arrivals: list[tuple[Request, Replica, Hashable]] = []
-        self._replies: dict[int, asyncio.Future[tuple[Output, int]]] = {}
+        self._arrivals: list[tuple[Request, Replica, Hashable, bool]] = []
+        self._replies: dict[int, asyncio.Future[Reply]] = {}
         self._version: int | None = None  # None while the engines are paused
+        self.drawn_tokens = 0
+
+    @property
+    def busy_seconds(self) -> float:
+        """How long the engines have had work so far, on average."""
+        return sum(replica.busy_seconds for replica in self._replicas) / len(self._replicas)
 
     def pumps(self) -> list[Coroutine[Any, Any, None]]:
         """Returns the coroutines that call the engines. They run until they are cancelled."""
         return [self._pump(replica) for replica in self._replicas]
 
     @contextmanager
-    def route(self, key: Hashable) -> Iterator[GroupRoute]:
+    def route(self, key: Hashable, replica: int | None = None) -> Iterator[GroupRoute]:
         """Counts an open request on its group's replica. A new group gets the least busy one.
 
         A group without open requests keeps its replica until the next pause, for a later turn.
         """
         if key not in self._groups:
-            least_busy = min(self._replicas, key=lambda replica: replica.open_requests)
+            allowed = self._replicas if replica is None else [self._replicas[replica]]
+            least_busy = min(allowed, key=lambda each: each.open_requests)
             self._groups[key] = GroupRoute(next(self.ids), least_busy)
         group = self._groups[key]
         group.open_requests += 1
@@ -82,15 +120,15 @@ class Router:
             group.replica.open_requests -= 1
 
     async def send(
-        self, request: Request, replica: Replica, episode: Hashable = None
-    ) -> tuple[Output, int]:
-        """Waits until a request finishes or is preempted. Returns its output and policy version."""
+        self, request: Request, replica: Replica, episode: Hashable = None, *, first: bool = False
+    ) -> Reply:
+        """Waits until a request finishes or is preempted. `first` puts it ahead of others."""
         loop = asyncio.get_running_loop()
         # A pump may wake between two coroutines that were started together. It must see all their
         # requests or none, or the batches, and so the rounding, would depend on timing.
         if not self._arrivals:
             loop.call_soon(self._queue_arrivals)
-        self._arrivals.append((request, replica, episode))
+        self._arrivals.append((request, replica, episode, first))
         self._replies[request.id] = loop.create_future()
         try:
             return await self._replies[request.id]
@@ -120,11 +158,15 @@ class Router:
         """Lets requests reach the engines, which now hold the weights of `version`."""
         self._version = version
         for replica in self._replicas:
+            stayed = {id_: sent for id_, sent in replica.sent.items() if sent.present is None}
+            replica.sent |= {id_: Versions(version, sent.earlier) for id_, sent in stayed.items()}
             replica.changed.set()
 
     def _queue_arrivals(self) -> None:
-        for request, replica, episode in self._arrivals:
+        for request, replica, episode, first in self._arrivals:
             if request.id in self._replies:
+                if first:
+                    replica.unsent = {request.id: request} | replica.unsent
                 replica.unsent[request.id] = request
                 replica.lockstep.open_request(request.id, episode)
                 replica.changed.set()
@@ -157,19 +199,24 @@ class Router:
         if replica.lockstep.is_on:  # nothing may depend on timing
             new = sorted(changes.new, key=lambda request: (request.group, request.seed))
             changes = Changes(new, changes.cancelled, math.inf, STEPS_PER_CALL)
-        replica.sent |= dict.fromkeys(replica.unsent, version)
+        replica.sent |= dict.fromkeys(replica.unsent, Versions(version))
         replica.unsent, replica.cancelled = {}, []
         call = asyncio.wrap_future(
             self._engines.scatter(Engine.generate, {replica.number: changes})
         )
-        call.add_done_callback(lambda _: replica.changed.set())
+        replica.count_call(+1)
+        call.add_done_callback(lambda _: replica.count_call(-1))
         return call
 
     def _deliver(self, replica: Replica, outputs: list[Output]) -> None:
         for output in outputs:
-            version = replica.sent.pop(output.request_id, None)
-            if version is not None and not (reply := self._replies[output.request_id]).done():
-                reply.set_result((output, version))
+            if (sent := replica.sent.pop(output.request_id, None)) is None:
+                continue
+            self.drawn_tokens += len(output.tokens) - len(sent.earlier)
+            if output.stays:
+                replica.sent[output.request_id] = Versions(None, sent.of(output))
+            elif not (reply := self._replies[output.request_id]).done():
+                reply.set_result((output, sent.of(output)))
                 replica.lockstep.close_request(output.request_id)
 
     def _fail(self, error: Exception) -> None:

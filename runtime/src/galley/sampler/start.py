@@ -1,14 +1,18 @@
 """Starts the sampler that a recipe asks for."""
 
 from collections.abc import Sequence
+from functools import partial
 
-from galley.cluster.group import WorkerGroup
+from galley.cluster.group import RemoteObject, WorkerGroup
 from galley.family import Quirk
 from galley.recipe import Recipe
 from galley.sampler.base import Sampler
+from galley.sampler.builtin.replica import BuiltinReplica
 from galley.sampler.builtin.sampler import BuiltinSampler
+from galley.sampler.replicas import ReplicaSampler
 from galley.sampler.vllm.arguments import engine_arguments
 from galley.sampler.vllm.sampler import VllmSampler
+from galley.trainer.adaptation import adapt
 from galley.trainer.trainer import Trainer
 
 
@@ -17,13 +21,13 @@ def start_sampler(
 ) -> Sampler:
     """Starts `rollout.engine` for the policy. The caller first offloads trainers in its way."""
     rollout = recipe.rollout
-    if rollout.engine != "vllm":
+    if rollout.engine == "vllm":
+        arguments = engine_arguments(workers, policy, recipe, quirks)
+        return VllmSampler(workers, policy, arguments, quirks, rollout)
+    if rollout.placement == "colocated":
         return BuiltinSampler(workers, policy, rollout.cache_gib)
-    return VllmSampler(
-        workers,
-        policy,
-        engine_arguments(workers, policy, recipe, quirks),
-        quirks,
-        colocated=rollout.placement == "colocated",
-        per_sample_seeds=rollout.per_sample_seeds,
-    )
+    replicas, source = WorkerGroup(workers.pool, "replica"), policy.spec.source
+    adapt(replicas, source, recipe.trainer.dtype)
+    sizes = int(rollout.cache_gib * 2**30), recipe.trainer.tokens_per_microbatch
+    start = partial(BuiltinReplica, source, policy.dtype, *sizes)
+    return ReplicaSampler(workers, policy, RemoteObject(replicas, "sampler", start))

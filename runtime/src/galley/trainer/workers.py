@@ -27,7 +27,7 @@ def start_workers(
     here: Platform | None = None,
     run_folder: Path | None = None,
 ) -> WorkerGroup:
-    """Starts the ranks and the vLLM replicas, and returns the group of the ranks.
+    """Starts the ranks and the sampler replicas, and returns the group of the ranks.
 
     With `here`, they run on this host and on that platform, whatever clusters are running.
     """
@@ -62,7 +62,7 @@ def _this_host(cluster: schema.Cluster, here: Platform | None) -> Platform:
 def _launch(
     platform: Platform, placement: Placement, settings: schema.Trainer, source: SourceModel
 ) -> Launch:
-    if placement.replicas and (problem := platform.vllm_problem()):
+    if placement.rollout.engine == "vllm" and (problem := platform.vllm_problem()):
         raise InputError(f"rollout.engine=vllm cannot run: {problem}")
     kind = source.config["model_type"].removesuffix("_text")
     preload = (

@@ -1,4 +1,4 @@
-"""The broadcast from the trainer's first rank to vLLM's workers, where they have own devices."""
+"""The broadcast from the trainer's first rank to the replicas, where they have own devices."""
 
 from dataclasses import dataclass
 

@@ -41,7 +41,7 @@ class Manifest:
 
 @dataclass(frozen=True)
 class Bucket:
-    """Tells a vLLM replica what a bucket holds, and where to find its bytes."""
+    """Tells a replica what a bucket holds, and where to find its bytes."""
 
     manifest: Manifest
     handles: Sequence[bytes]

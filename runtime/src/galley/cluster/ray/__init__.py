@@ -1,1 +1,1 @@
-"""The `ray` launcher makes each rank and each vLLM replica a Ray actor in a placement group."""
+"""The `ray` launcher makes each rank and each sampler replica a Ray actor in a placement group."""

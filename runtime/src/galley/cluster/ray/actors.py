@@ -1,4 +1,4 @@
-"""The Ray actors of a run: one for each rank, each vLLM replica and each node."""
+"""The Ray actors of a run: one for each rank, each replica and each node."""
 
 import os
 import shlex
@@ -36,7 +36,7 @@ class Rank(WorkerActor):
 
 
 class Replica(WorkerActor):
-    """This actor is a vLLM replica, which starts its own TP workers."""
+    """This actor is a replica of the sampler. vLLM's starts its own TP workers."""
 
 
 class Node:

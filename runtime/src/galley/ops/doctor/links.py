@@ -23,7 +23,9 @@ TIMEOUT_SECONDS, VALUES = 180, 2**18
 def examine_links(platform: Platform) -> Iterator[Finding]:
     count = 2 if platform.holds(2) else 1
     ranks = [WorkerSpec("rank", rank, 0, range(rank, rank + 1)) for rank in range(count)]
-    launch = Launch(platform, [*ranks, WorkerSpec("replica", 0, 0, range(1))], count > 1, ())
+    launch = Launch(
+        platform, [*ranks, WorkerSpec("replica", 0, 0, range(1), runs_vllm=True)], count > 1, ()
+    )
     checks = {"memory shared with a sampler": _shared_memory}
     if count > 1:
         backend = platform.collective_backend

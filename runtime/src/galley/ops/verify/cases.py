@@ -62,12 +62,16 @@ def cases(recipe: Recipe, source: SourceModel) -> list[Case]:
     # Whole numbers lie well inside or well outside a clip, where rounding cannot change the side.
     targets = [
         PolicyTarget(
-            noise(row), row + noise(row[0]).round(), row + 0.3 * noise(row), row + noise(row)
+            noise(row),
+            row + noise(row[0]).round(),
+            row + 0.3 * noise(row),
+            row + noise(row).round(),
         )
         for row in outputs(source)
     ]
     size = UpdateSize(tokens, len(samples), max(len(sample.response) for sample in samples))
-    policy_loss = PolicyLoss(targets, cast(PolicyGradient, algorithm), size)
+    is_on_policy = not recipe.rollout.max_staleness
+    policy_loss = PolicyLoss(targets, cast(PolicyGradient, algorithm), size, is_on_policy)
     found = [Case("policy", source, samples, policy_loss)]
     if "critic" in algorithm.needs.models:
         critic, clip = CriticModel(source.folder), cast(Ppo, algorithm).value_clip

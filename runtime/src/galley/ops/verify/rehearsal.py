@@ -31,6 +31,7 @@ from galley.tools.toolbox import open_toolbox
 
 STEPS_BEFORE_RESUMING, STEPS = 2, 3
 NEW_TOKENS, EPISODE_TOKENS, MAX_SAMPLES = 6, 48, 4
+MAX_SUBSTITUTED_REPLICAS = 2
 PLATFORM_VARIABLE = "GALLEY_REHEARSAL_PLATFORM"
 
 
@@ -81,7 +82,8 @@ def _why_not_vllm(platform: Platform) -> str | None:
 
 
 def _with_what_is_installed(recipe: Recipe, platform: Platform) -> Recipe:
-    recipe = without_vllm(recipe) if _why_not_vllm(platform) else recipe
+    if recipe.rollout.engine == "vllm" and _why_not_vllm(platform):
+        recipe = without_vllm(recipe, MAX_SUBSTITUTED_REPLICAS)
     return recipe if find_spec("ray") else without_ray(recipe)
 
 
@@ -165,11 +167,14 @@ def _summary(
     if not algorithm.needs.rollouts:
         substituted.append(f"{small.rows_per_step} rows a step")
     else:
-        error = max(step["train/max_logprob_error"] for step in metrics)
+        error = max(step.get("train/max_logprob_error", 0) for step in metrics)
         replicas = len(Placement.of(small).replicas)
-        vllm = f"vLLM ({replicas} x TP{rollout.tp}, {rollout.placement})"
-        sampler = vllm if replicas else "the built-in sampler"
+        sampler = "vLLM" if rollout.engine == "vllm" else "the built-in sampler"
+        sampler += f" ({replicas} x TP{rollout.tp}, {rollout.placement})" if replicas else ""
         real.append(f"{sampler} on synced weights: log-probabilities within {error:.1e}")
+        if rollout.max_staleness:
+            oldest = max(step["train/max_staleness"] for step in metrics)
+            real.append(f"asynchronous rollout, which trained tokens of staleness up to {oldest}")
         batch = f"{rollout.prompts_per_step} prompts x {rollout.samples_per_prompt} samples"
         if recipe.reward != small.reward:
             substituted.append(f"a hashed reward for {recipe.reward.function or 'the agent'}")

@@ -5,7 +5,7 @@ from galley.plan.checks import check_recipe
 from galley.plan.miniature import miniature
 from galley.plan.placement import Placement
 from galley.recipe import Recipe
-from galley.recipe.schema import ENGINE_KEYS, Cluster, Rollout
+from galley.recipe.schema import ENGINE_KEYS, PLACEMENT_KEYS, Cluster, Rollout
 from galley.run.folder import with_recorded_commits
 
 
@@ -18,12 +18,17 @@ def scaled_down(recipe: Recipe) -> Recipe:
     return small.model_copy(update={"cluster": small.cluster.model_copy(update={"platforms": []})})
 
 
-def without_vllm(small: Recipe) -> Recipe:
-    """Returns the recipe with the built-in sampler, and the same number of trainer ranks."""
-    kept = small.rollout.model_dump(exclude={"engine", *ENGINE_KEYS["vllm"]})
-    ranks = {"devices_per_node": Placement.of(small).trainer_devices}
-    cluster = small.cluster.model_copy(update=ranks)
-    return small.model_copy(update={"rollout": Rollout(**kept), "cluster": cluster})
+def without_vllm(small: Recipe, max_replicas: int = 0) -> Recipe:
+    """Returns the recipe with the built-in sampler, and the same number of trainer ranks.
+
+    A split sampler keeps devices of its own for at most `max_replicas`.
+    """
+    placement = Placement.of(small)
+    kept = small.rollout.model_dump(exclude={"engine", *ENGINE_KEYS["vllm"], *PLACEMENT_KEYS})
+    if replicas := placement.is_split * min(len(placement.replicas), max_replicas):
+        kept |= {"placement": "split", "devices": replicas}
+    small = small.with_keys("cluster", devices_per_node=placement.trainer_devices + replicas)
+    return small.model_copy(update={"rollout": Rollout(**kept)})
 
 
 def without_ray(small: Recipe) -> Recipe:

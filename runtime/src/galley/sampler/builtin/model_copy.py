@@ -1,10 +1,22 @@
 """The sampler's own copy of a model whose trainer is divided among ranks."""
 
+import torch
+
 from galley.cluster.worker import Worker
 from galley.model.causal import CausalModel
 from galley.model.joined import join_projections
+from galley.model.source import SourceModel
 from galley.trainer.backend import Backend
 from galley.trainer.offloading import Offloader
+
+
+def unfilled_model(source: SourceModel, dtype: torch.dtype, worker: Worker) -> CausalModel:
+    """Returns a model for sampling on the worker's device, whose weights a sync must fill."""
+    model = CausalModel(source, worker.platform, dtype)
+    model.cast_parameters(dtype)
+    model.materialize(worker.device)
+    join_projections(model, worker.platform)
+    return model
 
 
 class ModelCopy:
@@ -13,10 +25,7 @@ class ModelCopy:
     def __init__(self, role: str, worker: Worker) -> None:
         self._trainer: Backend = worker.objects[role]
         self._platform, self._offloader = worker.platform, Offloader()
-        self.model = CausalModel(self._trainer.spec.source, worker.platform, self._trainer.dtype)
-        self.model.cast_parameters(self._trainer.dtype)
-        self.model.materialize(worker.device)
-        join_projections(self.model, worker.platform)
+        self.model = unfilled_model(self._trainer.spec.source, self._trainer.dtype, worker)
         self.sleep()
 
     def sleep(self) -> None:

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,8 @@ import numpy as np
 from galley.cluster.worker import Worker
 from galley.errors import InputError, RunError, require_extra, suggest
 from galley.family import Quirk
-from galley.sampler.engine import Engine, Output, Request, StopReason
+from galley.sampler.engine import Output, Request, StopReason
+from galley.sampler.replicas import ReplicaEngine
 from galley.sampler.stop_strings import StopStrings
 from galley.seeds import derive_seed
 from galley.weights.broadcast import BroadcastPlan
@@ -35,7 +37,7 @@ LOGGING_CONFIG = Path(__file__).with_name("logging.json")
 USERS_LOGGING = ("VLLM_LOGGING_", "VLLM_CONFIGURE_LOGGING")
 
 
-class VllmEngine(Engine):
+class VllmEngine(ReplicaEngine):
     """Runs one replica of vLLM, and takes its weights from the trainer."""
 
     def __init__(
@@ -43,6 +45,7 @@ class VllmEngine(Engine):
         arguments: Mapping[str, Any],
         quirks: Sequence[Quirk],
         per_sample_seeds: bool,
+        keep_stale_cache: bool,
         worker: Worker,
     ) -> None:
         require_extra("vllm", "vllm", "rollout.engine=vllm")
@@ -69,6 +72,7 @@ class VllmEngine(Engine):
         self._stop_strings = StopStrings(Path(arguments["model"]))
         self._watched: dict[int, tuple[Request, int]] = {}  # with stop strings, and tokens read
         self._per_sample_seeds, self._closing = per_sample_seeds, False
+        self._keep_stale_cache, self._cache_salt = keep_stale_cache, 0
         if workers := multiprocessing.active_children():
             threading.Thread(target=self._end_with, args=(workers,), daemon=True).start()
         for refusal in self._llm.collective_rpc("galley_prepare", args=(worker.platform,)):
@@ -76,7 +80,6 @@ class VllmEngine(Engine):
                 raise InputError(refusal)
 
     def connect(self, broadcast_members: int | None) -> None:
-        """Prepares for weight syncs: by broadcast among so many members, or by shared memory."""
         worker, plan = self._worker, None
         if broadcast_members:
             assert worker.rendezvous is not None
@@ -114,13 +117,20 @@ class VllmEngine(Engine):
             states[name].make_request_output([], None, FinishReason.ABORT, None)
             for name in self._open.values()
         )
-        self._cancel(list(self._open))
+        if self._keep_stale_cache:
+            outputs = [
+                replace(output, stays=len(output.tokens) > 0 and not output.stop_reason)
+                for output in outputs
+            ]
+        self._cancel([output.request_id for output in outputs if not output.stays])
         # Also under unchanged weights: a hit changes the rounding, and a resumed run would miss.
         self._forget_prefixes()
         return outputs
 
     def _forget_prefixes(self) -> None:
-        if self._llm.reset_prefix_cache() is False:
+        if self._open:  # they hold blocks, so vLLM cannot reset. New requests will miss them.
+            self._cache_salt += 1
+        elif self._llm.reset_prefix_cache() is False:
             raise RunError("vLLM did not reset its prefix cache.")
 
     def _add(self, requests: Sequence[Request]) -> None:
@@ -147,6 +157,8 @@ class VllmEngine(Engine):
                 output_kind=kind,
             )
             prompt = {"type": "token", "prompt_token_ids": list(request.prompt)}
+            if self._cache_salt:
+                prompt["cache_salt"] = str(self._cache_salt)
             name = self._llm.llm_engine.add_request(str(request.id), prompt, settings)
             self._open[request.id] = name
 

@@ -1,21 +1,18 @@
-"""The driver's side of the vLLM sampler. Of the weights, it sees only names and checksums."""
+"""The driver's side of the vLLM sampler."""
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
 from galley.cluster.group import RemoteObject, WorkerGroup
 from galley.family import Quirk
-from galley.plan.memory import SYNC_BUCKET_BYTES
-from galley.sampler.base import Sampler
+from galley.recipe.schema import Rollout
+from galley.sampler.replicas import ReplicaSampler
 from galley.sampler.vllm.engine import VllmEngine
-from galley.sampler.vllm.sender import Sender
 from galley.trainer.trainer import Trainer
-from galley.weights.buckets import Bucket
 
 
-class VllmSampler(Sampler):
+class VllmSampler(ReplicaSampler):
     """Samples from vLLM replicas, which share the trainer's devices or have their own."""
 
     def __init__(
@@ -24,45 +21,15 @@ class VllmSampler(Sampler):
         policy: Trainer,
         arguments: Mapping[str, Any],
         quirks: Sequence[Quirk],
-        *,
-        colocated: bool,
-        per_sample_seeds: bool,
+        settings: Rollout,
     ) -> None:
-        source, replicas = policy.spec.source, WorkerGroup(workers.pool, "replica")
-        self._names = [p.stored_name for name in source.tensors for p in source.pieces(name)]
-        self._pool, self._tp = workers.pool, arguments["tensor_parallel_size"]
-        start = partial(VllmEngine, arguments, quirks, per_sample_seeds)
-        self._engines = RemoteObject(replicas, "sampler", start)
-        self._senders = RemoteObject(workers, "sync", partial(Sender, policy.role))
-        if colocated:
-            self._engines.call(VllmEngine.connect, None)
-            self._free_memory()
-        else:
-            members = 1 + replicas.size * self._tp
-            self._wait_for_all(
-                self._senders.scatter(Sender.connect, {0: members}),
-                self._engines.submit(VllmEngine.connect, members),
-            )
-        super().__init__(self._engines, shares_devices=colocated)
-
-    def load_weights(self, version: int) -> None:
-        if version != self._version:
-            super().load_weights(version)
-
-    def _load_weights(self) -> None:
-        self._engines.call(VllmEngine.begin_sync)
-        self._senders.call(Sender.begin, SYNC_BUCKET_BYTES)
-        while manifest := (filled := self._senders.call(Sender.fill, self.shares_devices))[0][0]:
-            handles = [handle for _, handle in filled if handle]  # rank n is on device n
-            buckets = {
-                number: Bucket(manifest, handles[number * self._tp :][: self._tp])
-                for number in range(self._engines.workers.size)
-            }
-            calls = [self._engines.scatter(VllmEngine.receive, buckets)]
-            if not self.shares_devices:
-                calls.append(self._senders.scatter(Sender.broadcast, {0: None}))
-            self._wait_for_all(*calls)
-        self._engines.call(VllmEngine.finish_sync, self._names)
+        seeded, keeps_cache = settings.per_sample_seeds, settings.keep_stale_cache
+        start = partial(VllmEngine, arguments, quirks, seeded, keeps_cache)
+        engines = RemoteObject(WorkerGroup(workers.pool, "replica"), "sampler", start)
+        colocated = settings.placement == "colocated"
+        super().__init__(
+            workers, policy, engines, tp=settings.tp, colocated=colocated, as_stored=True
+        )
 
     def _free_memory(self) -> None:
         self._engines.call(VllmEngine.sleep)
@@ -72,7 +39,3 @@ class VllmSampler(Sampler):
 
     def _allocate_cache(self) -> None:
         self._engines.call(VllmEngine.wake, "kv_cache")
-
-    def _wait_for_all(self, *calls: Future[Any]) -> None:
-        for call in self._pool.as_completed(calls):
-            call.result()

@@ -12,9 +12,9 @@ from galley.weights.export import split_into
 
 
 class Sender:
-    def __init__(self, role: str, worker: Worker) -> None:
+    def __init__(self, role: str, as_stored: bool, worker: Worker) -> None:
         self._trainer: Backend = worker.objects[role]
-        self._worker = worker
+        self._worker, self._as_stored = worker, as_stored
         self._buckets: Iterator[tuple[Manifest, Tensor]] = iter(())
         self._buffer: Tensor | None = None
 
@@ -26,7 +26,7 @@ class Sender:
 
     def begin(self, bucket_bytes: int) -> None:
         allocating = self._worker.platform.shareable_memory
-        self._buckets = in_buckets(self._stored_tensors(), bucket_bytes, allocating)
+        self._buckets = in_buckets(self._tensors(), bucket_bytes, allocating)
 
     def fill(self, share: bool) -> tuple[Manifest | None, bytes | None]:
         """Gathers the next bucket. With `share`, gives a handle for a process on this device."""
@@ -42,7 +42,9 @@ class Sender:
         assert self._buffer is not None
         self._group.broadcast(self._buffer)
 
-    def _stored_tensors(self) -> Iterator[Named]:
+    def _tensors(self) -> Iterator[Named]:
         source = self._trainer.spec.source
         for name, tensor in self._trainer.weights(masters=False):
-            yield from split_into(source.pieces(name), tensor)
+            yield from (
+                split_into(source.pieces(name), tensor) if self._as_stored else [(name, tensor)]
+            )

@@ -1,0 +1,50 @@
+"""The built-in engine on a device of its own, under `rollout.placement=split`."""
+
+from collections.abc import Sequence
+
+import torch
+
+from galley.cluster.worker import Worker
+from galley.errors import RunError
+from galley.model.source import SourceModel
+from galley.sampler.builtin.engine import BuiltinEngine
+from galley.sampler.builtin.model_copy import unfilled_model
+from galley.sampler.replicas import ReplicaEngine
+from galley.weights.broadcast import BroadcastGroup, BroadcastPlan
+from galley.weights.buckets import Bucket
+
+
+class BuiltinReplica(BuiltinEngine, ReplicaEngine):
+    def __init__(
+        self,
+        source: SourceModel,
+        dtype: torch.dtype,
+        cache_bytes: int,
+        prefill_tokens: int,
+        worker: Worker,
+    ) -> None:
+        model = unfilled_model(source, dtype, worker)
+        super().__init__(model, worker.platform, cache_bytes, prefill_tokens)
+        self._worker, self._parameters = worker, dict(model.named_parameters())
+        self._received: set[str] = set()
+
+    def connect(self, broadcast_members: int | None) -> None:
+        worker = self._worker
+        assert worker.rendezvous is not None
+        assert broadcast_members is not None
+        plan = BroadcastPlan(worker.rendezvous, broadcast_members, 1 + worker.rank)
+        self._group = BroadcastGroup(worker.platform, plan)
+
+    def begin_sync(self) -> None:
+        self._received = set()
+
+    def receive(self, bucket: Bucket) -> None:
+        buffer = torch.empty(bucket.manifest.size, dtype=torch.uint8, device=self._worker.device)
+        self._group.broadcast(buffer)
+        for name, tensor in bucket.manifest.unpack(buffer):
+            self._parameters[name].detach().copy_(tensor)
+            self._received.add(name)
+
+    def finish_sync(self, expected: Sequence[str]) -> None:
+        if missing := sorted({*expected, *self._parameters} - self._received):
+            raise RunError(f"The weight sync left out {len(missing)}: {', '.join(missing[:5])}")
