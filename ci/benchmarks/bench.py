@@ -13,7 +13,9 @@ from galley.errors import InputError
 from overheads import compare_backends, time_start_up
 from processes import ENVIRONMENT, Failed, measure
 from sharing import compare_sharing
+from simulation import simulate
 from slow_tools import time_slow_tools
+from staleness import compare_corrections, compare_quickstarts, time_overlap, time_slow_episodes
 from workloads import MODEL, WORKLOADS
 
 ALL_WORKLOADS = (
@@ -25,6 +27,11 @@ ALL_WORKLOADS = (
     "start-up",
     "sharing",
     "slow-tools",
+    "slow-episodes",
+    "overlap",
+    "simulation",
+    "stale-quickstart",
+    "corrections",
 )
 SCALE = 10
 
@@ -71,6 +78,11 @@ def main() -> None:
         "start-up": time_start_up,
         "sharing": partial(compare_sharing, steps),
         "slow-tools": partial(time_slow_tools, steps),
+        "slow-episodes": time_slow_episodes,
+        "overlap": time_overlap,
+        "simulation": simulate,
+        "stale-quickstart": compare_quickstarts,
+        "corrections": compare_corrections,
     }
     try:
         for name in options.workloads:
