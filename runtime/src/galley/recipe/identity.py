@@ -5,7 +5,6 @@ import json
 import os
 from typing import Any
 
-from galley.recipe.algorithms import PolicyGradient
 from galley.recipe.naming import SHAPE
 from galley.recipe.overlays import leaves
 from galley.recipe.paths import DATA_KEYS, map_paths
@@ -71,8 +70,9 @@ def _comparable(recipe: Recipe) -> dict[str, Any]:
     # A file of code counts by its name, since each submission unpacks it in a new folder.
     code = {section: tree[section] for section in ("agent", "reward")}
     tree |= map_paths(code, lambda key, path: path.rpartition("/")[2])
-    for key in HASHED_IF_SET:
-        if tree["algorithm"].get(key) == PolicyGradient.model_fields[key].default:
+    fields = type(recipe.algorithm).model_fields
+    for key in fields.keys() & HASHED_IF_SET:
+        if tree["algorithm"][key] == fields[key].default:
             del tree["algorithm"][key]
     mixture = tree["data"]["train"]
     for part in (part for part in mixture if isinstance(part, dict)):
