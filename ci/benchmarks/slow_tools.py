@@ -58,7 +58,7 @@ class Rollouts:
 
     def _start(self, sleep: float) -> float:
         self._median_file.write_text(str(sleep))
-        self._resources.rollouts.sync.make_way()
+        self._resources.rollouts.sync.pause_for_trainer()
         self._resources.rollouts.sync.wake_sampler()
         return time.perf_counter()
 

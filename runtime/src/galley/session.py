@@ -257,7 +257,7 @@ class Session:
                 "holds none. Call session.step() after session.accumulate()."
             )
         if self._sync:  # a save may follow
-            self._sync.make_way()
+            self._sync.pause_for_trainer()
         return log.result(returned, self._resources.inputs.scorer.lowest_reward)
 
     def _trainer(self, model: str, *, to_train: bool = False) -> Trainer:
@@ -271,7 +271,7 @@ class Session:
             raise InputError(f"The {model} is frozen, so it cannot be trained.")
         self._has_unsaved_training |= to_train and not self._log.is_in_run
         if self._sync:
-            self._sync.make_way()
+            self._sync.pause_for_trainer()
         return resources.trainers[model]
 
     def _checked(self, samples: Sequence[Sample]) -> Sequence[Sample]:

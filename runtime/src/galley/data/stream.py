@@ -84,6 +84,7 @@ class PromptStream:
         return {position: self._ready.pop(position) for position in positions}
 
     def settle(self, positions: Iterable[int]) -> None:
+        """Marks lent rows as used, so that a resumed run does not draw them again."""
         self._lent.difference_update(positions)
 
     def give_back(self, prompts: Mapping[int, Prompt]) -> None:

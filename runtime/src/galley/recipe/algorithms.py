@@ -49,7 +49,7 @@ class PolicyGradient(Section):
     loss_normalization: Literal["token", "sequence", "constant"] = "token"
     """Averages the loss over tokens, over each answer's own mean, or over the token budget."""
     correction: Literal["auto", "none", "tis", "icepop", "cispo", "dppo", "bypass"] = "auto"
-    """How the loss corrects for the sampler's policy. `auto` is `tis` on stale samples only."""
+    """Corrects the loss for the sampler's policy. `auto` is `tis` if a rollout is stale."""
     importance_cap: Annotated[float, Field(ge=1)] | None = None
     """Bounds the correction's ratio above. Under `auto`, it turns `tis` on for all samples."""
     importance_floor: Annotated[float, Field(gt=0, le=1)] = 0.5

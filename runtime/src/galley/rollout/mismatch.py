@@ -17,14 +17,16 @@ ALARM_LEVELS = {torch.float32: 1.001, torch.bfloat16: 1.05}
 CHUNK_TOKENS = 2**16  # stays in the processor's cache
 
 
-def log_prob_gaps(trajectories: Sequence[Trajectory], trainers: Sequence[Tensor]) -> Tensor:
+def log_prob_gaps(
+    trajectories: Sequence[Trajectory], trainer_log_probs: Sequence[Tensor]
+) -> Tensor:
     """Returns the trainer's log-probability of each scored token, minus the sampler's."""
     sampled = np.concatenate([t.log_probs[t.loss_mask] for t in trajectories])
-    return torch.cat(list(trainers)) - torch.from_numpy(sampled)
+    return torch.cat(list(trainer_log_probs)) - torch.from_numpy(sampled)
 
 
 def mismatch_metrics(gaps: Tensor, dtype: torch.dtype) -> dict[str, float]:
-    """Sums up the gaps. The trainer must have had the weights that the sampler had."""
+    """Returns the mismatch metrics. The trainer must have had the weights that the sampler had."""
     errors = (chunk.double() for chunk in gaps.split(CHUNK_TOKENS))
     sums = torch.stack([torch.stack([k3(e).sum(), e.abs().exp().sum()]) for e in errors]).sum(0)
     divergence, multiplicative = (sums / len(gaps)).tolist()

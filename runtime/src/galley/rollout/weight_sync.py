@@ -22,7 +22,7 @@ class WeightSync:
     ) -> None:
         self._sampler, self._policy, self._trainers = sampler, policy, trainers
         self.probe = probe
-        """Checks each sync where the rollouts are too stale to do so."""
+        """The probe checks each weight sync of an asynchronous run. A synchronous one has none."""
         self.overlaps = overlaps
         """True if the sampler keeps generating while the trainers work."""
         self.version = 0
@@ -39,7 +39,8 @@ class WeightSync:
         sampler, policy = self._sampler, self._policy
         self.note_rollout()
         if self._serving_version == self.version:
-            if self.probe and not self.probe.is_open:  # it must not depend on the versions
+            # The probe runs even without a sync, since a wrong version could be why none is due.
+            if self.probe and not self.probe.is_open:
                 self.probe.start(self.version)
             return 0.0
         started = time.perf_counter()
@@ -61,7 +62,7 @@ class WeightSync:
         self._serving_version = self.version
         return seconds
 
-    def make_way(self) -> None:
+    def pause_for_trainer(self) -> None:
         """Pauses a sampler that takes turns with the trainers. It must precede all their work."""
         if not self.overlaps and self._serving_version is not None:
             try:

@@ -25,7 +25,7 @@ from galley.trainer.trainer import Trainer
 
 @dataclass(frozen=True)
 class Rollouts:
-    """Each way to get a rollout also returns the seconds that it spent on sending weights."""
+    """Produces a session's rollouts. Each comes with the seconds that its weight sync took."""
 
     sampler: Sampler
     player: GroupPlayer
@@ -35,7 +35,7 @@ class Rollouts:
     def next_groups(self, count: int, step: int) -> tuple[Rollout, float]:
         """Returns finished groups of training rows, which may be as stale as the recipe allows."""
         buffer, sync, sync_seconds = self.buffer, self.sync, 0.0
-        # A sampler that takes turns would have to give the devices back at once.
+        # If enough groups have finished, a colocated sampler would be woken only to sleep again.
         if sync.overlaps or not buffer.is_ready(count, sync.version):
             sync_seconds = sync.wake_sampler()
             buffer.fill(count, sync.version, step)
@@ -64,10 +64,13 @@ class Rollouts:
 def sampling_params(inputs: Inputs, *, greedy: bool = False) -> SamplingParams:
     rollout = inputs.recipe.rollout
     params = SamplingParams(
-        rollout.max_new_tokens, inputs.tokenizer.stop_ids, temperature=0.0, stop=tuple(rollout.stop)
+        rollout.max_new_tokens, inputs.tokenizer.stop_ids, stop=tuple(rollout.stop)
     )
-    randomness = rollout.model_dump(include={"temperature", "top_k", "top_p"})
-    return params if greedy else replace(params, **randomness)
+    if greedy:
+        return replace(params, temperature=0.0)
+    return replace(
+        params, temperature=rollout.temperature, top_k=rollout.top_k, top_p=rollout.top_p
+    )
 
 
 @contextmanager

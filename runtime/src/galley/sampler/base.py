@@ -33,6 +33,8 @@ class Trajectory(Sample):
 
 
 class Work(NamedTuple):
+    """Counts how long the sampler has been busy, and how many tokens it has drawn."""
+
     busy_seconds: float
     """The time for which a replica had requests to run, on average."""
     tokens: int
