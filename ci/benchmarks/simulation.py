@@ -24,6 +24,7 @@ from galley.cluster.group import WorkerGroup
 from galley.cluster.pool import WorkerPool
 from galley.cluster.worker import Task, Worker
 from galley.journal import read_journal
+from galley.model.tokenizer import ChatTokenizer
 from galley.pickling import dumps
 from galley.plan.placement import Placement, WorkerSpec
 from galley.platform.cpu import CpuPlatform
@@ -166,11 +167,18 @@ def simulate(steps: int = 12) -> None:
         f"trainer.tokens_per_microbatch={LONGEST}",
         *("reward.function=hashed", "data.validation=null", "checkpoint.every=null"),
     ]
-    clocks: list[tuple[float, float]] = []
+    clocks: list[tuple[float, float, float]] = []
+    decode, decode_seconds = ChatTokenizer.decode, 0.0
+
+    def timed_decode(*arguments: Any, **keywords: Any) -> str:
+        nonlocal decode_seconds
+        started, text = time.thread_time(), decode(*arguments, **keywords)
+        decode_seconds += time.thread_time() - started
+        return text
 
     def step(session: galley.Session) -> dict[str, float]:
-        own_cpu = time.process_time() - sum(pool.worker_cpu_seconds.values())
-        clocks.append((time.perf_counter(), own_cpu))
+        driver_cpu = time.process_time() - sum(pool.worker_cpu_seconds.values())
+        clocks.append((time.perf_counter(), driver_cpu - decode_seconds, decode_seconds))
         if session.step_number > steps:
             raise _Enough
         return grpo.train_step(session)
@@ -180,12 +188,13 @@ def simulate(steps: int = 12) -> None:
         pool = SimulatedPool(Placement.of(recipe))
         with (
             patch("galley.run.resources.start_workers", lambda *_, **__: WorkerGroup(pool)),
+            patch.object(ChatTokenizer, "decode", timed_decode),
             galley.Session(recipe) as session,
             suppress(_Enough),
         ):
             session.run(step)
         metrics = read_journal(Path(scratch, "run/metrics.jsonl"))
-    seconds, own_cpu = np.subtract(clocks[-1], clocks[0])
+    seconds, own_cpu, tokenizer_cpu = np.subtract(clocks[-1], clocks[0])
     decoding = fmean(each.drawn_tokens for each in pool.replicas) * DECODE_SECONDS / SLOTS
     prefilling = fmean(each.prefill_seconds for each in pool.replicas)
     idle = sum(step["time/sampler_idle"] for step in metrics)
@@ -197,5 +206,6 @@ def simulate(steps: int = 12) -> None:
         f"  The replicas had work for {1 - idle / seconds:.1%} of the time. Counted in full slots, "
         f"they decoded for {decoding / seconds:.1%} and prefilled for {prefilling / seconds:.1%}.\n"
         f"  The driver's threads took {own_cpu / steps:.1f} CPU seconds a step, "
-        f"or {own_cpu / seconds:.1%} of it."
+        f"or {own_cpu / seconds:.1%} of it, and the tokenizer another {tokenizer_cpu / seconds:.1%} "
+        "to turn the answers into text."
     )

@@ -12,7 +12,7 @@ import slow_shop
 from galley import Session
 from galley.rewards.loading import TrainerState
 from galley.rollout.episode import Episode
-from galley.sampler.base import SamplingParams
+from galley.sampler.base import RequestGroup, SamplingParams
 from galley.seeds import derive_seed
 from processes import write_prompts
 from run_galley import recipe_of, tools_key
@@ -36,8 +36,8 @@ class Rollouts:
         self._player, stop_ids = resources.rollouts.player, resources.inputs.tokenizer.stop_ids
         self._params = SamplingParams(WORKLOAD.new_tokens, stop_ids, WORKLOAD.temperature)
         groups = [derive_seed(SEED, number) for number in range(WORKLOAD.prompts)]
-        self.seeds = [(g, derive_seed(g, n)) for g in groups for n in range(WORKLOAD.samples)]
-        """Each episode has its group's seed and its own, as the player derives them."""
+        self.seeds = [derive_seed(g, n) for g in groups for n in range(WORKLOAD.samples)]
+        """Each episode has the seed that the player derives for it."""
 
     def all_together(self, sleep: float) -> tuple[float, list[Episode]]:
         started = self._start(sleep)
@@ -49,7 +49,7 @@ class Rollouts:
     def alone(self, place: int) -> tuple[float, Episode]:
         """Plays one episode without sleeps."""
         started, player = self._start(0), self._player
-        sampler = player._episode_sampler(self._params, *self.seeds[place])
+        sampler = player._episode_sampler(self._params, RequestGroup(), self.seeds[place])
         playing = player._loop.start(
             [player._agent(self._rows[place // WORKLOAD.samples], sampler)]
         )
@@ -79,7 +79,7 @@ def _compare(rollouts: Rollouts, rounds: int) -> None:
     # Galley seeds `random` for each call, so the sleeps are known. These have a median of 1.
     sleeps = [
         [slow_shop.delay(1, Random(derive_seed(seed, "call", n))) for n in range(e.tool_calls)]
-        for (_, seed), e in zip(rollouts.seeds, episodes, strict=True)
+        for seed, e in zip(rollouts.seeds, episodes, strict=True)
     ]
     slowest = max(range(len(sleeps)), key=lambda place: sum(sleeps[place]))
     alone: list[float] = []

@@ -191,6 +191,24 @@ def test_a_slow_row_holds_up_only_the_step_at_which_it_is_due(tmp_path):
 
 
 @slow
+def test_a_group_does_not_age_before_its_first_token(tmp_path):
+    """Row 0 draws nothing until step 3. Had it aged from its start, step 2 would wait for it."""
+    keys = [*numbered(tmp_path, 10), "data.shuffle=false", "rollout.max_staleness=1"]
+    keys += ["rollout={prompts_per_step: 2, samples_per_prompt: 2}", "run.steps=5"]
+    keys += [f"agent.environment={CODE}LateStart", "reward.function=hashed", "agent.workers=16"]
+
+    def step(session):
+        if session.step_number == 3:
+            (tmp_path / "go").touch()
+        return grpo.train_step(session)
+
+    with galley.Session(small_recipe(tmp_path / "run", *keys)) as session:
+        metrics = session.run(step).metrics
+    assert min(step for step, row in trained_rows(tmp_path / "run") if row == 0) >= 3
+    assert max(step["train/max_staleness"] for step in metrics) == 1
+
+
+@slow
 def test_dynamic_sampling_takes_only_the_groups_that_it_lacks(tmp_path):
     keys = [*numbered(tmp_path, 200), f"{REWARDS}varied_for_even_rows", STALE, "run.steps=5"]
     metrics = train(tmp_path / "run", *keys, "algorithm.dynamic_sampling={max_rounds: 9}").metrics

@@ -23,6 +23,13 @@ def can_be_trained_in_time(started, version, pacing):
 def test_no_group_is_late_or_lost_and_no_step_waits_needlessly(size, bound, steps, random):
     pacing, started, finished, total = Pacing(size, bound), [], [], 0
     for version in range(steps):
+        queued = [not is_done and random.random() < 0.3 for is_done in finished]
+        renewed = [
+            version if is_queued else first
+            for first, is_queued in zip(started, queued, strict=True)
+        ]
+        groups = sorted(zip(renewed, finished, strict=True), key=lambda group: group[0])
+        started, finished = [first for first, _ in groups], [is_done for _, is_done in groups]
         refills = [random.randint(1, size) for _ in range(random.choice([0, 0, 2]))]
         for wanted in (size, *refills):
             new = pacing.in_flight(wanted, steps - 1 - version) - len(started)

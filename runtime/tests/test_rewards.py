@@ -6,6 +6,7 @@ from ast import literal_eval
 from itertools import groupby
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from galley import InputError
@@ -208,7 +209,7 @@ def test_trls_own_rewards_give_the_values_that_they_give_in_trl(tmp_path):
     prompt = Prompt((1,), "", {"solution": "$4$"}, "row", messages=chat, is_conversational=True)
     first, *extra = ({"function": f"{file}:{name}"} for name in names)
     with started(**first, extra=extra, timeout_seconds=300.0) as scorer:
-        group = [Completion(prompt, texts[i], True, ids[i]) for i in range(2)]
+        group = [Completion(prompt, texts[i], True, [np.array(ids[i])]) for i in range(2)]
         results = score_groups(scorer, group, group_size=2)
     completions = [[{"role": "assistant", "content": text}] for text in texts]
     for name in names:

@@ -1,6 +1,7 @@
 """The sampler as a server, on both engines. A gate decides when an engine may take a step."""
 
 import asyncio
+from collections import defaultdict
 from contextlib import closing, contextmanager
 from functools import partial
 
@@ -11,7 +12,7 @@ from galley.cluster.group import RemoteObject, WorkerGroup
 from galley.errors import RunError, WorkerLost
 from galley.ops.verify.reference import make_samples
 from galley.run.resources import POLICY, trainer_spec
-from galley.sampler.base import SamplingParams
+from galley.sampler.base import RequestGroup, SamplingParams
 from galley.sampler.start import start_sampler
 from galley.trainer.trainer import Trainer
 from support import engines
@@ -44,7 +45,7 @@ class Server:
         role = "replica" if recipe.rollout.engine == "vllm" else "rank"
         self.replicas = WorkerGroup(job.workers.pool, role)
         self.gates = RemoteObject(self.replicas, "gate", Gate)
-        self.version, self.futures = 0, []
+        self.version, self.futures, self.groups = 0, [], defaultdict(RequestGroup)
         self.wake()
 
     def wake(self):
@@ -54,6 +55,7 @@ class Server:
 
     def ask(self, *prompts, tokens=LONG, group="one"):
         params = SamplingParams(tokens, frozenset())
+        group = self.groups[group]
         futures = self.sampler.loop.start(
             self.sampler.sample(prompt, params, seed=len(prompt), group=group) for prompt in prompts
         )

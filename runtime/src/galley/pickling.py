@@ -8,7 +8,7 @@ from typing import Any
 
 import cloudpickle
 
-ARRAY_DTYPES = ("torch.bool", "torch.int64", "torch.float32", "torch.float64")
+ARRAY_DTYPES = ("torch.bool", "torch.int32", "torch.int64", "torch.float32", "torch.float64")
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

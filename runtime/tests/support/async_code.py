@@ -30,3 +30,11 @@ class Chatty:
 
     def get_user_message(self, reply):
         return "Again." if random.random() < 0.7 else None
+
+
+class LateStart:
+    async def reset(self, **row):
+        await first_row_waits("", row)
+
+    def get_user_message(self, reply):
+        return None

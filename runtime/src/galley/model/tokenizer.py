@@ -1,11 +1,12 @@
 """Loads a model's tokenizer, with its chat template and its stop tokens."""
 
 import re
-from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+from numpy.typing import ArrayLike
 from transformers import AutoTokenizer
 
 from galley.errors import InputError
@@ -128,8 +129,9 @@ class ChatTokenizer:
         )
         return encoded["input_ids"], encoded["offset_mapping"]
 
-    def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
-        return str(self._tokenizer.decode(list(tokens), skip_special_tokens=not special))
+    def decode(self, tokens: ArrayLike, *, special: bool = False) -> str:
+        ids = np.asarray(tokens, np.int64)  # transformers would check a list's items one by one
+        return str(self._tokenizer.decode(ids, skip_special_tokens=not special))
 
     def write_chat_settings(self, folder: Path, steps: int) -> None:
         """Makes an exported folder use this template, and stop where Galley's sampler stops."""

@@ -9,6 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from galley.data.encoding import Prompt
 from galley.errors import InputError
 from galley.family import Renderer
@@ -40,7 +43,8 @@ class Completion(NamedTuple):
     text: str
     stopped: bool = True
     """False if a limit cut the response or its episode off."""
-    token_ids: Sequence[int] = ()
+    token_ids: Sequence[NDArray[np.int64]] = ()
+    """The response's tokens, in one array for each of its sequences."""
     agent: AgentResult | None = None
 
     @property
@@ -225,7 +229,7 @@ class Scorer:
             [completion.text for completion in group],
             group[0].messages if term in self._pool.loaded.conversation_terms else None,
             [dict(m) for m in prompt.messages] if as_messages else prompt.question,
-            [list(map(int, completion.token_ids)) for completion in group],
+            [[token for ids in each.token_ids for token in ids.tolist()] for each in group],
             trainer_state,
             [completion.agent for completion in group if completion.agent],
         )

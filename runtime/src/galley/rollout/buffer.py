@@ -26,18 +26,14 @@ class BufferSettings:
     """The run's length. Nothing is started for a step after it."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class _InFlight:
     position: int
     """The row's position in the stream."""
     prompt: Prompt
     version: int
-    """The policy version when it began. None of its tokens is older."""
+    """The policy version under which it left the queue. None of its tokens is older."""
     group: Group
-
-    @property
-    def has_failed(self) -> bool:
-        return self.group.done() and self.group.exception() is not None
 
 
 class RolloutBuffer:
@@ -50,14 +46,16 @@ class RolloutBuffer:
 
     def is_ready(self, wanted: int, version: int) -> bool:
         """Returns True if `take` would return at once, with nothing started or sampled first."""
+        self._renew_queued_groups(version)
         return not self._overdue(version) and self._choose(wanted, version) is not None
 
     def fill(self, wanted: int, version: int, step: int) -> None:
         """Starts the groups that this step still lacks, and those that later steps can use."""
+        self._renew_queued_groups(version)
         if overdue := self._overdue(version):
             self._warn_of_overdue_groups()
             for each in overdue:
-                each.group.cancel()
+                each.group.episodes.cancel()
             del self._in_flight[: len(overdue)]
         rows = {each.position: each.prompt for each in overdue}
         target = self._settings.pacing.in_flight(wanted, self._settings.steps - step)
@@ -66,13 +64,13 @@ class RolloutBuffer:
 
     def take(self, wanted: int, version: int) -> Rollout:
         """Waits until so many groups may be trained under `version`, and removes them."""
-        arrivals = self._player.pool.as_completed([each.group for each in self._in_flight])
+        arrivals = self._player.pool.as_completed([each.group.episodes for each in self._in_flight])
         try:
             while (places := self._choose(wanted, version)) is None:
                 next(arrivals).result()  # an error must not wait for its group's turn
         except BaseException:
             # A call that raises uses up its rows too, or a retry would meet a bad one again.
-            used = sorted(self._in_flight, key=lambda each: not each.has_failed)[:wanted]
+            used = sorted(self._in_flight, key=lambda each: not each.group.has_failed)[:wanted]
             self.clear(settled={each.position for each in used})
             raise
         taken = [self._in_flight.pop(place) for place in reversed(places)][::-1]
@@ -82,7 +80,7 @@ class RolloutBuffer:
     def clear(self, settled: Collection[int] = ()) -> None:
         """Cancels the groups in flight. The stream draws their rows again, but for `settled`."""
         for each in self._in_flight:
-            each.group.cancel()
+            each.group.episodes.cancel()
         self._stream.settle(settled)
         rows = {e.position: e.prompt for e in self._in_flight if e.position not in settled}
         self._stream.give_back(rows)
@@ -104,9 +102,19 @@ class RolloutBuffer:
             for (position, prompt), group in zip(rows.items(), groups, strict=True)
         ]
 
+    def _renew_queued_groups(self, version: int) -> None:
+        """Stops groups from ageing before their first token, so that the long ones have more time.
+
+        The sampler must have been paused since it last drew under an older version.
+        """
+        for each in self._in_flight:
+            if each.group.is_queued:
+                each.version = version
+        self._in_flight.sort(key=lambda each: each.version)
+
     def _choose(self, wanted: int, version: int) -> list[int] | None:
         started = [each.version for each in self._in_flight]
-        finished = [each.group.done() for each in self._in_flight]
+        finished = [each.group.episodes.done() for each in self._in_flight]
         return self._settings.pacing.choose(started, finished, wanted, version)
 
     def _overdue(self, version: int) -> list[_InFlight]:

@@ -11,7 +11,7 @@ from galley.model.chat_template import Arguments, Messages
 from galley.model.tokenizer import ChatTokenizer
 from galley.rollout.clock import Clock
 from galley.rollout.sequences import Sequences
-from galley.sampler.base import Sampler, SamplingParams, Trajectory
+from galley.sampler.base import RequestGroup, Sampler, SamplingParams, Trajectory
 from galley.seeds import derive_seed
 
 
@@ -59,7 +59,7 @@ class EpisodeSampler:
         tokenizer: ChatTokenizer,
         limits: Limits,
         params: SamplingParams,
-        group: int,
+        group: RequestGroup,
         seed: int,
     ) -> None:
         self._sampler, self._limits, self._group = sampler, limits, group
@@ -111,7 +111,7 @@ class EpisodeSampler:
         if not (tokens and 0 <= min(tokens) <= max(tokens) < self._limits.vocabulary):
             raise InputError(f"A prompt is token ids from 0 to {self._limits.vocabulary - 1}.")
         trajectory = await self._sample(tuple(tokens), max_new_tokens, stop)
-        reply, tokenizer = trajectory.response.tolist(), self.tokenizer
+        reply, tokenizer = trajectory.response, self.tokenizer
         text = tokenizer.decode(reply[:-1] if reply[-1] in self.params.stop_ids else reply)
         opens = tokenizer.renderer.opens_thinking(tokenizer.decode(tokens[-16:]))
         parsed = ParsedTurn({"role": "assistant", "content": text}, [], text)

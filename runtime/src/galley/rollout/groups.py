@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from galley.cluster.pool import WorkerPool
@@ -15,11 +15,26 @@ from galley.rewards.scorer import Completion, Scorer
 from galley.rollout.agents import Agent
 from galley.rollout.episode import Episode, Rollout
 from galley.rollout.episode_sampler import EpisodeSampler, Limits
-from galley.sampler.base import Sampler, SamplingParams
+from galley.sampler.base import RequestGroup, Sampler, SamplingParams
 from galley.seeds import derive_seed
 
-Group = Future[list[Episode]]
-"""The scored episodes of one prompt. Cancelling it frees all that they hold."""
+
+@dataclass(frozen=True)
+class Group:
+    """The episodes of one prompt, from the moment that they are started."""
+
+    episodes: Future[list[Episode]]
+    """They come scored. Cancelling this frees all that they hold."""
+    requests: RequestGroup
+
+    @property
+    def is_queued(self) -> bool:
+        """True if it still waits for its first token, or did at the last pause."""
+        return not (self.requests.has_drawn or self.episodes.done())
+
+    @property
+    def has_failed(self) -> bool:
+        return self.episodes.done() and self.episodes.exception() is not None
 
 
 class GroupPlayer:
@@ -45,20 +60,23 @@ class GroupPlayer:
         state: TrainerState,
     ) -> list[Group]:
         """Starts a group of episodes for each prompt."""
-        return self._loop.start(
-            self._play(prompt, group_size, params, derive_seed(seed, number), state)
-            for number, prompt in enumerate(prompts)
+        requests = [RequestGroup() for _ in prompts]
+        futures = self._loop.start(
+            self._play(prompt, requests[n], group_size, params, derive_seed(seed, n), state)
+            for n, prompt in enumerate(prompts)
         )
+        return list(map(Group, futures, requests))
 
     def collect(self, groups: Sequence[Group], *, training: bool) -> Rollout:
         """Waits for the groups, and returns them as one rollout in their order."""
+        futures = [group.episodes for group in groups]
         try:
-            for group in self.pool.as_completed(groups):
-                group.result()
+            for future in self.pool.as_completed(futures):
+                future.result()
         finally:
-            for group in groups:
-                group.cancel()
-        episodes = [episode for group in groups for episode in group.result()]
+            for future in futures:
+                future.cancel()
+        episodes = [episode for future in futures for episode in future.result()]
         self._scorer.watch_failures([(each.prompt, each.reward) for each in episodes])
         totals = (episode.reward.total for episode in episodes)
         lowest = min((total for total in totals if not math.isnan(total)), default=math.inf)
@@ -68,9 +86,15 @@ class GroupPlayer:
         return Rollout(episodes, group_size, self._scorer.unfinished_reward(lowest))
 
     async def _play(
-        self, prompt: Prompt, size: int, params: SamplingParams, seed: int, state: TrainerState
+        self,
+        prompt: Prompt,
+        group: RequestGroup,
+        size: int,
+        params: SamplingParams,
+        seed: int,
+        state: TrainerState,
     ) -> list[Episode]:
-        samplers = (self._episode_sampler(params, seed, derive_seed(seed, n)) for n in range(size))
+        samplers = (self._episode_sampler(params, group, derive_seed(seed, n)) for n in range(size))
         tasks = [asyncio.create_task(self._agent(prompt, sampler)) for sampler in samplers]
         try:
             rewards = await self._scorer.score([*map(_completion, tasks)], self._renderer, state)
@@ -82,6 +106,6 @@ class GroupPlayer:
 
 async def _completion(playing: asyncio.Task[Episode]) -> Completion:
     episode = await playing
-    tokens = [token for sample in episode.samples for token in sample.response.tolist()]
+    tokens = [sample.response for sample in episode.samples]
     stopped = not episode.is_truncated
     return Completion(episode.prompt, episode.response, stopped, tokens, episode.agent)

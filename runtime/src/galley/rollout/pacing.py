@@ -8,7 +8,7 @@ from dataclasses import dataclass
 class Pacing:
     """Keeps the bound by starting no more groups than the next steps can train in time.
 
-    A group that starts under version v is due at version v + `max_staleness`.
+    A group that begins to draw under version v is due at version v + `max_staleness`.
     """
 
     groups_per_step: int

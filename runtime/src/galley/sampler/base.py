@@ -15,10 +15,10 @@ from galley.cluster.group import RemoteObject
 from galley.errors import InputError
 from galley.packing.batch import Sample
 from galley.sampler.engine import Output, Request, SamplingParams, StopReason
-from galley.sampler.router import Router
+from galley.sampler.router import RequestGroup, Router
 from galley.seeds import derive_seed
 
-__all__ = ["Sampler", "SamplingParams", "Trajectory"]
+__all__ = ["RequestGroup", "Sampler", "SamplingParams", "Trajectory"]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -64,7 +64,7 @@ class Sampler(ABC):
         params: SamplingParams,
         *,
         seed: int,
-        group: Hashable | None = None,
+        group: RequestGroup | None = None,
         episode: Hashable = None,
         replica: int | None = None,
     ) -> Trajectory:
@@ -77,12 +77,12 @@ class Sampler(ABC):
         prompt, router = tuple(tokens), self._router
         if not prompt or params.max_new_tokens < 1:
             raise InputError("A request needs a prompt, and max_new_tokens of at least 1.")
-        with router.route(object() if group is None else group, replica) as route:
+        with router.route(group or RequestGroup(), replica) as route:
             request = Request(next(router.ids), prompt, params, seed, route.id)
-            parts = [await router.send(request, route.replica, episode, first=replica is not None)]
+            parts = [await router.send(request, route, episode, first=replica is not None)]
             while (stop_reason := parts[-1][0].stop_reason) is None:
                 request = _continuation(request, parts[-1][0])
-                parts.append(await router.send(request, route.replica, episode))
+                parts.append(await router.send(request, route, episode))
         response = np.concatenate([output.tokens for output, _ in parts])
         supports = [output.support for output, _ in parts if output.support is not None]
         return Trajectory(
@@ -99,7 +99,7 @@ class Sampler(ABC):
         self, tokens: Sequence[int], params: SamplingParams, seeds: Sequence[int]
     ) -> list[Future[Trajectory]]:
         """Starts a sample for each seed on every replica."""
-        groups = [object() for _ in range(self._replicas)]
+        groups = [RequestGroup() for _ in range(self._replicas)]
         return self.loop.start(
             self.sample(tokens, params, seed=derive_seed(seed, n), group=group, replica=n)
             for n, group in enumerate(groups)
@@ -112,7 +112,9 @@ class Sampler(ABC):
         return Work(self._router.busy_seconds, self._router.drawn_tokens)
 
     @contextmanager
-    def lockstep(self, episode: Hashable, group: Hashable, stall_seconds: float) -> Iterator[None]:
+    def lockstep(
+        self, episode: Hashable, group: RequestGroup, stall_seconds: float
+    ) -> Iterator[None]:
         """Has a group's replica wait for each next request of an episode, which `sample` names.
 
         Batches then do not depend on timing, unless the replica stalls for `stall_seconds` in all.
@@ -135,7 +137,9 @@ class Sampler(ABC):
         `seeds` has one seed for each prompt. By default it is the prompt's place in the list.
         """
         seeds = range(len(prompts)) if seeds is None else seeds
-        groups = [(object(), prompt, seed) for prompt, seed in zip(prompts, seeds, strict=True)]
+        groups = [
+            (RequestGroup(), prompt, seed) for prompt, seed in zip(prompts, seeds, strict=True)
+        ]
         futures = self.loop.start(
             self.sample(prompt, params, seed=derive_seed(seed, index), group=group)
             for group, prompt, seed in groups
@@ -203,7 +207,8 @@ class Sampler(ABC):
 
 def _continuation(request: Request, preempted: Output) -> Request:
     """Returns the request for the rest of a preempted response."""
-    drawn = len(preempted.tokens)
+    if not (drawn := len(preempted.tokens)):  # most were still queued, and `replace` is slow
+        return request
     return replace(
         request,
         prompt=request.prompt + tuple(preempted.tokens.tolist()),

@@ -19,7 +19,8 @@ from galley.sampler.lockstep import STEPS_PER_CALL, Lockstep
 
 CALLS_IN_FLIGHT = 2
 """One call runs while the next is queued behind it, so that a device never waits for the driver."""
-SECONDS_PER_CALL = 0.05
+SECONDS_PER_CALL, MAX_CALL_STRETCH = 0.05, 20
+"""Calls cost the driver time, so they grow longer while a replica gets no new request."""
 
 Reply = tuple[Output, NDArray[np.int64]]
 """An engine's output, with the policy version of each of its tokens."""
@@ -54,6 +55,7 @@ class Replica:
     busy_seconds: float = 0.0
     _calls: int = 0
     _busy_since: float = 0.0
+    _last_arrival: float = 0.0
 
     def __post_init__(self) -> None:
         self.lockstep = Lockstep(self.changed)
@@ -61,6 +63,13 @@ class Replica:
     @property
     def has_work(self) -> bool:
         return bool(self.unsent or self.sent or self.cancelled)
+
+    def next_call_seconds(self) -> float:
+        """Returns the next call's length. It delays a reply by a small share of the reply's age."""
+        now = time.perf_counter()
+        if self.unsent:
+            self._last_arrival = now
+        return SECONDS_PER_CALL * min(max(now - self._last_arrival, 1), MAX_CALL_STRETCH)
 
     def count_call(self, change: int) -> None:
         """Notes that a call of the engine has begun or ended. It is busy while it has one."""
@@ -70,11 +79,20 @@ class Replica:
         self.changed.set()
 
 
+@dataclass(eq=False)
+class RequestGroup:
+    """Names requests that belong together, such as all the turns of one prompt's episodes."""
+
+    has_drawn: bool = False
+    """False until a token is drawn for them. It is up to date only while the sampler is paused."""
+
+
 @dataclass
 class GroupRoute:
     """Ties the requests of one group to a replica, which may keep their prefixes."""
 
     id: int
+    group: RequestGroup
     replica: Replica
     open_requests: int = 0
 
@@ -85,9 +103,10 @@ class Router:
     def __init__(self, engines: RemoteObject[Any]) -> None:
         self._engines, self.ids = engines, itertools.count()
         self._replicas = [Replica(number) for number in range(engines.workers.size)]
-        self._groups: dict[Hashable, GroupRoute] = {}
+        self._routes: dict[RequestGroup, GroupRoute] = {}
         self._arrivals: list[tuple[Request, Replica, Hashable, bool]] = []
         self._replies: dict[int, asyncio.Future[Reply]] = {}
+        self._group_of: dict[int, RequestGroup] = {}
         self._version: int | None = None  # None while the engines are paused
         self.drawn_tokens = 0
 
@@ -101,40 +120,40 @@ class Router:
         return [self._pump(replica) for replica in self._replicas]
 
     @contextmanager
-    def route(self, key: Hashable, replica: int | None = None) -> Iterator[GroupRoute]:
+    def route(self, group: RequestGroup, replica: int | None = None) -> Iterator[GroupRoute]:
         """Counts an open request on its group's replica. A new group gets the least busy one.
 
         A group without open requests keeps its replica until the next pause, for a later turn.
         """
-        if key not in self._groups:
+        if group not in self._routes:
             allowed = self._replicas if replica is None else [self._replicas[replica]]
             least_busy = min(allowed, key=lambda each: each.open_requests)
-            self._groups[key] = GroupRoute(next(self.ids), least_busy)
-        group = self._groups[key]
-        group.open_requests += 1
-        group.replica.open_requests += 1
+            self._routes[group] = GroupRoute(next(self.ids), group, least_busy)
+        route = self._routes[group]
+        route.open_requests += 1
+        route.replica.open_requests += 1
         try:
-            yield group
+            yield route
         finally:
-            group.open_requests -= 1
-            group.replica.open_requests -= 1
+            route.open_requests -= 1
+            route.replica.open_requests -= 1
 
     async def send(
-        self, request: Request, replica: Replica, episode: Hashable = None, *, first: bool = False
+        self, request: Request, route: GroupRoute, episode: Hashable = None, *, first: bool = False
     ) -> Reply:
         """Waits until a request finishes or is preempted. `first` puts it ahead of others."""
-        loop = asyncio.get_running_loop()
+        loop, replica = asyncio.get_running_loop(), route.replica
         # A pump may wake between two coroutines that were started together. It must see all their
         # requests or none, or the batches, and so the rounding, would depend on timing.
         if not self._arrivals:
             loop.call_soon(self._queue_arrivals)
         self._arrivals.append((request, replica, episode, first))
-        self._replies[request.id] = loop.create_future()
+        self._replies[request.id], self._group_of[request.id] = loop.create_future(), route.group
         try:
             return await self._replies[request.id]
         finally:
             replica.lockstep.close_request(request.id)
-            del self._replies[request.id]
+            del self._replies[request.id], self._group_of[request.id]
             replica.unsent.pop(request.id, None)
             if replica.sent.pop(request.id, None) is not None:
                 replica.cancelled.append(request.id)
@@ -145,7 +164,9 @@ class Router:
         if self._version is None:
             return
         self._version = None
-        self._groups = {key: group for key, group in self._groups.items() if group.open_requests}
+        self._routes = {
+            route.group: route for route in self._routes.values() if route.open_requests
+        }
         try:
             preempted = await asyncio.wrap_future(self._engines.submit(Engine.preempt))
         except Exception as error:
@@ -153,6 +174,8 @@ class Router:
             raise
         for replica, outputs in zip(self._replicas, preempted, strict=True):
             self._deliver(replica, outputs)
+            for id_ in replica.sent:  # it has kept its cache, or its last tokens are on their way
+                self._group_of[id_].has_drawn = True
 
     async def resume(self, version: int) -> None:
         """Lets requests reach the engines, which now hold the weights of `version`."""
@@ -195,7 +218,9 @@ class Router:
             await replica.changed.wait()
 
     def _call(self, replica: Replica, version: int) -> asyncio.Future[list[list[Output]]]:
-        changes = Changes(list(replica.unsent.values()), replica.cancelled, SECONDS_PER_CALL)
+        changes = Changes(
+            [*replica.unsent.values()], replica.cancelled, replica.next_call_seconds()
+        )
         if replica.lockstep.is_on:  # nothing may depend on timing
             new = sorted(changes.new, key=lambda request: (request.group, request.seed))
             changes = Changes(new, changes.cancelled, math.inf, STEPS_PER_CALL)
@@ -213,6 +238,7 @@ class Router:
             if (sent := replica.sent.pop(output.request_id, None)) is None:
                 continue
             self.drawn_tokens += len(output.tokens) - len(sent.earlier)
+            self._group_of[output.request_id].has_drawn |= len(output.tokens) > 0
             if output.stays:
                 replica.sent[output.request_id] = Versions(None, sent.of(output))
             elif not (reply := self._replies[output.request_id]).done():
