@@ -81,8 +81,9 @@ class SimulatedReplica:
         samples, self._running, self._waiting = [*self._running, *self._waiting], [], deque()
         return [sample.output(is_finished=False) for sample in samples]
 
-    def finish_sync(self, expected: Sequence[str]) -> None:
+    def finish_sync(self, expected: Sequence[str]) -> list[str]:
         time.sleep(SYNC_SECONDS)
+        return []
 
     def __getattr__(self, name: str) -> Any:
         return lambda *arguments: None
@@ -206,6 +207,6 @@ def simulate(steps: int = 12) -> None:
         f"  The replicas had work for {1 - idle / seconds:.1%} of the time. Counted in full slots, "
         f"they decoded for {decoding / seconds:.1%} and prefilled for {prefilling / seconds:.1%}.\n"
         f"  The driver's threads took {own_cpu / steps:.1f} CPU seconds a step, "
-        f"or {own_cpu / seconds:.1%} of it, and the tokenizer another {tokenizer_cpu / seconds:.1%} "
-        "to turn the answers into text."
+        f"or {own_cpu / seconds:.1%} of it. Turning the answers into text took the tokenizer "
+        f"another {tokenizer_cpu / seconds:.1%}."
     )

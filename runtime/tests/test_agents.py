@@ -1,9 +1,7 @@
-"""Episodes with tools, environments and programs, from the recipe to the rewards."""
+"""Episodes with tools and environments, from the recipe to the rewards."""
 
 import json
-import math
 import threading
-from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -13,7 +11,6 @@ from transformers import AutoTokenizer
 
 import galley
 from galley.ops.evaluate import evaluate_recipe
-from galley.rewards.agent_result import EnvironmentCopy, copy_environment
 from galley.run.folder import RunFolder
 from galley.run.survey import survey_data
 from galley.tools.toolbox import open_toolbox
@@ -26,20 +23,6 @@ from support.sessions import open_session
 slow = pytest.mark.slow
 CODE = f"{Path(agent_code.__file__)}:"
 ADD, INCREMENT = call("add", a=2, b=3), call("increment", step=2)
-
-
-@pytest.fixture
-def play(tmp_path, monkeypatch):
-    """Opens a session on a model whose turns are these texts."""
-    monkeypatch.setenv("AGENT_TEST_FOLDER", str(tmp_path))
-
-    @contextmanager
-    def session(texts, *keys):
-        recipe = agent_recipe(rigged_model(tmp_path / "model", *texts), tmp_path / "run", *keys)
-        with open_session(recipe, tmp_path) as opened:
-            yield opened
-
-    return session
 
 
 def exchanges(rollout):
@@ -304,67 +287,12 @@ def test_an_episode_whose_environment_fails_is_left_out(algorithm, tmp_path, cap
 
 
 @slow
-def test_each_way_in_which_a_program_ends(play, tmp_path):
-    ways = ["score", "return none", "raise", "crash", "ask nothing", "never end", "sleep"]
-    data = write_jsonl(tmp_path / "rows.jsonl", [{"how": how, "answer": "yes"} for how in ways])
-    keys = [f"agent.function={CODE}program", f"data.train={data}", "data.shuffle=false"]
-    keys += ["agent.timeout_seconds=4", "reward.function=exact_match", "reward.failure_score=-1"]
-    keys += ["rollout.prompts_per_step=7", "rollout.samples_per_prompt=2"]
-    with play(["yes"], *keys, "reward.max_failure_rate=0.9") as session:
-        rollout = session.sample()
-    rewards = [None if math.isnan(r) else r for r in rollout.rewards[:, 0].tolist()]
-    assert rewards == [0.5, 1, None, None, None, -1, -1]
-    scored, _, raised, crashed, silent, endless, asleep = rollout.episodes[::2]
-    assert scored.reward.parts == {"style": 1}
-    assert raised.reward.failure.startswith("agent.function raised ValueError: no such city (")
-    assert crashed.reward.failure == "agent.function ended its process"
-    assert "before the model's first turn" in silent.reward.failure
-    assert (endless.stop_reason, len(endless.samples)) == ("max_turns", 16)
-    assert asleep.stop_reason == "timeout_seconds"
-
-
-@slow
-def test_a_limit_explains_a_programs_error_but_does_not_hide_another(play, tmp_path, caplog):
-    ways = ["raise an earlier limit", "slip after a limit"]
-    data = write_jsonl(tmp_path / "rows.jsonl", [{"how": how} for how in ways])
-    keys = [f"agent.function={CODE}program", f"data.train={data}", "data.shuffle=false"]
-    with play(["yes"], *keys, "reward.function=null", "reward.failure_score=-1") as session:
-        rollout = session.sample()
-    assert rollout.rewards.unique().tolist() == [-1]
-    assert [e.stop_reason for e in rollout.episodes[::4]] == ["max_tokens", "max_turns"]
-    (warning,) = (m for m in caplog.messages if "After it reached" in m)
-    assert "agent.max_turns, agent.function raised KeyError: 'anwser' (agent_code.py" in warning
-
-
-@slow
 def test_an_environment_must_answer_with_text(play):
     with (
         play(["yes"], f"agent.environment={CODE}AnswersWithAMessage") as session,
         pytest.raises(galley.InputError, match="get_user_message must return text or None"),
     ):
         session.sample()
-
-
-@slow
-def test_a_program_must_score_if_the_recipe_has_no_reward_function(play, tmp_path):
-    data = write_jsonl(tmp_path / "rows.jsonl", [{"how": "score"}, {"how": "return none"}])
-    keys = [f"agent.function={CODE}program", f"data.train={data}", "data.shuffle=false"]
-    with play(["yes"], *keys, "reward.function=null", "reward.max_failure_rate=0.9") as session:
-        scored, silent = session.sample().episodes[::4]
-    assert scored.reward.total == 0.5
-    assert silent.reward.failure == "agent.function returned None, and reward.function is null"
-
-
-def test_a_program_drops_an_inherited_system_prompt_and_refuses_a_given_one(tmp_path):
-    recipe, program = "qwen3/grpo-qwen3-0.6b-1n1d-fsdp", "agent.function=a.py:b"
-    assert galley.load_recipe(recipe).data.system_prompt
-    assert galley.load_recipe(recipe, [program]).data.system_prompt is None
-    with pytest.raises(galley.InputError, match="command line: 'system_prompt' has no effect"):
-        galley.load_recipe(recipe, [program, "data.system_prompt=Hi"])
-    text = "extends: qwen3/tiny\nagent: {function: a.py:b}\ndata: {system_prompt: Hi}"
-    (tmp_path / "my.yaml").write_text(text)
-    with pytest.raises(galley.InputError, match=r"my\.yaml: 'system_prompt' has no effect"):
-        galley.load_recipe(tmp_path / "my.yaml")
 
 
 @slow
@@ -393,42 +321,6 @@ def test_numpy_is_seeded_in_the_first_call_and_an_alias_is_a_tool(play, tmp_path
         again = session.sample()
     assert [e.messages for e in rollout.episodes] == [e.messages for e in again.episodes]
     assert len({float(result) for _, result in exchanges(rollout)}) == 8
-
-
-class Container:
-    closed = 0
-
-    def __del__(self):
-        Container.closed += 1
-
-
-def test_a_rewards_copy_of_an_environment_frees_nothing():
-    environment = Container()
-    environment.others = [Container()]
-    copy = EnvironmentCopy("", copy_environment(environment)).load()
-    assert {type(each) for each in (copy, *copy.others)} == {Container}
-    del copy
-    assert Container.closed == 0
-    del environment
-    assert Container.closed == 2
-
-
-def test_a_copy_has_inherited_slots_and_skips_a_local_classs_finaliser(tmp_path):
-    class Local:
-        __slots__ = ("secret",)
-
-        def __del__(self):
-            (tmp_path / "freed").touch()
-
-    class Game(Local):
-        __slots__ = ("part",)
-
-    environment = Game()
-    environment.secret, environment.part = 7, Local()
-    copy = EnvironmentCopy("", copy_environment(environment)).load()
-    assert (copy.secret, type(copy.part)) == (7, Local)
-    del copy
-    assert not (tmp_path / "freed").exists()
 
 
 @slow

@@ -125,6 +125,23 @@ def test_a_job_trains_offloads_saves_resumes_and_exports(family, layout, tmp_pat
 
 @pytest.mark.full
 @pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("qwen3", ""),
+        ("qwen3_8", "rollout.placement=split cluster.devices_per_node=2"),
+        ("qwen3_moe", f"{LAYOUTS['megatron']} algorithm.correction=dppo"),
+    ],
+)
+def test_an_asynchronous_job_trains_on_stale_samples(family, keys, tmp_path):
+    keys = [*keys.split(), "rollout.max_staleness=1"]
+    steps = train(tmp_path, *keys, recipe=f"{family}/tiny").metrics[1:]
+    assert max(step["train/max_staleness"] for step in steps) == 1
+    assert {step["train/mismatch_alarm"] for step in steps if step["time/sync"]} == {0}
+    assert all(step["train/grad_norm"] > 0 for step in steps)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
     ("recipe", "keys"),
     [
         ("qwen3/tiny-ppo", "trainer.packing=false cluster.devices_per_node=2"),

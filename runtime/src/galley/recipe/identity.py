@@ -8,7 +8,8 @@ from typing import Any
 from galley.recipe.naming import SHAPE
 from galley.recipe.overlays import leaves
 from galley.recipe.paths import DATA_KEYS, map_paths
-from galley.recipe.schema import ENGINE_KEYS, PLACEMENT_KEYS, Recipe, Trainer
+from galley.recipe.rollout import ENGINE_KEYS, PLACEMENT_KEYS
+from galley.recipe.schema import Recipe, Trainer
 
 # These decide how long, how fast and how visibly a run goes, not what it is to learn.
 FREE_KEYS = (

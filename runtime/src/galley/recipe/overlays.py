@@ -12,7 +12,7 @@ from galley.recipe.files import MAX_LEVELS, find_recipe, parse_yaml
 from galley.recipe.hub_names import hub_dataset_names
 from galley.recipe.overrides import parse_value
 from galley.recipe.paths import anchor_paths
-from galley.recipe.schema import ENGINE_KEYS, PLACEMENT_KEYS
+from galley.recipe.rollout import ENGINE_KEYS, PLACEMENT_KEYS
 from galley.recipe.stored import StoredRecipe, is_stored_recipe
 
 Tree = dict[str, Any]

@@ -33,8 +33,8 @@ class ReplicaEngine(Engine):
     def receive(self, bucket: Bucket) -> None: ...
 
     @abstractmethod
-    def finish_sync(self, expected: Sequence[str]) -> None:
-        """Raises RunError unless all these tensors have come, and have filled the whole model."""
+    def finish_sync(self, expected: Sequence[str]) -> list[str]:
+        """Returns those of these tensors that have not come, and any that the model still lacks."""
 
 
 class ReplicaSampler(Sampler):
@@ -90,7 +90,8 @@ class ReplicaSampler(Sampler):
             if not self.shares_devices:
                 calls.append(self._senders.scatter(Sender.broadcast, {0: None}))
             self._wait_for_all(*calls)
-        self._engines.call(ReplicaEngine.finish_sync, self._names)
+        for missing in filter(None, self._engines.call(ReplicaEngine.finish_sync, self._names)):
+            raise RunError(f"The weight sync left out {len(missing)}: {', '.join(missing[:5])}")
 
     def _wait_for_all(self, *calls: Future[Any]) -> None:
         for call in self._pool.as_completed(calls):

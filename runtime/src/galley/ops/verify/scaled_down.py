@@ -5,7 +5,8 @@ from galley.plan.checks import check_recipe
 from galley.plan.miniature import miniature
 from galley.plan.placement import Placement
 from galley.recipe import Recipe
-from galley.recipe.schema import ENGINE_KEYS, PLACEMENT_KEYS, Cluster, Rollout
+from galley.recipe.rollout import ENGINE_KEYS, PLACEMENT_KEYS, Rollout
+from galley.recipe.schema import Cluster
 from galley.run.folder import with_recorded_commits
 
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 
 from galley.cluster.worker import Worker
-from galley.errors import RunError
 from galley.model.source import SourceModel
 from galley.sampler.builtin.engine import BuiltinEngine
 from galley.sampler.builtin.model_copy import unfilled_model
@@ -45,6 +44,5 @@ class BuiltinReplica(BuiltinEngine, ReplicaEngine):
             self._parameters[name].detach().copy_(tensor)
             self._received.add(name)
 
-    def finish_sync(self, expected: Sequence[str]) -> None:
-        if missing := sorted({*expected, *self._parameters} - self._received):
-            raise RunError(f"The weight sync left out {len(missing)}: {', '.join(missing[:5])}")
+    def finish_sync(self, expected: Sequence[str]) -> list[str]:
+        return sorted({*expected, *self._parameters} - self._received)

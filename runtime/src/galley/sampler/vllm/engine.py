@@ -93,12 +93,13 @@ class VllmEngine(ReplicaEngine):
     def receive(self, bucket: Bucket) -> None:
         self._llm.update_weights({"update_info": dict(vars(bucket))})
 
-    def finish_sync(self, expected: Sequence[str]) -> None:
+    def finish_sync(self, expected: Sequence[str]) -> list[str]:
         self._llm.finish_weight_update()
         for received, unreached in self._llm.collective_rpc("galley_receipt"):
             if missing := [*(Counter(expected) - Counter(received)), *unreached]:
-                raise RunError(f"The weight sync left out {len(missing)}: {', '.join(missing[:5])}")
+                return missing
         self._forget_prefixes()
+        return []
 
     def sleep(self) -> None:
         self._llm.sleep(self._worker.platform.vllm_sleep_level)

@@ -6,7 +6,7 @@ from typing import Any
 
 from galley.cluster.group import RemoteObject, WorkerGroup
 from galley.family import Quirk
-from galley.recipe.schema import Rollout
+from galley.recipe.rollout import Rollout
 from galley.sampler.replicas import ReplicaSampler
 from galley.sampler.vllm.engine import VllmEngine
 from galley.trainer.trainer import Trainer
