@@ -55,7 +55,7 @@ class Server:
 
     def ask(self, *prompts, tokens=LONG, group="one"):
         params = SamplingParams(tokens, frozenset())
-        group = self.groups[group]
+        group = group and self.groups[group]
         futures = self.sampler.loop.start(
             self.sampler.sample(prompt, params, seed=len(prompt), group=group) for prompt in prompts
         )
