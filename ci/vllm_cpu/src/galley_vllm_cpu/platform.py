@@ -27,6 +27,9 @@ class PlainTorchPlatform(CpuPlatform):
         vllm_config.parallel_config.worker_cls = "galley_vllm_cpu.worker.PlainTorchWorker"
         vllm_config.compilation_config.custom_ops = ["none"]
         os.environ["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
+        # vLLM turns this off for a CPU. On a device it is on, and a step is in flight at a pause.
+        async_scheduling = vllm_config.scheduler_config.async_scheduling
         super().check_and_update_config(vllm_config)
+        vllm_config.scheduler_config.async_scheduling = async_scheduling
         # vLLM's import takes longer than a test, and its workers need not repeat it.
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
