@@ -143,8 +143,8 @@ def test_cancelling_a_running_and_a_queued_request_makes_room(server):
 
 
 def test_requests_that_are_cancelled_while_paused_do_not_go_on(server):
-    preempted = server.ask(A, B)
-    server.arrived(2)
+    preempted = server.ask(A, B, E)  # the last is still queued
+    server.arrived(3)
     server.run(5)
     server.sampler.sleep()
     assert server.gates.call(Gate.is_empty) == [True, True]
@@ -152,7 +152,17 @@ def test_requests_that_are_cancelled_while_paused_do_not_go_on(server):
     server.cancel(*preempted, unsent)
     server.wake()
     server.finish(staying)
-    assert server.gates.call(Gate.prompts) == [[A, B, D], []]
+    assert server.gates.call(Gate.prompts) == [[A, B, E, D], []]
+
+
+def test_requests_that_had_begun_go_on_before_one_that_was_queued(server):
+    server.ask(A, B, C)
+    server.arrived(3)
+    server.run(5)
+    server.sampler.sleep()
+    server.wake()
+    first, second, last = server.arrived(6)[0][3:]
+    assert (first[: len(A)], second[: len(B)], last) == (A, B, C)
 
 
 def test_each_token_has_the_version_and_the_log_probability_of_the_weights_that_drew_it(server):

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from itertools import islice
 
 from galley.data.encoding import Prompt
 from galley.data.stream import PromptStream
@@ -66,8 +67,11 @@ class RolloutBuffer:
         """Waits until so many groups may be trained under `version`, and removes them."""
         arrivals = self._player.pool.as_completed([each.group.episodes for each in self._in_flight])
         try:
+            # An error is raised as it arrives, so that it does not wait for its group's turn.
+            for arrival in islice(arrivals, wanted):
+                arrival.result()
             while (places := self._choose(wanted, version)) is None:
-                next(arrivals).result()  # an error must not wait for its group's turn
+                next(arrivals).result()
         except BaseException:
             # A call that raises uses up its rows too, or a retry would meet a bad one again.
             used = sorted(self._in_flight, key=lambda each: not each.group.has_failed)[:wanted]

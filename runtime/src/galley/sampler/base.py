@@ -207,8 +207,7 @@ class Sampler(ABC):
 
 def _continuation(request: Request, preempted: Output) -> Request:
     """Returns the request for the rest of a preempted response."""
-    if not (drawn := len(preempted.tokens)):  # most were still queued, and `replace` is slow
-        return request
+    drawn = len(preempted.tokens)
     return replace(
         request,
         prompt=request.prompt + tuple(preempted.tokens.tolist()),

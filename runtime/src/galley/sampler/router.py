@@ -49,6 +49,8 @@ class Replica:
     open_requests: int = 0
     unsent: dict[int, Request] = field(default_factory=dict)
     sent: dict[int, Versions] = field(default_factory=dict)
+    returned: dict[int, Request] = field(default_factory=dict)
+    """A pause found these still in the engine's queue. They go behind those that had begun."""
     cancelled: list[int] = field(default_factory=list)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     lockstep: Lockstep = field(init=False)
@@ -97,6 +99,13 @@ class GroupRoute:
     open_requests: int = 0
 
 
+@dataclass(frozen=True)
+class OpenRequest:
+    request: Request
+    group: RequestGroup
+    reply: asyncio.Future[Reply]
+
+
 class Router:
     """Connects coroutines to engines. All its methods must be called on one event loop."""
 
@@ -105,8 +114,7 @@ class Router:
         self._replicas = [Replica(number) for number in range(engines.workers.size)]
         self._routes: dict[RequestGroup, GroupRoute] = {}
         self._arrivals: list[tuple[Request, Replica, Hashable, bool]] = []
-        self._replies: dict[int, asyncio.Future[Reply]] = {}
-        self._group_of: dict[int, RequestGroup] = {}
+        self._open: dict[int, OpenRequest] = {}
         self._version: int | None = None  # None while the engines are paused
         self.drawn_tokens = 0
 
@@ -141,20 +149,21 @@ class Router:
     async def send(
         self, request: Request, route: GroupRoute, episode: Hashable = None, *, first: bool = False
     ) -> Reply:
-        """Waits until a request finishes or is preempted. `first` puts it ahead of others."""
+        """Waits until a request ends, or is preempted midway. `first` puts it ahead of others."""
         loop, replica = asyncio.get_running_loop(), route.replica
         # A pump may wake between two coroutines that were started together. It must see all their
         # requests or none, or the batches, and so the rounding, would depend on timing.
         if not self._arrivals:
             loop.call_soon(self._queue_arrivals)
         self._arrivals.append((request, replica, episode, first))
-        self._replies[request.id], self._group_of[request.id] = loop.create_future(), route.group
+        self._open[request.id] = OpenRequest(request, route.group, loop.create_future())
         try:
-            return await self._replies[request.id]
+            return await self._open[request.id].reply
         finally:
             replica.lockstep.close_request(request.id)
-            del self._replies[request.id], self._group_of[request.id]
+            del self._open[request.id]
             replica.unsent.pop(request.id, None)
+            replica.returned.pop(request.id, None)
             if replica.sent.pop(request.id, None) is not None:
                 replica.cancelled.append(request.id)
                 replica.changed.set()
@@ -175,7 +184,7 @@ class Router:
         for replica, outputs in zip(self._replicas, preempted, strict=True):
             self._deliver(replica, outputs)
             for id_ in replica.sent:  # it has kept its cache, or its last tokens are on their way
-                self._group_of[id_].has_drawn = True
+                self._open[id_].group.has_drawn = True
 
     async def resume(self, version: int) -> None:
         """Lets requests reach the engines, which now hold the weights of `version`."""
@@ -183,11 +192,12 @@ class Router:
         for replica in self._replicas:
             stayed = {id_: sent for id_, sent in replica.sent.items() if sent.present is None}
             replica.sent |= {id_: Versions(version, sent.earlier) for id_, sent in stayed.items()}
+            replica.unsent, replica.returned = replica.unsent | replica.returned, {}
             replica.changed.set()
 
     def _queue_arrivals(self) -> None:
         for request, replica, episode, first in self._arrivals:
-            if request.id in self._replies:
+            if request.id in self._open:
                 if first:
                     replica.unsent = {request.id: request} | replica.unsent
                 replica.unsent[request.id] = request
@@ -237,15 +247,19 @@ class Router:
         for output in outputs:
             if (sent := replica.sent.pop(output.request_id, None)) is None:
                 continue
+            asked = self._open[output.request_id]
+            if not (len(output.tokens) or output.stop_reason):
+                replica.returned[output.request_id] = asked.request
+                continue
             self.drawn_tokens += len(output.tokens) - len(sent.earlier)
-            self._group_of[output.request_id].has_drawn |= len(output.tokens) > 0
+            asked.group.has_drawn = True
             if output.stays:
                 replica.sent[output.request_id] = Versions(None, sent.of(output))
-            elif not (reply := self._replies[output.request_id]).done():
-                reply.set_result((output, sent.of(output)))
+            elif not asked.reply.done():
+                asked.reply.set_result((output, sent.of(output)))
                 replica.lockstep.close_request(output.request_id)
 
     def _fail(self, error: Exception) -> None:
-        for reply in self._replies.values():
-            if not reply.done():
-                reply.set_exception(error)
+        for asked in self._open.values():
+            if not asked.reply.done():
+                asked.reply.set_exception(error)
