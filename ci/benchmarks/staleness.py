@@ -72,13 +72,15 @@ def time_overlap() -> None:
         )
 
 
-def compare_learning(recipe: str, variants: Sequence[Sequence[str]], seeds: int) -> None:
+def compare_learning(recipe: Sequence[str], variants: Sequence[Sequence[str]], seeds: int) -> None:
     for keys in variants:
-        runs = [_train(recipe, *keys, f"run.seed={seed}") for seed in range(seeds)]
+        runs = [_train(*recipe, *keys, f"run.seed={seed}") for seed in range(seeds)]
         finals = [100 * steps[-1]["val/accuracy"] for steps in runs]
+        validated = [step for steps in runs for step in steps if "val/accuracy" in step]
         print(
             f"  {' '.join(keys)}: held-out accuracy {fmean(finals):.1f}% (sd {stdev(finals):.1f}; "
-            f"{', '.join(f'{each:.0f}' for each in finals)}), at a mean staleness of "
+            f"{', '.join(f'{each:.0f}' for each in finals)}), "
+            f"{_mean(validated, 'val/accuracy'):.1%} over all validations, at a mean staleness of "
             f"{fmean(_mean(steps, 'train/staleness') for steps in runs):.1f}",
             flush=True,
         )
@@ -86,9 +88,11 @@ def compare_learning(recipe: str, variants: Sequence[Sequence[str]], seeds: int)
 
 def compare_quickstarts() -> None:
     variants = [[f"rollout.max_staleness={bound}"] for bound in (0, 2)]
-    compare_learning("smollm2/quickstart", variants, seeds=3)
+    compare_learning(["smollm2/quickstart"], variants, seeds=3)
 
 
 def compare_corrections() -> None:
-    stale = [["rollout.max_staleness=4", f"algorithm.correction={name}"] for name in CORRECTIONS]
-    compare_learning("smollm2/quickstart", stale, seeds=3)
+    """The tiny recipe learns from stale samples uncorrected, unless its policy also moves fast."""
+    hard = ("qwen3/tiny", *SPLIT, "optimizer.lr=4e-3", "run.steps=90", "validation.every=15")
+    stale = [["rollout.max_staleness=16", f"algorithm.correction={name}"] for name in CORRECTIONS]
+    compare_learning(hard, [["rollout.max_staleness=0"], *stale], seeds=3)

@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 import sys
+import threading
 import time
 from collections import Counter
 from functools import partial
@@ -191,20 +192,20 @@ def test_a_slow_row_holds_up_only_the_step_at_which_it_is_due(tmp_path):
 
 
 @slow
-def test_a_group_does_not_age_before_its_first_token(tmp_path):
-    """Row 0 draws nothing until step 3. Had it aged from its start, step 2 would wait for it."""
+def test_a_group_does_not_age_before_its_first_token_but_is_not_put_off_for_ever(tmp_path):
+    """Row 0 is held back until step 3 is under way. Step 2 must not wait for it, and 3 must."""
     keys = [*numbered(tmp_path, 10), "data.shuffle=false", "rollout.max_staleness=1"]
     keys += ["rollout={prompts_per_step: 2, samples_per_prompt: 2}", "run.steps=5"]
-    keys += [f"agent.environment={CODE}LateStart", "reward.function=hashed", "agent.workers=16"]
+    keys += [f"agent.environment={CODE}LateStart", "reward.function=hashed", "agent.workers=8"]
 
     def step(session):
         if session.step_number == 3:
-            (tmp_path / "go").touch()
+            threading.Timer(2, (tmp_path / "go").touch).start()
         return grpo.train_step(session)
 
     with galley.Session(small_recipe(tmp_path / "run", *keys)) as session:
         metrics = session.run(step).metrics
-    assert min(step for step, row in trained_rows(tmp_path / "run") if row == 0) >= 3
+    assert {step for step, row in trained_rows(tmp_path / "run") if row == 0} == {3}
     assert max(step["train/max_staleness"] for step in metrics) == 1
 
 

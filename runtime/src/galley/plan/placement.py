@@ -64,7 +64,8 @@ class Placement:
         if self.is_split and not 0 < self.sampler_devices < self.cluster.devices:
             yield (
                 f"rollout.placement=split gives the sampler {self.sampler_devices} of "
-                f"{self.cluster.devices} devices, and sampler and trainer each need some"
+                f"{self.cluster.devices} devices, and sampler and trainer each need some. "
+                "Set cluster.devices_per_node and rollout.devices"
             )
         elif self.sampler_devices % tp:
             yield f"rollout.tp {tp} does not divide the sampler's {self.sampler_devices} devices"

@@ -53,7 +53,11 @@ def _batch(recipe: Recipe, data_ranks: int) -> dict[str, int]:
 def _in_flight(recipe: Recipe) -> dict[str, float]:
     samples = recipe.max_rows_in_flight * recipe.samples_per_row
     tokens = samples * (recipe.data.max_prompt_tokens + recipe.longest_response)
-    return {"samples": samples, "driver_gib": tokens * DRIVER_BYTES_PER_TOKEN / 2**30}
+    return {
+        "max_staleness": recipe.rollout.max_staleness,
+        "samples": samples,
+        "driver_gib": tokens * DRIVER_BYTES_PER_TOKEN / 2**30,
+    }
 
 
 def _node(recipe: Recipe, specs: list[WorkerSpec]) -> dict[str, list[int]]:
@@ -80,8 +84,8 @@ def as_text(plan: dict[str, Any]) -> str:
         lines.append(f"        a vLLM replica runs up to {plan['max_num_seqs']} samples at once")
     if in_flight := plan["in_flight"]:
         lines.append(
-            "        up to {samples} samples in flight, which take up to {driver_gib:.2g} GiB of "
-            "the driver's memory".format(**in_flight)
+            "        at a staleness of {max_staleness}, up to {samples} samples are in flight, and "
+            "take up to {driver_gib:.2g} GiB on the driver, beside the table's".format(**in_flight)
         )
     engine = "vLLM" if plan["max_num_seqs"] else "sampler"
     labels = {"ranks": "ranks", "stages": "pipeline stages", "replicas": f"{engine} replicas"}

@@ -32,9 +32,10 @@ class _InFlight:
     position: int
     """The row's position in the stream."""
     prompt: Prompt
-    version: int
-    """The policy version under which it left the queue. None of its tokens is older."""
     group: Group
+    started_version: int
+    version: int
+    """The policy version from which it ages. None of its tokens is older."""
 
 
 class RolloutBuffer:
@@ -46,7 +47,7 @@ class RolloutBuffer:
         self._has_warned = False
 
     def is_ready(self, wanted: int, version: int) -> bool:
-        """Returns True if `take` would return at once, with nothing started or sampled first."""
+        """Brings the groups' ages up to date, and returns True if `take` would return at once."""
         self._renew_queued_groups(version)
         return not self._overdue(version) and self._choose(wanted, version) is not None
 
@@ -102,18 +103,20 @@ class RolloutBuffer:
             TrainerState(step - 1, settings.steps, stream.epochs),
         )
         self._in_flight += [
-            _InFlight(position, prompt, version, group)
+            _InFlight(position, prompt, group, started_version=version, version=version)
             for (position, prompt), group in zip(rows.items(), groups, strict=True)
         ]
 
     def _renew_queued_groups(self, version: int) -> None:
         """Stops groups from ageing before their first token, so that the long ones have more time.
 
+        It does so for `max_staleness` versions at most, or a row could be put off without end.
         The sampler must have been paused since it last drew under an older version.
         """
+        bound = self._settings.pacing.max_staleness
         for each in self._in_flight:
             if each.group.is_queued:
-                each.version = version
+                each.version = min(version, each.started_version + bound)
         self._in_flight.sort(key=lambda each: each.version)
 
     def _choose(self, wanted: int, version: int) -> list[int] | None:

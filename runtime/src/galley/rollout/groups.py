@@ -25,12 +25,12 @@ class Group:
 
     episodes: Future[list[Episode]]
     """They come scored. Cancelling this frees all that they hold."""
-    requests: RequestGroup
+    request_group: RequestGroup
 
     @property
     def is_queued(self) -> bool:
-        """True if it still waits for its first token, or did at the last pause."""
-        return not (self.requests.has_drawn or self.episodes.done())
+        """True if it waited for its first token at the last pause, and has not been heard of since."""
+        return not (self.request_group.has_begun or self.episodes.done())
 
     @property
     def has_failed(self) -> bool:

@@ -90,7 +90,7 @@ class ReplicaSampler(Sampler):
             if not self.shares_devices:
                 calls.append(self._senders.scatter(Sender.broadcast, {0: None}))
             self._wait_for_all(*calls)
-        for missing in filter(None, self._engines.call(ReplicaEngine.finish_sync, self._names)):
+        if missing := max(self._engines.call(ReplicaEngine.finish_sync, self._names), key=len):
             raise RunError(f"The weight sync left out {len(missing)}: {', '.join(missing[:5])}")
 
     def _wait_for_all(self, *calls: Future[Any]) -> None:

@@ -50,7 +50,7 @@ class Replica:
     unsent: dict[int, Request] = field(default_factory=dict)
     sent: dict[int, Versions] = field(default_factory=dict)
     returned: dict[int, Request] = field(default_factory=dict)
-    """A pause found these still in the engine's queue. They go behind those that had begun."""
+    """A pause found these still in the engine's queue. They go behind what arrives meanwhile."""
     cancelled: list[int] = field(default_factory=list)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     lockstep: Lockstep = field(init=False)
@@ -67,7 +67,7 @@ class Replica:
         return bool(self.unsent or self.sent or self.cancelled)
 
     def next_call_seconds(self) -> float:
-        """Returns the next call's length. It delays a reply by a small share of the reply's age."""
+        """Returns the next call's length, which is also how long it may hold up what arrives."""
         now = time.perf_counter()
         if self.unsent:
             self._last_arrival = now
@@ -85,8 +85,8 @@ class Replica:
 class RequestGroup:
     """Names requests that belong together, such as all the turns of one prompt's episodes."""
 
-    has_drawn: bool = False
-    """False until a token is drawn for them. It is up to date only while the sampler is paused."""
+    has_begun: bool = False
+    """If False, no token had been drawn for them by the last pause."""
 
 
 @dataclass
@@ -184,7 +184,7 @@ class Router:
         for replica, outputs in zip(self._replicas, preempted, strict=True):
             self._deliver(replica, outputs)
             for id_ in replica.sent:  # it has kept its cache, or its last tokens are on their way
-                self._open[id_].group.has_drawn = True
+                self._open[id_].group.has_begun = True
 
     async def resume(self, version: int) -> None:
         """Lets requests reach the engines, which now hold the weights of `version`."""
@@ -252,7 +252,7 @@ class Router:
                 replica.returned[output.request_id] = asked.request
                 continue
             self.drawn_tokens += len(output.tokens) - len(sent.earlier)
-            asked.group.has_drawn = True
+            asked.group.has_begun = True
             if output.stays:
                 replica.sent[output.request_id] = Versions(None, sent.of(output))
             elif not asked.reply.done():
