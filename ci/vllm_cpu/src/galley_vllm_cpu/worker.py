@@ -24,6 +24,11 @@ class PlainTorchWorker(CPUWorker):
         self._asleep: set[str] = set()
         super().__init__(vllm_config, *args, **kwargs)
 
+    def init_device(self) -> None:
+        super().init_device()
+        # vLLM 0.23 gives a CPU's runner a stream too bare for asynchronous scheduling.
+        self.model_runner.async_output_copy_stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+
     def sleep(self, level: int = 1) -> None:
         self._asleep = {"weights", "kv_cache"}
         for parameter in self.model_runner.get_model().parameters() if level == 2 else ():

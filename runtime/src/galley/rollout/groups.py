@@ -29,7 +29,7 @@ class Group:
 
     @property
     def is_queued(self) -> bool:
-        """True if it waited for its first token at the last pause, and has not been heard of since."""
+        """True if it has no first token yet, as far as the last pause showed."""
         return not (self.request_group.has_begun or self.episodes.done())
 
     @property
