@@ -28,7 +28,7 @@ from galley.model.tokenizer import ChatTokenizer
 from galley.pickling import dumps
 from galley.plan.placement import Placement, WorkerSpec
 from galley.platform.cpu import CpuPlatform
-from galley.sampler.engine import Changes, Output, Request
+from galley.sampler.engine import Changes, Engine, Output, Request
 from galley.trainer.microbatch import MicrobatchResult
 
 RANKS, REPLICAS, GROUPS, GROUP_SIZE, STALENESS = 8, 8, 256, 8, 6
@@ -37,6 +37,7 @@ MEDIAN_TOKENS, PROMPT_SIGMA, ANSWER_SIGMA, LONGEST = 3000, 0.8, 0.6, 32768
 SLOTS, DECODE_SECONDS, PREFILL_TOKENS_PER_SECOND = 128, 0.01, 200_000
 TRAINED_TOKENS_PER_SECOND, SYNC_SECONDS = 20_000, 2.0
 LOG_PROB = -1.0
+REWARD_THREADS = ("_scheduler_loop)", "_manager_loop)", "(_serve)")
 
 
 @dataclass
@@ -80,6 +81,8 @@ class SimulatedReplica:
     def preempt(self) -> list[Output]:
         samples, self._running, self._waiting = [*self._running, *self._waiting], [], deque()
         return [sample.output(is_finished=False) for sample in samples]
+
+    pause = Engine.pause
 
     def finish_sync(self, expected: Sequence[str]) -> list[str]:
         time.sleep(SYNC_SECONDS)
@@ -159,6 +162,12 @@ class _Enough(Exception):
     """Ends the run in full flow, since the last steps of a run start nothing new."""
 
 
+def _reward_pool_seconds() -> float:
+    """Returns the CPU time of the threads that serve the reward workers, pebble's and Galley's."""
+    threads = [each for each in threading.enumerate() if each.name.endswith(REWARD_THREADS)]
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(each.ident)) for each in threads)
+
+
 def simulate(steps: int = 12) -> None:
     keys = [
         f"rollout={{prompts_per_step: {GROUPS}, samples_per_prompt: {GROUP_SIZE}}}",
@@ -168,7 +177,7 @@ def simulate(steps: int = 12) -> None:
         f"trainer.tokens_per_microbatch={LONGEST}",
         *("reward.function=hashed", "data.validation=null", "checkpoint.every=null"),
     ]
-    clocks: list[tuple[float, float, float]] = []
+    clocks: list[tuple[float, ...]] = []
     decode, decode_seconds = ChatTokenizer.decode, 0.0
 
     def timed_decode(*arguments: Any, **keywords: Any) -> str:
@@ -179,7 +188,7 @@ def simulate(steps: int = 12) -> None:
 
     def step(session: galley.Session) -> dict[str, float]:
         driver_cpu = time.process_time() - sum(pool.worker_cpu_seconds.values())
-        clocks.append((time.perf_counter(), driver_cpu - decode_seconds, decode_seconds))
+        clocks.append((time.perf_counter(), driver_cpu, decode_seconds, _reward_pool_seconds()))
         if session.step_number > steps:
             raise _Enough
         return grpo.train_step(session)
@@ -195,7 +204,8 @@ def simulate(steps: int = 12) -> None:
         ):
             session.run(step)
         metrics = read_journal(Path(scratch, "run/metrics.jsonl"))
-    seconds, own_cpu, tokenizer_cpu = np.subtract(clocks[-1], clocks[0])
+    seconds, driver_cpu, tokenizer_cpu, reward_cpu = np.subtract(clocks[-1], clocks[0])
+    own_cpu = driver_cpu - tokenizer_cpu - reward_cpu
     decoding = fmean(each.drawn_tokens for each in pool.replicas) * DECODE_SECONDS / SLOTS
     prefilling = fmean(each.prefill_seconds for each in pool.replicas)
     idle = sum(step["time/sampler_idle"] for step in metrics)
@@ -206,7 +216,7 @@ def simulate(steps: int = 12) -> None:
         f"staleness of at most {max(step['train/max_staleness'] for step in metrics)}.\n"
         f"  The replicas had work for {1 - idle / seconds:.1%} of the time. Counted in full slots, "
         f"they decoded for {decoding / seconds:.1%} and prefilled for {prefilling / seconds:.1%}.\n"
-        f"  The driver's threads took {own_cpu / steps:.1f} CPU seconds a step, "
-        f"or {own_cpu / seconds:.1%} of it. Turning the answers into text took the tokenizer "
-        f"another {tokenizer_cpu / seconds:.1%}."
+        f"  The driver took {driver_cpu / steps:.1f} CPU seconds a step. As shares of a step, the "
+        f"tokenizer took {tokenizer_cpu / seconds:.1%}, the reward pool "
+        f"{reward_cpu / seconds:.1%}, and all else {own_cpu / seconds:.1%}."
     )

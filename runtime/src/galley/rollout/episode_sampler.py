@@ -127,7 +127,9 @@ class EpisodeSampler:
         if room < 1:
             raise self._reached("max_tokens")
         length = min(room, self.params.max_new_tokens, max_new_tokens or room)
-        params = replace(self.params, max_new_tokens=length, stop=(*self.params.stop, *stop))
+        params = self.params  # requests that share this object are pickled faster
+        if stop or length < params.max_new_tokens:
+            params = replace(params, max_new_tokens=length, stop=(*params.stop, *stop))
         seed = derive_seed(self.seed, self._requests) if self._requests else self.seed
         self._requests += 1
         self.limit = None  # a program may go on with a smaller request after one was refused

@@ -89,6 +89,15 @@ class Engine(ABC):
                 break
         return finished
 
+    def pause(self) -> tuple[list[Output], list[int]]:
+        """Preempts all requests. Returns the outputs of those that had begun, and the others' ids.
+
+        An asynchronous run may have thousands queued, whose empty outputs would be slow to send.
+        """
+        outputs = self.preempt()
+        queued = [output.request_id for output in outputs if not len(output.tokens)]
+        return [output for output in outputs if len(output.tokens)], queued
+
     @abstractmethod
     def preempt(self) -> list[Output]:
         """Returns each request's tokens so far, and removes every kept prefix.

@@ -177,12 +177,15 @@ class Router:
             route.group: route for route in self._routes.values() if route.open_requests
         }
         try:
-            preempted = await asyncio.wrap_future(self._engines.submit(Engine.preempt))
+            preempted = await asyncio.wrap_future(self._engines.submit(Engine.pause))
         except Exception as error:
             self._fail(error)
             raise
-        for replica, outputs in zip(self._replicas, preempted, strict=True):
+        for replica, (outputs, queued) in zip(self._replicas, preempted, strict=True):
             self._deliver(replica, outputs)
+            for id_ in queued:
+                if replica.sent.pop(id_, None) is not None:  # or else it was cancelled meanwhile
+                    replica.returned[id_] = self._open[id_].request
             for id_ in replica.sent:  # it has kept its cache, or its last tokens are on their way
                 self._open[id_].group.has_begun = True
 
@@ -248,9 +251,6 @@ class Router:
             if (sent := replica.sent.pop(output.request_id, None)) is None:
                 continue
             asked = self._open[output.request_id]
-            if not (len(output.tokens) or output.stop_reason):
-                replica.returned[output.request_id] = asked.request
-                continue
             self.drawn_tokens += len(output.tokens) - len(sent.earlier)
             asked.group.has_begun = True
             if output.stays:
