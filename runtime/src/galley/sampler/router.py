@@ -20,7 +20,9 @@ from galley.sampler.lockstep import STEPS_PER_CALL, Lockstep
 CALLS_IN_FLIGHT = 2
 """One call runs while the next is queued behind it, so that a device never waits for the driver."""
 SECONDS_PER_CALL, MAX_CALL_STRETCH = 0.05, 20
-"""Calls cost the driver time, so they grow longer while a replica gets no new request."""
+"""Calls cost the driver time, so they grow longer where a delay would hardly matter."""
+QUEUED_CALL_SHARE = 0.01
+"""While requests queue, a call lasts at least this share of the time between the last pauses."""
 
 Reply = tuple[Output, NDArray[np.int64]]
 """An engine's output, with the policy version of each of its tokens."""
@@ -37,8 +39,9 @@ class Versions:
 
     def of(self, output: Output) -> NDArray[np.int64]:
         assert self.present is not None
-        later = np.full(len(output.tokens) - len(self.earlier), self.present)
-        return np.concatenate([self.earlier, later])
+        versions = np.full(len(output.tokens), self.present)
+        versions[: len(self.earlier)] = self.earlier
+        return versions
 
 
 @dataclass
@@ -55,6 +58,7 @@ class Replica:
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     lockstep: Lockstep = field(init=False)
     busy_seconds: float = 0.0
+    least_call_seconds: float = 0.0
     _calls: int = 0
     _busy_since: float = 0.0
     _last_arrival: float = 0.0
@@ -71,7 +75,8 @@ class Replica:
         now = time.perf_counter()
         if self.unsent:
             self._last_arrival = now
-        return SECONDS_PER_CALL * min(max(now - self._last_arrival, 1), MAX_CALL_STRETCH)
+        seconds = SECONDS_PER_CALL * max(now - self._last_arrival, 1)
+        return min(max(seconds, self.least_call_seconds), SECONDS_PER_CALL * MAX_CALL_STRETCH)
 
     def count_call(self, change: int) -> None:
         """Notes that a call of the engine has begun or ended. It is busy while it has one."""
@@ -116,6 +121,7 @@ class Router:
         self._arrivals: list[tuple[Request, Replica, Hashable, bool]] = []
         self._open: dict[int, OpenRequest] = {}
         self._version: int | None = None  # None while the engines are paused
+        self._resumed_at = 0.0
         self.drawn_tokens = 0
 
     @property
@@ -172,7 +178,7 @@ class Router:
         """Preempts the requests that are in the engines, and sends no more until `resume`."""
         if self._version is None:
             return
-        self._version = None
+        self._version, served_seconds = None, time.perf_counter() - self._resumed_at
         self._routes = {
             route.group: route for route in self._routes.values() if route.open_requests
         }
@@ -183,6 +189,7 @@ class Router:
             raise
         for replica, (outputs, queued) in zip(self._replicas, preempted, strict=True):
             self._deliver(replica, outputs)
+            replica.least_call_seconds = QUEUED_CALL_SHARE * served_seconds if queued else 0.0
             for id_ in queued:
                 if replica.sent.pop(id_, None) is not None:  # or else it was cancelled meanwhile
                     replica.returned[id_] = self._open[id_].request
@@ -191,7 +198,7 @@ class Router:
 
     async def resume(self, version: int) -> None:
         """Lets requests reach the engines, which now hold the weights of `version`."""
-        self._version = version
+        self._version, self._resumed_at = version, time.perf_counter()
         for replica in self._replicas:
             stayed = {id_: sent for id_, sent in replica.sent.items() if sent.present is None}
             replica.sent |= {id_: Versions(version, sent.earlier) for id_, sent in stayed.items()}
