@@ -20,6 +20,7 @@ from galley.cluster.in_process import InProcessPool
 from galley.model.source import SourceModel
 from galley.platform import detect_platform
 from galley.recipe import schema
+from galley.recipe.rollout import Rollout
 from galley.sampler.base import SamplingParams
 from galley.sampler.builtin.sampler import BuiltinSampler
 from galley.trainer.backend import TrainerSpec
@@ -35,7 +36,7 @@ def galley_sampler(model: str, workload: Workload, stop: int) -> Generate:
     trainer = Trainer(
         workers, "policy", TrainerSpec(SourceModel.open(model), schema.Trainer(), None)
     )
-    sampler = BuiltinSampler(workers, trainer, schema.Rollout().cache_gib)
+    sampler = BuiltinSampler(workers, trainer, Rollout().cache_gib)
     atexit.register(sampler.close)
     sampler.load_weights(0)
     sampling = SamplingParams(workload.new_tokens, frozenset([stop]))

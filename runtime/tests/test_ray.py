@@ -22,6 +22,7 @@ from galley.journal import read_journal
 from galley.model.source import SourceModel
 from galley.plan.placement import Placement
 from galley.recipe import schema
+from galley.recipe.rollout import Rollout
 from galley.trainer.workers import start_workers
 from support import faults
 from support.ray_cluster import free_port, kill_tree, ray_cluster, two_hosts, wait_for
@@ -46,7 +47,7 @@ def attached(nodes, monkeypatch):
 
 
 def on_ray(checkpoint, rollout=None, run_folder=None, **cluster):
-    placement = Placement(schema.Cluster(launcher="ray", **cluster), rollout or schema.Rollout())
+    placement = Placement(schema.Cluster(launcher="ray", **cluster), rollout or Rollout())
     source = SourceModel.open(str(checkpoint))
     return closing(start_workers(placement, schema.Trainer(), source, run_folder=run_folder))
 
@@ -177,7 +178,7 @@ def have_ended(processes):
 
 
 def test_an_idle_ranks_death_is_named_and_its_children_end(checkpoint):
-    rollout = schema.Rollout(engine="vllm", placement="split", devices=1)
+    rollout = Rollout(engine="vllm", placement="split", devices=1)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("galley.platform.cpu.CpuPlatform.vllm_problem", lambda _: None)
         starting = on_ray(checkpoint, rollout, devices_per_node=3)
@@ -351,7 +352,7 @@ def test_ranks_are_stable_and_a_lost_node_is_named(checkpoint, monkeypatch):
 def test_declared_devices_choose_the_platform_and_go_to_the_replicas(
     option, platform, variable, checkpoint, monkeypatch
 ):
-    rollout = schema.Rollout(engine="vllm", placement="split", tp=2, devices=4)
+    rollout = Rollout(engine="vllm", placement="split", tp=2, devices=4)
     monkeypatch.delenv("GALLEY_PLATFORM")
     monkeypatch.setenv(variable, "6,7,8,9,10,11")  # Ray then shuffles them
     with ray_cluster(f"--num-cpus=0 {option}") as cluster:

@@ -7,6 +7,7 @@ from galley.model.chatml import write_chatml_tokenizer
 from galley.model.source import SourceModel
 from galley.plan.placement import Placement
 from galley.recipe import schema
+from galley.recipe.rollout import Rollout
 from galley.trainer.backend import TrainerSpec
 from galley.trainer.trainer import Trainer
 from galley.trainer.workers import start_workers
@@ -46,7 +47,7 @@ def start_trainer(
 ):
     """Its workers end with the test."""
     source, settings = SourceModel.open(str(folder)), schema.Trainer(**keys)
-    placement = Placement(schema.Cluster(devices_per_node=devices), schema.Rollout())
+    placement = Placement(schema.Cluster(devices_per_node=devices), Rollout())
     workers = start_workers(placement, settings, source)
     OPEN_GROUPS.append(workers)
     adamw = schema.Optimizer(**(optimizer or {}))

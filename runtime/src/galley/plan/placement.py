@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 from galley.recipe import schema
+from galley.recipe.rollout import Rollout
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Placement:
     """Ranks fill the nodes in order. Under `split`, the sampler has the last devices."""
 
     cluster: schema.Cluster
-    rollout: schema.Rollout
+    rollout: Rollout
 
     @classmethod
     def of(cls, recipe: schema.Recipe) -> Self:

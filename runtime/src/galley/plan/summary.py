@@ -85,7 +85,7 @@ def as_text(plan: dict[str, Any]) -> str:
     if in_flight := plan["in_flight"]:
         lines.append(
             "        at a staleness of {max_staleness}, up to {samples} samples are in flight, and "
-            "take up to {driver_gib:.2g} GiB on the driver, beside the table's".format(**in_flight)
+            "take up to {driver_gib:.2g} GiB of the driver's own memory".format(**in_flight)
         )
     engine = "vLLM" if plan["max_num_seqs"] else "sampler"
     labels = {"ranks": "ranks", "stages": "pipeline stages", "replicas": f"{engine} replicas"}

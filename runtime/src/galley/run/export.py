@@ -14,6 +14,7 @@ from galley.plan.placement import Placement
 from galley.platform import detect_platform
 from galley.platform.cpu import CpuPlatform
 from galley.recipe import schema
+from galley.recipe.rollout import Rollout
 from galley.run.checkpoints import load_checkpoint, saved_checkpoints
 from galley.run.folder import RunFolder
 from galley.run.inputs import open_source
@@ -77,7 +78,7 @@ def _export_checkpoint(
 ) -> None:
     # One rank on the host reads a checkpoint of any layout, and needs no device.
     settings = schema.Trainer(dtype="float32")
-    one_rank = Placement(schema.Cluster(), schema.Rollout())
+    one_rank = Placement(schema.Cluster(), Rollout())
     with closing(start_workers(one_rank, settings, source, here=CpuPlatform())) as workers:
         policy = Trainer(workers, POLICY, TrainerSpec(source, settings, None))
         load_checkpoint(checkpoint, workers, {POLICY: policy})
