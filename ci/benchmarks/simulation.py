@@ -37,6 +37,7 @@ MEDIAN_TOKENS, PROMPT_SIGMA, ANSWER_SIGMA, LONGEST = 3000, 0.8, 0.6, 32768
 SLOTS, DECODE_SECONDS, PREFILL_TOKENS_PER_SECOND = 128, 0.01, 200_000
 TRAINED_TOKENS_PER_SECOND, SYNC_SECONDS = 20_000, 2.0
 LOG_PROB = -1.0
+# Python names a thread after its function. These are the ends of the reward pool's threads' names.
 REWARD_THREADS = ("_scheduler_loop)", "_manager_loop)", "(_serve)")
 
 

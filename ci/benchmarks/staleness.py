@@ -92,7 +92,7 @@ def compare_quickstarts() -> None:
 
 
 def compare_corrections() -> None:
-    """The tiny recipe learns from stale samples uncorrected, unless its policy also moves fast."""
+    """Compares them at a raised learning rate, since at its own the recipe needs no correction."""
     hard = ("qwen3/tiny", *SPLIT, "optimizer.lr=4e-3", "run.steps=90", "validation.every=15")
     stale = [["rollout.max_staleness=16", f"algorithm.correction={name}"] for name in CORRECTIONS]
     compare_learning(hard, [["rollout.max_staleness=0"], *stale], seeds=3)

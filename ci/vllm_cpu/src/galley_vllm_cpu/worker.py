@@ -26,7 +26,7 @@ class PlainTorchWorker(CPUWorker):
 
     def init_device(self) -> None:
         super().init_device()
-        # vLLM 0.23 gives a CPU's runner a stream too bare for asynchronous scheduling.
+        # Asynchronous scheduling calls wait_stream, which vLLM 0.23's placeholder stream lacks.
         self.model_runner.async_output_copy_stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
     def sleep(self, level: int = 1) -> None:

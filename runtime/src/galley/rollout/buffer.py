@@ -34,6 +34,7 @@ class _InFlight:
     prompt: Prompt
     group: Group
     started_version: int
+    """The policy version under which it was started."""
     version: int
     """The policy version from which it ages. None of its tokens is older."""
 

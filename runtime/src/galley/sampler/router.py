@@ -20,7 +20,7 @@ from galley.sampler.lockstep import STEPS_PER_CALL, Lockstep
 CALLS_IN_FLIGHT = 2
 """One call runs while the next is queued behind it, so that a device never waits for the driver."""
 SECONDS_PER_CALL, MAX_CALL_STRETCH = 0.05, 20
-"""Calls cost the driver time, so they grow longer where a delay would hardly matter."""
+"""A call lasts from these seconds to so many times as long. Longer calls save the driver time."""
 QUEUED_CALL_SHARE = 0.01
 """While requests queue, a call lasts at least this share of the time between the last pauses."""
 
