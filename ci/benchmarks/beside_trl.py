@@ -8,7 +8,7 @@ from typing import Any
 
 from floor import peak_flops, step_flops
 from galley.model.trim import trim_model
-from galley.recipe.schema import Trim
+from galley.recipe.model import Trim
 from processes import Failed, measure
 from shop_model import tuned_model
 from workloads import MODEL, TRIMMED_PARAMETERS, WORKLOADS

@@ -23,7 +23,7 @@ from galley.recipe import schema
 from galley.recipe.rollout import Rollout
 from galley.sampler.base import SamplingParams
 from galley.sampler.builtin.sampler import BuiltinSampler
-from galley.trainer.backend import TrainerSpec
+from galley.trainer.spec import TrainerSpec
 from galley.trainer.trainer import Trainer
 from workloads import PAGED_CACHE, WORKLOADS, Workload, write_result
 

@@ -14,7 +14,8 @@ from galley.model.trim import trim_model
 from galley.ops.verify.reference import make_samples
 from galley.platform import detect_platform
 from galley.recipe import schema
-from galley.trainer.backend import TrainerSpec
+from galley.recipe.model import Trim
+from galley.trainer.spec import TrainerSpec
 from galley.trainer.trainer import Trainer
 
 MODEL, PARAMETERS = "Qwen/Qwen3.8-27B", 40_000_000
@@ -39,7 +40,7 @@ def update_seconds(source: SourceModel, settings: schema.Trainer, steps: int) ->
 def compare_sharing(steps: int) -> None:
     """Rows are of equal length, so `packing: false` adds no padding, only the repeated prompts."""
     with tempfile.TemporaryDirectory() as scratch:
-        trim_model(MODEL, schema.Trim(params=PARAMETERS), Path(scratch, "model"))
+        trim_model(MODEL, Trim(params=PARAMETERS), Path(scratch, "model"))
         source = SourceModel.open(f"{scratch}/model")
         shared, repeated = (
             min(

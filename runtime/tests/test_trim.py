@@ -9,7 +9,7 @@ from galley.family.tensors import count_parameters, expert_count, text_config
 from galley.model.chatml import write_chatml_tokenizer
 from galley.model.trim import trim_model
 from galley.ops.verify.reference import plain_model
-from galley.recipe.schema import Trim
+from galley.recipe.model import Trim
 from support.models import save_model
 from support.runs import cli
 

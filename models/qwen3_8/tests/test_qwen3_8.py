@@ -10,7 +10,7 @@ from galley.model.source import SourceModel
 from galley.model.tokenizer import ChatTokenizer
 from galley.model.trim import trim_model
 from galley.ops.verify.reference import plain_model
-from galley.recipe.schema import Trim
+from galley.recipe.model import Trim
 from galley.testing import Conformance
 from galley_qwen3_8 import FAMILY
 from support.models import start_trainer

@@ -10,7 +10,7 @@ from galley.family.tensors import count_parameters
 from galley.model.trim import trim_model
 from galley.ops.verify.reference import make_samples, plain_model, worst_relative_error
 from galley.recipe.algorithms import Grpo
-from galley.recipe.schema import Trim
+from galley.recipe.model import Trim
 from galley.testing import Conformance
 from galley_qwen3_moe import FAMILY
 from support.models import start_trainer

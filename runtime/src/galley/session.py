@@ -22,9 +22,10 @@ from galley.rollout.weight_sync import WeightSync
 from galley.run.loop import AlgorithmSteps
 from galley.run.python_inputs import PythonInputs
 from galley.run.reference import sample_key
-from galley.run.resources import CRITIC, POLICY, REFERENCE, Resources
+from galley.run.resources import CRITIC, POLICY, REFERENCE, TEACHER, Resources
 from galley.run.rollouts import Rollouts, sampling_params
 from galley.run.step_log import Metrics, Split, StepLog, StepResult
+from galley.run.teacher import teacher_log_probs
 from galley.run.training_run import TrainingRun, TrainResult
 from galley.sampler.base import Trajectory
 from galley.seeds import derive_seed
@@ -134,6 +135,10 @@ class Session:
 
     def score(self, samples: Sequence[Sample], model: str = POLICY) -> list[Tensor]:
         """Returns the log-probability of each sample's scored tokens, or the critic's values."""
+        if model == REFERENCE and self._resources.shares_reference:
+            return self._trainer(POLICY).score(self._checked(samples), as_started=True).outputs
+        if model == TEACHER:
+            return teacher_log_probs(self._trainer(model), self._checked(samples))
         result = self._trainer(model).score(self._checked(samples))
         self._observe(model, samples, result)
         return result.outputs
@@ -258,17 +263,20 @@ class Session:
             )
         if self._sync:  # a save may follow
             self._sync.pause_for_trainer()
-        return log.result(returned, self._resources.inputs.scorer.lowest_reward)
+        scorer = self._resources.inputs.scorer
+        return log.result(returned, scorer.lowest_reward, reward_is_optional=scorer.is_optional)
 
     def _trainer(self, model: str, *, to_train: bool = False) -> Trainer:
         """Returns a model's trainer, once the sampler has left the devices that they share."""
         resources = self._resources
-        if model not in resources.trainers:
-            can_add = model in (REFERENCE, CRITIC)
-            hint = f"Pass models=['{model}']." if can_add else suggest(model, resources.trainers)
-            raise InputError(f"This session has no model '{model}'. {hint}")
-        if to_train and model not in resources.trained:
+        exists = model in resources.trainers or (model == REFERENCE and resources.shares_reference)
+        if to_train and exists and model not in resources.trained:
             raise InputError(f"The {model} is frozen, so it cannot be trained.")
+        if model not in resources.trainers:
+            hints = {name: f"Pass models=['{name}']." for name in (REFERENCE, CRITIC)}
+            hints[TEACHER] = "It needs a recipe with algorithm.teacher."
+            hint = hints.get(model) or suggest(model, resources.trainers)
+            raise InputError(f"This session has no model '{model}'. {hint}")
         self._has_unsaved_training |= to_train and not self._log.is_in_run
         if self._sync:
             self._sync.pause_for_trainer()

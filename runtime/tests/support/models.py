@@ -8,7 +8,7 @@ from galley.model.source import SourceModel
 from galley.plan.placement import Placement
 from galley.recipe import schema
 from galley.recipe.rollout import Rollout
-from galley.trainer.backend import TrainerSpec
+from galley.trainer.spec import TrainerSpec
 from galley.trainer.trainer import Trainer
 from galley.trainer.workers import start_workers
 

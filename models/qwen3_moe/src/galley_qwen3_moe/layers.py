@@ -11,8 +11,6 @@ from galley.layers import Mixer
 def sparse_experts(block: Any, hidden: Tensor, mixer: Mixer, layer: int) -> Tensor:
     router, experts = block.gate, block.experts
     # In bfloat16 many logits would tie, and sampler and trainer would choose different experts.
-    logits = mixer.watch_router(layer, linear(hidden.float(), router.weight.float()), router.top_k)
-    weights, chosen = logits.softmax(1).topk(router.top_k)
-    if router.norm_topk_prob:
-        weights = weights / weights.sum(1, keepdim=True)
+    logits = linear(hidden.float(), router.weight.float())
+    weights, chosen = mixer.route(layer, logits, router.top_k, normalize=router.norm_topk_prob)
     return mixer.experts(hidden, chosen, weights, experts.gate_up_proj, experts.down_proj)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from galley.recipe.algorithms import Grpo, PolicyGradient
+from galley.recipe.algorithms import GroupRelative, PolicyGradient
 
 STD_EPSILON = 1e-6
 
@@ -37,7 +37,7 @@ def clipped(values: Tensor, limit: float | None) -> Tensor:
     return values if limit is None else values.clamp(-limit, limit)
 
 
-def group_advantages(rewards: Tensor, settings: Grpo) -> Tensor:
+def group_advantages(rewards: Tensor, settings: GroupRelative) -> Tensor:
     """Returns an advantage for each of [groups, samples] rewards. A NaN is left out, and gets 0."""
     size, batch = _count(rewards), rewards.view(1, -1)
     match settings.baseline:

@@ -2,9 +2,11 @@
 
 from typing import cast
 
+from torch import Tensor
+
 from galley.algorithms.advantages import group_advantages, rank_last, shape_rewards, varies
 from galley.algorithms.updates import counted_episodes, minibatches, update_policy
-from galley.recipe.algorithms import DynamicSampling, Grpo
+from galley.recipe.algorithms import DynamicSampling, GroupRelative, Grpo
 from galley.rollout.episode import Rollout
 from galley.session import Session
 
@@ -32,15 +34,23 @@ def train_step(session: Session) -> dict[str, float]:
 
 def update(session: Session, rollout: Rollout) -> dict[str, float]:
     """Gives all the tokens of an episode its advantage in the group, and updates the policy."""
-    recipe, settings = session.recipe, cast(Grpo, session.recipe.algorithm)
-    rewards = shape_rewards(rollout.rewards, rollout.lengths, settings, recipe.longest_response)
-    by_episode = group_advantages(rank_last(rewards, rollout.unfinished), settings).flatten()
+    settings, by_episode = (
+        cast(Grpo, session.recipe.algorithm),
+        episode_advantages(session, rollout),
+    )
     advantages = {
         index: by_episode[number].repeat(rollout.samples[index].scored_tokens)
         for number in counted_episodes(rollout, settings)
         for index in rollout.samples_of[number]
     }
     return update_policy(session, rollout, advantages, minibatches(session, rollout))
+
+
+def episode_advantages(session: Session, rollout: Rollout) -> Tensor:
+    """Returns each episode's advantage over its group, which is 0 if it has no reward."""
+    recipe, settings = session.recipe, cast(GroupRelative, session.recipe.algorithm)
+    rewards = shape_rewards(rollout.rewards, rollout.lengths, settings, recipe.longest_response)
+    return group_advantages(rank_last(rewards, rollout.unfinished), settings).flatten()
 
 
 def _useful_groups(rollout: Rollout, settings: DynamicSampling) -> list[int]:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from galley.algorithms import dpo, grpo, ppo, sft
+from galley.algorithms import distill, dpo, grpo, ppo, sft
 from galley.run.loop import BUILT_IN
 from galley.run.training_run import TrainResult
 from galley.session import Session, StepFunction, default_validation
@@ -18,6 +18,7 @@ BUILTINS = {
     "ppo": Builtin(ppo.train_step),
     "dpo": Builtin(dpo.train_step, dpo.validate),
     "sft": Builtin(sft.train_step),
+    "distill": Builtin(distill.train_step, distill.validate),
 }
 
 

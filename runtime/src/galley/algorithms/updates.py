@@ -1,4 +1,4 @@
-"""The policy's updates on one rollout, which GRPO and PPO share once they have advantages."""
+"""The policy's updates on one rollout, for any algorithm that has worked out advantages."""
 
 from collections.abc import Mapping, Sequence
 from itertools import chain

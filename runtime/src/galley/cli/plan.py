@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -19,6 +20,9 @@ def plan(
         typer.Option(
             help=f"{', '.join(HARDWARE)}; by default this host's device, or the recipe's."
         ),
+    ] = None,
+    memory_gib: Annotated[
+        float | None, typer.Option(min=1, help="The memory of one device, if it has another size.")
     ] = None,
     data: Annotated[bool, typer.Option("--data", help="Also read and score the rows.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
@@ -42,6 +46,8 @@ def plan(
         raise InputError(f"cluster.devices_per_node is above the {most} of a node of {hardware}.")
     device = device_named(hardware.lower()) if hardware else host.device
     assert device is not None
+    if memory_gib:
+        device = replace(device, name="a device", memory_bytes=memory_gib * 2**30, is_host=False)
     summary = summarise(fit_of(recipe, device))
     if not as_json:
         typer.echo(as_text(summary))

@@ -24,7 +24,7 @@ def trim(
     from pydantic import ValidationError
 
     from galley.family.shrink import Division
-    from galley.recipe.schema import Trim
+    from galley.recipe.model import Trim
 
     if layers is None and params is None:
         raise InputError("Give --layers, --params or both.")

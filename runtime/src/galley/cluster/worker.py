@@ -57,7 +57,8 @@ class Worker:
 
     def describe_device(self) -> Device:
         platform = self.platform
-        return Device(platform.device_name(), platform.total_memory_bytes(), platform.name == "cpu")
+        name, memory = platform.device_name(), platform.total_memory_bytes()
+        return Device(name, memory, platform.name == "cpu", platform.name)
 
     def peak_memory(self) -> int:
         return self.platform.peak_memory_bytes()

@@ -24,6 +24,8 @@ class Quirk:
     vllm_environment: Mapping[str, str] = field(default_factory=dict)
     after_vllm_wakes: str | None = None
     """Names a `module:function` that each vLLM worker calls with its model after waking."""
+    merges_lora: bool = False
+    """True if vLLM is to be sent merged weights, and never a LoRA adapter alone."""
 
     @property
     def concerns_vllm(self) -> bool:

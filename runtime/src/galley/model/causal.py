@@ -14,8 +14,10 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 from galley.errors import InputError
 from galley.family import expert_count
 from galley.model.fused import use_fused_kernels
+from galley.model.lora import add_adapter, factor_parameter
 from galley.model.source import SourceModel
 from galley.packing.mixer import Mixer
+from galley.plan.adapter import Adapter
 from galley.platform import Platform
 
 ATTENTION = "galley"
@@ -67,7 +69,13 @@ def _family_forward(
 class CausalModel(nn.Module):
     """Wraps a transformers model on the meta device. `materialize` allocates it after sharding."""
 
-    def __init__(self, source: SourceModel, platform: Platform, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        source: SourceModel,
+        platform: Platform,
+        dtype: torch.dtype,
+        adapter: Adapter | None = None,
+    ) -> None:
         """Builds float32 parameters, and picks the kernels for computing in `dtype`."""
         super().__init__()
         self.source, self.has_experts = source, bool(expert_count(source.text_config))
@@ -94,9 +102,11 @@ class CausalModel(nn.Module):
             if isinstance(module, nn.Linear) and module.bias is None:
                 project = _contiguous_linear if module in self.family_modules else _linear
                 module.forward = partial(project, platform, module)
+        family_blocks = []
         for index, layer in enumerate(self.model.layers):
             for module in layer.children():
                 if name := source.family.layers.get(type(module).__name__):
+                    family_blocks.append(module)
                     tap = MixerTap(layer, itemgetter("mixer"))
                     module.forward = partial(
                         _family_forward, resolve_name(name), module, tap, index
@@ -107,11 +117,20 @@ class CausalModel(nn.Module):
                 f"{source.family.name} does not support."
             )
         use_fused_kernels(self, source, platform, dtype)
+        self._factor_names: dict[str, str] = {}
+        if adapter:
+            add_adapter(self, adapter, family_blocks)
+            self._factor_names = {factor_parameter(w, n): n for n, w in adapter.weight_of.items()}
 
-    def cast_parameters(self, dtype: torch.dtype) -> None:
+    def tensors(self) -> dict[str, nn.Parameter]:
+        """Returns the parameters under the names that the model's and the adapter's tables use."""
+        return {self._factor_names.get(name, name): p for name, p in self.named_parameters()}
+
+    def cast_parameters(self, dtype: torch.dtype, *, frozen_only: bool = False) -> None:
         """Casts the parameters only. `to` would also round the rotary frequencies."""
         for parameter in self.parameters():
-            parameter.data = parameter.data.to(dtype)
+            if not (frozen_only and parameter.requires_grad):
+                parameter.data = parameter.data.to(dtype)
 
     def materialize(self, device: torch.device, *, parameters_on_host: bool = False) -> None:
         self.to_empty(device="cpu" if parameters_on_host else device)

@@ -32,6 +32,10 @@ def model_folder(
 
 
 def read_config(folder: Path) -> Config:
+    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+        raise InputError(
+            f"{folder} holds an adapter. Name it as lora.path, and its base model as model.path."
+        )
     try:
         config: Config = read_json(folder / "config.json")
     except OSError as error:

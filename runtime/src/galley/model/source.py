@@ -1,5 +1,6 @@
 """Reads the checkpoint that a run starts from, one tensor at a time."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -100,6 +101,9 @@ class SourceModel:
                 expert, part = piece.index
                 stack[expert - experts.start, part] = self.read_stored(piece.stored_name)
         return stack
+
+    def read_all(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return ((name, self.read(name)) for name in self.tensors)
 
     def read_stored(self, stored_name: str, rows: slice = slice(None)) -> torch.Tensor:
         # The file is opened for each read, so that its mapped pages do not pile up in memory.

@@ -35,12 +35,7 @@ class ChatTokenizer:
         *,
         with_tools: bool = False,
     ) -> None:
-        try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(
-                source.folder, trust_remote_code=False
-            )
-        except (OSError, ValueError) as error:
-            raise InputError(f"The tokenizer in {source.folder} does not load: {error}") from None
+        self._tokenizer = load_tokenizer(source.folder)
         if with_tools and not template_file and self._gains_tools(source):
             template_file = source.family.tools_template
         self._source, self._replaces_template = source, template_file is not None
@@ -189,6 +184,13 @@ class ChatTokenizer:
         for config in (source.config, source.text_config, self._generation_config()):
             ids += _as_list(config.get("eos_token_id"))
         return frozenset(token for token in ids if token is not None)
+
+
+def load_tokenizer(folder: Path) -> Any:
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"The tokenizer in {folder} does not load: {error}") from None
 
 
 def read_template(file: Path) -> str:

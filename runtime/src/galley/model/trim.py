@@ -1,5 +1,6 @@
 """Writes a small model of a given architecture, one tensor at a time."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
@@ -16,7 +17,7 @@ from galley.files import building, write_json
 from galley.model.chatml import write_chatml_tokenizer
 from galley.model.locate import model_config
 from galley.model.source import SourceModel
-from galley.recipe.schema import Trim
+from galley.recipe.model import Trim
 from galley.seeds import derive_seed
 from galley.weights.export import copy_companions, split_into, with_dtype, write_shards
 
@@ -35,14 +36,22 @@ def trim_model(
     seed: int = 0,
     division: Division = UNDIVIDED,
     revealing: bool = False,
+    student: SourceModel | None = None,
 ) -> None:
-    """Writes a trimmed model. `revealing` draws large weights and norms that expose faults."""
+    """Writes a trimmed model. `revealing` draws large weights and norms that expose faults.
+
+    Random weights that are to teach a `student` get its vocabulary and its tokenizer.
+    """
     source = SourceModel.open(model, revision) if trim.weights == "cut" else None
     full = source.config if source else model_config(model, revision)
     family = family_serving(full, model)
     text = shrink(
         family, text_config(full), layers=trim.layers, params=trim.params, division=division
     )
+    if student:
+        text["vocab_size"] = (
+            math.ceil(student.text_config["vocab_size"] / division.tp) * division.tp
+        )
     if revealing:
         text["rms_norm_eps"] = REVEALING_NORM_EPSILON
     nested = "text_config" in full
@@ -68,6 +77,8 @@ def trim_model(
         else:
             end_of_turn = write_chatml_tokenizer(folder, text["vocab_size"])
             config = _with_token_ids(config, end_of_turn, text["vocab_size"])
+        if student:
+            copy_companions(student.folder, folder)
         write_json(folder / "config.json", config if source else with_dtype(config, torch.bfloat16))
 
 

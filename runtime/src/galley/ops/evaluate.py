@@ -10,7 +10,14 @@ from galley.model.source import SourceModel
 from galley.recipe import Recipe
 from galley.run.folder import RunFolder, with_recorded_commits
 from galley.run.inputs import open_inputs
-from galley.run.resources import POLICY, REFERENCE, open_resources, open_workers, trainer_spec
+from galley.run.resources import (
+    POLICY,
+    REFERENCE,
+    open_resources,
+    open_workers,
+    teacher_specs,
+    trainer_spec,
+)
 from galley.run.step_log import Metrics
 from galley.run.trained import with_trained_template
 from galley.session import AttachedSession
@@ -26,10 +33,12 @@ def evaluate_recipe(recipe: Recipe, run: RunFolder | None = None) -> Metrics:
         inputs = stack.enter_context(open_inputs(recipe, base))
         if not inputs.validation:
             raise InputError("There are no rows to evaluate on. Set data.validation.")
-        models = {POLICY: SourceModel.open(str(run.model)) if run else inputs.source}
-        if recipe.algorithm.needs.precomputed_reference and run:
-            models[REFERENCE] = inputs.source
-        specs = {role: trainer_spec(recipe, model, frozen=True) for role, model in models.items()}
+        starting = trainer_spec(recipe, inputs.source, inputs.adapter, frozen=True)
+        specs = {POLICY: starting} | teacher_specs(inputs)
+        if run:
+            specs[POLICY] = trainer_spec(recipe, SourceModel.open(str(run.model)), frozen=True)
+            if recipe.algorithm.needs.precomputed_reference:
+                specs[REFERENCE] = starting
         workers, adaptation = stack.enter_context(open_workers(inputs))
         resources = stack.enter_context(open_resources(inputs, workers, specs, adaptation.quirks))
         # The starting model is its own reference.

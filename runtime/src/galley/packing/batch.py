@@ -14,6 +14,8 @@ from galley.packing.tree import PrefixTree
 from galley.platform.kernels.segments import Segments
 
 Span = tuple[int, int]
+Routes = NDArray[np.unsignedinteger]
+"""Holds the experts of each token, as [tokens, layers, top-k]."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -26,6 +28,8 @@ class Sample:
     """True at the response tokens that are scored. Per-token results cover these tokens only."""
     support: NDArray[np.int64] | None = None
     """The number of candidates that top-k and top-p left for each response token."""
+    routes: Routes | None = None
+    """The experts that the sampler chose for each input, under `trainer.routing_replay`."""
 
     @property
     def scored_tokens(self) -> int:
@@ -44,6 +48,11 @@ class Sample:
         """Says why a model with so many tokens cannot score this sample, if it cannot."""
         if not (len(self.prompt) and len(self.response) == len(self.loss_mask) > 0):
             return "needs a prompt, a response, and a loss_mask as long as the response"
+        if self.routes is not None and len(self.routes) != self.input_tokens:
+            return (
+                f"has routes for {len(self.routes)} tokens, and {self.input_tokens} inputs. "
+                "Set routes to None in a sample whose tokens you change"
+            )
         used = np.asarray(self.response if self.loss_mask[-1] else self.response[:-1])
         for token in (min(self.prompt), max(self.prompt), used.min(initial=0), used.max(initial=0)):
             if not 0 <= token < vocabulary:
@@ -75,6 +84,8 @@ class PackedBatch:
     """Lists where in `tokens` each sample's inputs are, in their order."""
     computed_tokens: int
     """Counts the tokens that are not padding."""
+    routes: NDArray[np.int16] | None = None
+    """The experts to replay, as [tokens, layers, top-k]. A token that has none has -1."""
 
     def to(self, device: torch.device) -> Self:
         """Moves the batch, and widens its tensors. They are sent to the ranks as int32."""
@@ -85,8 +96,10 @@ class PackedBatch:
         """Returns the batch padded to `length` tokens by one more segment."""
         if not (missing := length - len(self.tokens)):
             return self
+        routes, after = self.routes, ((0, missing), (0, 0), (0, 0))
         return replace(
             self,
+            routes=None if routes is None else np.pad(routes, after, constant_values=-1),
             tokens=torch.cat([self.tokens, self.tokens.new_zeros(missing)]),
             segments=Segments((*self.segments.lengths, missing), (*self.segments.parents, None)),
         )
@@ -102,7 +115,7 @@ def pack(tree: PrefixTree, multiple: int = 1) -> PackedBatch:
         )
         for number, sample in enumerate(tree.samples)
     ]
-    rows = [node.sequence[node.start : node.end] for node in nodes]
+    rows = [node.tokens for node in nodes]
     segments = Segments(tuple(map(len, rows)), tuple(node.parent for node in nodes))
     return _batch(tree.samples, rows, segments, spans, multiple)
 
@@ -133,7 +146,7 @@ def _batch(
     def scored(columns: Iterable[NDArray[np.int64]]) -> Tensor:
         return joined(column[s.loss_mask] for column, s in zip(columns, samples, strict=True))
 
-    places = (np.concatenate([np.arange(*span) for span in own]) for own in spans)
+    places = [np.concatenate([np.arange(*span) for span in own]) for own in spans]
     supports = [sample.support for sample in samples if sample.support is not None]
     batch = PackedBatch(
         tokens=joined(rows),
@@ -144,6 +157,20 @@ def _batch(
         target_counts=tuple(sample.scored_tokens for sample in samples),
         spans=tuple(spans),
         computed_tokens=sum(segments.lengths) - sum(segments.padding or ()),
+        routes=_packed_routes(samples, places, sum(segments.lengths)),
     )
     length = max(len(batch.tokens), 1)
     return batch.extended(length + -length % multiple)
+
+
+def _packed_routes(
+    samples: Sequence[Sample], places: Sequence[NDArray[np.integer]], length: int
+) -> NDArray[np.int16] | None:
+    """Puts each sample's routes in its places. Samples share a place only if they agree on it."""
+    routes = None
+    for sample, own in zip(samples, places, strict=True):
+        if sample.routes is not None:
+            if routes is None:
+                routes = np.full((length, *sample.routes.shape[1:]), -1, np.int16)
+            routes[own] = sample.routes
+    return routes

@@ -43,6 +43,7 @@ def token_log_probs(
     support: Tensor | Cutoff | None,
     temperature: float,
     vocabulary_group: Group = None,
+    vocabulary: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns each target's log-probability and its distribution's entropy, both differentiable.
 
@@ -50,12 +51,16 @@ def token_log_probs(
 
     With `support`, each distribution is truncated to its target and its likeliest tokens. A tensor
     gives their number, and a `Cutoff` computes it. With `vocabulary_group`, `weight` is this rank's
-    shard of the output head, and `hidden` gets only that shard's gradient.
+    shard of the output head, and `hidden` gets only that shard's gradient. The tokens from
+    `vocabulary` on get no probability.
     """
-    columns = targets[:, None] - (vocabulary_group.rank() * len(weight) if vocabulary_group else 0)
+    first = vocabulary_group.rank() * len(weight) if vocabulary_group else 0
+    columns, used = targets[:, None] - first, max(vocabulary - first, 0) if vocabulary else None
     local_columns = columns.clamp(0, len(weight) - 1)
     holds_target = columns == local_columns
-    head = _Head(platform, local_columns, holds_target, support, temperature, vocabulary_group)
+    head = _Head(
+        platform, local_columns, holds_target, support, temperature, vocabulary_group, used
+    )
     log_probs, entropy = _ChunkedLogProbs.apply(hidden, weight, sources, head)
     return log_probs, entropy
 
@@ -68,10 +73,13 @@ class _Head:
     support: Tensor | Cutoff | None
     temperature: float
     group: Group
+    used_columns: int | None
 
     def log_probs(self, hidden: Tensor, weight: Tensor, rows: slice) -> Tensor:
         """Returns the log-probabilities of this rank's shard of the vocabulary, for one chunk."""
         logits = scaled_logits(self.platform.linear(hidden, weight), self.temperature)
+        if self.used_columns is not None:
+            logits[:, self.used_columns :] = EXCLUDED
         if self.support is not None:
             self._truncate(logits, rows, self.support)
         if self.group is None:
@@ -127,12 +135,14 @@ class _ChunkedLogProbs(torch.autograd.Function):
     @staticmethod
     def backward(
         ctx: Any, log_prob_grad: Tensor | None, entropy_grad: Tensor | None
-    ) -> tuple[Tensor, Tensor, None, None]:
+    ) -> tuple[Tensor, Tensor | None, None, None]:
         (hidden, weight, sources, entropy), head = ctx.saved_tensors, ctx.head
         if log_prob_grad is None:
             log_prob_grad = entropy.new_zeros(len(entropy))
         hidden_grad = torch.zeros_like(hidden)
-        weight_grad = torch.zeros_like(weight, dtype=torch.float32)
+        weight_grad = None
+        if ctx.needs_input_grad[1]:
+            weight_grad = torch.zeros_like(weight, dtype=torch.float32)
         for rows in _chunks(sources, weight):
             chunk = hidden.index_select(0, sources[rows])
             log_probs = ctx.kept.pop() if ctx.kept else head.log_probs(chunk, weight, rows)
@@ -145,6 +155,12 @@ class _ChunkedLogProbs(torch.autograd.Function):
             grad.scatter_add_(1, head.columns[rows], to_target * head.holds_target[rows])
             grad = grad.to(hidden.dtype)
             hidden_grad.index_add_(0, sources[rows], head.platform.linear(grad, weight.T))
-            head.platform.add_weight_gradient(weight_grad, grad, chunk)
+            if weight_grad is not None:
+                head.platform.add_weight_gradient(weight_grad, grad, chunk)
             del log_probs, grad
-        return hidden_grad, weight_grad.to(weight.dtype), None, None
+        return (
+            hidden_grad,
+            None if weight_grad is None else weight_grad.to(weight.dtype),
+            None,
+            None,
+        )

@@ -1,7 +1,7 @@
-"""Computes the expert load and the load-balancing loss of one packed batch.
+"""Chooses the experts of one packed batch, and computes their load and load-balancing loss.
 
-Both are defined per sample, with a shared prefix counted for each of its samples. The usual loss
-over a micro-batch would depend on how a step is divided into micro-batches.
+The last two are defined per sample, with a shared prefix counted for each of its samples. The
+usual loss over a micro-batch would depend on how a step is divided into micro-batches.
 """
 
 from functools import cached_property
@@ -25,11 +25,31 @@ class RoutingMonitor:
         self.loads: dict[int, Tensor] = {}
         self.imbalance: dict[int, Tensor] = {}
         """Each layer's sum of the samples' unscaled losses. Even routing gives 1 per sample."""
+        self.disagreements: dict[int, Tensor] = {}
+        """Each layer's count of replayed tokens whose router chose otherwise, and of all those."""
 
-    def watch(self, layer: int, logits: Tensor, top_k: int) -> Tensor:
-        (piece, samples, pieces), experts = self._pieces, logits.shape[1]
+    @property
+    def replays(self) -> bool:
+        return self._batch.routes is not None
+
+    def choose(self, layer: int, own_choice: Tensor) -> Tensor:
+        """Returns each token's experts: those to replay, or else the router's own choice."""
+        if self._batch.routes is None:
+            return own_choice
+        replayed = self._routes[:, layer].long()
+        is_replayed = replayed[:, 0] >= 0
+        agrees = (replayed[:, :, None] == own_choice[:, None]).any(2).all(1)
+        flags = torch.stack([is_replayed & ~agrees, is_replayed], 1).float()
+        piece, _, pieces = self._pieces
+        by_piece = flags.new_zeros(len(self._cuts), 2).index_add_(0, piece, flags)
+        self.disagreements[layer] = summed(by_piece, self._group).index_select(0, pieces).sum(0)
+        return torch.where(is_replayed[:, None], replayed, own_choice)
+
+    def watch(self, layer: int, logits: Tensor, choice: Tensor) -> Tensor:
+        """Records the load of this choice. Returns the logits, which now carry any router loss."""
+        (piece, samples, pieces), experts, top_k = self._pieces, logits.shape[1], choice.shape[1]
         probabilities = logits.float().softmax(1)
-        chosen = torch.zeros_like(probabilities).scatter_(1, logits.topk(top_k).indices, 1.0)
+        chosen = torch.zeros_like(probabilities).scatter_(1, choice, 1.0)
         by_piece = chosen.new_zeros(len(self._cuts), 2, experts)
         totals = by_piece.index_add(0, piece, torch.stack([chosen, probabilities.detach()], 1))
         totals = summed(totals, self._group).index_select(0, pieces)
@@ -44,6 +64,12 @@ class RoutingMonitor:
         loss = self._loss_scale * (probabilities * weights.index_select(0, piece)).sum()
         attached: Tensor = _AttachAuxLoss.apply(logits, loss)
         return attached
+
+    @cached_property
+    def _routes(self) -> Tensor:
+        assert self._batch.routes is not None
+        own = self._batch.routes[self._own_tokens]
+        return torch.tensor(own, dtype=torch.int32, device=self._batch.tokens.device)
 
     @cached_property
     def _cuts(self) -> list[int]:

@@ -1,8 +1,9 @@
 """Finds the prefixes that samples have in common, and arranges them as a tree."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple, Self
 
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
 # A shared prefix adds kernel calls to every layer, so it has to spare a micro-batch this much.
 MIN_SAVED_TOKENS = 24
 
+Keys = NDArray[np.int32] | NDArray[np.int64]
+"""Has a key for each input: its token, and under routing replay a hash of its routes above that."""
+
 
 class Node(NamedTuple):
     """Stands for the tokens from `start` to `end` of every sample below it."""
@@ -22,8 +26,12 @@ class Node(NamedTuple):
     parent: int | None
     start: int
     end: int
-    sequence: NDArray[np.int32]
-    """Holds all the inputs of one of those samples."""
+    sequence: Keys
+    """Holds all the keys of one of those samples."""
+
+    @property
+    def tokens(self) -> NDArray[np.int32]:
+        return self.sequence[self.start : self.end].astype(np.int32, copy=False)
 
     @property
     def length(self) -> int:
@@ -88,22 +96,39 @@ class PrefixTree:
         return type(self)([self.samples[sample] for sample in samples], nodes, last_nodes)
 
 
-def _longest_sequences(samples: Iterable["Sample"]) -> tuple[list[NDArray[np.int32]], list[int]]:
+def _longest_sequences(samples: Sequence["Sample"]) -> tuple[list[Keys], list[int]]:
     """Returns the inputs that are no prefix of others, sorted, and the one that holds each sample.
 
     Sorting brings the sequences with a common prefix together, and bytes sort at memory speed.
     """
-    keys = [sample.inputs().tobytes() for sample in samples]
+    has_routes = any(sample.routes is not None for sample in samples)
+    keys = [(_with_routes(s) if has_routes else s.inputs()).tobytes() for s in samples]
     leaves: list[bytes] = []
     leaf_of_sample = [0] * len(keys)
     for index in sorted(range(len(keys)), key=keys.__getitem__, reverse=True):
         if not (leaves and leaves[-1].startswith(keys[index])):
             leaves.append(keys[index])
         leaf_of_sample[index] = len(leaves) - 1
-    return [np.frombuffer(leaf, np.int32) for leaf in leaves], leaf_of_sample
+    dtype = np.int64 if has_routes else np.int32
+    return [np.frombuffer(leaf, dtype) for leaf in leaves], leaf_of_sample  # type: ignore[misc]
 
 
-def _branch(leaves: list[NDArray[np.int32]], budget: int) -> tuple[list[Node], list[int]]:
+def _with_routes(sample: "Sample") -> NDArray[np.uint64]:
+    """Returns keys that differ where routes do, since a shared token can take only one route."""
+    tokens = sample.inputs().astype(np.uint64)
+    if sample.routes is None:
+        return tokens
+    routes = sample.routes.reshape(len(tokens), -1)
+    hashes: NDArray[np.uint64] = np.einsum("te,e->t", routes, _multipliers(routes.shape[1]))
+    return hashes >> np.uint64(32) << np.uint64(32) | tokens
+
+
+@cache
+def _multipliers(count: int) -> NDArray[np.uint64]:
+    return np.random.default_rng(0).integers(2**64, size=count, dtype=np.uint64)
+
+
+def _branch(leaves: list[Keys], budget: int) -> tuple[list[Node], list[int]]:
     """Returns the nodes of the sorted sequences' tree, and the last node of each sequence."""
     common = np.array([_common_tokens(*pair) for pair in pairwise(leaves)], np.int64)
     # A sequence adds to the tree what it does not have in common with the one before it.
@@ -134,6 +159,6 @@ def _is_worth_sharing(tokens: int, branches: int, fraction_that_fits: float) -> 
     return tokens * (branches_in_microbatch - 1) >= MIN_SAVED_TOKENS
 
 
-def _common_tokens(one: NDArray[np.int32], other: NDArray[np.int32]) -> int:
+def _common_tokens(one: Keys, other: Keys) -> int:
     """Returns where two sequences first differ, given that neither is a prefix of the other."""
     return int((one[: len(other)] != other[: len(one)]).argmax())

@@ -8,9 +8,11 @@ from itertools import product
 from typing import Any
 
 from galley.family import Config, ModelFamily, expert_count
-from galley.plan.dimensions import Dimensions
+from galley.plan.adapter import VLLM_RANKS, Adapter
+from galley.plan.dimensions import FLOAT32, Dimensions
 from galley.plan.layout import layout_problems, placement_problems
-from galley.plan.memory import Parts, largest_bucket, memory_by_phase
+from galley.plan.memory import Models, Parts, largest_bucket, memory_by_phase
+from galley.plan.peft_folder import adapter_of
 from galley.plan.placement import Placement
 from galley.plan.sampler_memory import MARGIN, SamplerMemory
 from galley.recipe import Recipe
@@ -26,6 +28,7 @@ class Device:
     memory_bytes: float
     is_host: bool = False
     """True for a CPU, which computes in float32 by default."""
+    platform: str | None = None
 
     def shared_by(self, recipe: Recipe) -> "Device":
         """Returns one rank's share of the device, since CPU ranks share their host's memory."""
@@ -60,6 +63,27 @@ class Fit:
     config: Config
     """The config of the text model, after any trimming."""
     device: Device
+    teacher: Dimensions | None = None
+
+    @cached_property
+    def adapter(self) -> Adapter | None:
+        return adapter_of(self.recipe, self.family, self.config)
+
+    @cached_property
+    def why_lora_is_merged(self) -> str | None:
+        """Says why vLLM gets merged weights, or is None if the sampler takes the adapter alone."""
+        if not (adapter := self.adapter) or self.recipe.rollout.engine != "vllm":
+            return None
+        quirks = (quirk for quirk in self.family.quirks if quirk.platform == self.device.platform)
+        reasons = {
+            "rollout.merge_lora is set": self.recipe.rollout.merge_lora,
+            "its LoRA kernels have no float32": self._width == FLOAT32 and not self.device.is_host,
+            f"it takes no rank above {VLLM_RANKS[-1]}": adapter.rank > VLLM_RANKS[-1],
+            "the adapter has several ranks or alphas": not adapter.is_uniform,
+            "the adapter covers a router": any(w.is_router for w in adapter.weights.values()),
+            **{f"of the quirk {quirk.name}": quirk.merges_lora for quirk in quirks},
+        }
+        return next((reason for reason, holds in reasons.items() if holds), None)
 
     @cached_property
     def dimensions(self) -> Dimensions:
@@ -150,9 +174,9 @@ class Fit:
         return SamplerMemory(recipe, self.dimensions, self._width, self.device.memory_bytes)
 
     def _phases(self, recipe: Recipe) -> dict[str, Parts]:
-        return memory_by_phase(
-            recipe, self.dimensions, self._width, self.device.memory_bytes, self.device.is_host
-        )
+        models = Models(self.dimensions, self.adapter, bool(self.why_lora_is_merged), self.teacher)
+        device = self.device
+        return memory_by_phase(recipe, models, self._width, device.memory_bytes, device.is_host)
 
     def _problems(self, recipe: Recipe) -> list[str]:
         problems, rollout = [], recipe.rollout

@@ -1,9 +1,13 @@
 """Estimates the bytes of tensors on the fullest device, in each phase of a step."""
 
+import math
 from dataclasses import dataclass
+from typing import Literal
 
+from galley.family.tensors import count_parameters
+from galley.plan.adapter import Adapter
 from galley.plan.dimensions import FLOAT32, Dimensions
-from galley.plan.placement import Placement
+from galley.plan.placement import Placement, needs_process_group
 from galley.plan.sampler_memory import SamplerMemory
 from galley.recipe import Recipe
 
@@ -11,6 +15,16 @@ from galley.recipe import Recipe
 HOST_LOGIT_CHUNK, DEVICE_LOGIT_CHUNK, LOGIT_COPIES = 2**25, 2**27, 2
 SYNC_BUCKET_BYTES = 2**29
 Parts = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Models:
+    """Says what a run holds on its devices."""
+
+    policy: Dimensions
+    adapter: Adapter | None = None
+    merges_adapter: bool = False
+    teacher: Dimensions | None = None
 
 
 @dataclass(frozen=True)
@@ -22,20 +36,23 @@ class _TrainerMemory:
     """The weights of a model that does not train."""
     gathered: float = 0.0
     """The bytes that FSDP2 holds unsharded while it computes."""
+    gathered_frozen: float = 0.0
 
 
 def memory_by_phase(
-    recipe: Recipe, model: Dimensions, width: int, device_bytes: float, is_host: bool
+    recipe: Recipe, models: Models, width: int, device_bytes: float, is_host: bool
 ) -> dict[str, Parts]:
     """Returns the bytes of each part in each phase. `width` is the compute dtype's size."""
     settings, needs, rollout = recipe.trainer, recipe.algorithm.needs, recipe.rollout
-    ranks = Placement.of(recipe).trainer_devices
-    held = (_megatron if settings.backend == "megatron" else _fsdp)(recipe, model, width, ranks)
-    has_copy = rollout.engine == "vllm" or ranks > 1 or settings.backend == "megatron"
+    model, adapter, ranks = models.policy, models.adapter, Placement.of(recipe).trainer_devices
+    held = _trainer_memory(recipe, model, width, ranks)
+    if adapter:
+        held = _with_adapter(held, recipe, adapter, model, width, ranks)
+    has_copy = rollout.engine == "vllm" or ranks > 1 or needs_process_group(*recipe.layouts)
     is_colocated = needs.rollouts and rollout.placement != "split"
-    takes_turns = is_colocated and (has_copy or settings.offload_params)
+    takes_turns = is_colocated and has_copy
     others: Parts = {}
-    if "reference" in needs.models:
+    if "reference" in needs.models and not adapter:
         others["reference"] = held.frozen
     if "critic" in needs.models:
         others["critic"] = (
@@ -44,31 +61,45 @@ def memory_by_phase(
     resident = {"weights": held.weights, "gradients": held.gradients, "optimizer": held.optimizer}
     # After sampling the optimizer stays on the host until the step's first update needs it.
     returns_late = takes_turns and needs.updates == 1
-    backward = (
-        resident
-        | {"weights": held.weights + held.gathered}
-        | _microbatch_bytes(recipe, model, width, ranks, is_host)
-    )
+    in_passes = dict(resident)
     if settings.offload_optimizer or returns_late:
-        del backward["optimizer"]
-    phases = {"backward": backward | others, "optimizer step": resident | others}
+        del in_passes["optimizer"]
+    phases = {}
+    if models.teacher and (of_teacher := recipe.for_teacher):
+        teacher = _trainer_memory(of_teacher, models.teacher, width, ranks)
+        others["teacher"] = teacher.frozen
+        scoring = _microbatch_bytes(of_teacher, models.teacher, width, ranks, is_host, "none")
+        phases["teacher"] = (
+            in_passes | {"teacher": teacher.frozen + teacher.gathered_frozen} | scoring
+        )
+    backward = (
+        in_passes
+        | {"weights": held.weights + held.gathered}
+        | _microbatch_bytes(recipe, model, width, ranks, is_host, "adapter" if adapter else "all")
+    )
+    phases |= {"backward": backward, "optimizer step": resident}
+    phases = {name: parts | others | parts for name, parts in phases.items()}
     # A save brings an offloaded optimizer back, and releases the gradients' buffers.
     saving = {"weights": held.weights, "optimizer": held.optimizer}
-    gathered = FLOAT32 * _gathered_values(recipe, model, ranks)
-    checkpoint = {"checkpoint": saving | others | {"gathered": gathered}}
+    whole = _gathered_values(recipe, model, ranks)
+    trained = (
+        3 * max(math.prod(spec.shape) for spec in adapter.tensors.values()) if adapter else whole
+    )
+    checkpoint = {"checkpoint": saving | others | {"gathered": FLOAT32 * trained}}
     if not needs.rollouts:
         return phases | checkpoint
 
     sampler = SamplerMemory(recipe, model, width, device_bytes)
     sampling = {"sampler weights": sampler.weights, "sampler cache": sampler.cache}
-    bucket = largest_bucket(model, width)
-    gathering = width * _gathered_values(recipe, model, ranks)
+    bucket, gathering, sent = largest_bucket(model, width), width * whole, held.weights
+    if adapter and models.merges_adapter:  # the product and the sum are float32
+        gathering += FLOAT32 * model.largest_in_layer
+    elif adapter:
+        bucket = min(SYNC_BUCKET_BYTES, width * count_parameters(adapter.tensors))
+        gathering, sent = width * trained, held.weights - held.frozen
     if takes_turns:
         in_transit = max(gathering, 3 * bucket)  # gathered, packed, received
-        phases["weight sync"] = {
-            "weights": held.weights,
-            "sampler weights": sampler.weights + in_transit,
-        }
+        phases["weight sync"] = {"weights": sent, "sampler weights": sampler.weights + in_transit}
     elif rollout.placement == "split":  # nothing makes way, since the sampler has its own devices
         staying = dict(resident)
         if settings.offload_optimizer:
@@ -106,6 +137,37 @@ def _gathered_values(recipe: Recipe, model: Dimensions, ranks: int) -> float:
     )
 
 
+def _trainer_memory(recipe: Recipe, model: Dimensions, width: int, ranks: int) -> _TrainerMemory:
+    of_backend = _megatron if recipe.trainer.backend == "megatron" else _fsdp
+    return of_backend(recipe, model, width, ranks)
+
+
+def _with_adapter(
+    full: _TrainerMemory,
+    recipe: Recipe,
+    adapter: Adapter,
+    model: Dimensions,
+    width: int,
+    ranks: int,
+) -> _TrainerMemory:
+    """Returns the memory of a frozen model and its adapter, given that of training all of it."""
+    t = recipe.trainer
+    dense, experts = (adapter.count_parameters(of_experts=flag) for flag in (False, True))
+    state, weight_bytes = 2 * FLOAT32 + FLOAT32 * (width != FLOAT32), width
+    if t.backend == "megatron":  # each rank of TP and ETP holds the factors whole
+        share = _stage_layers(recipe, model) / model.layers
+        local = share * (dense + experts / t.ep)
+        owned = share * (dense * t.tp + experts * t.etp) * t.pp / ranks
+    else:
+        local = owned = 0 if t.offload_params else (dense + experts) / ranks
+        if ranks > 1:
+            state, weight_bytes = 2 * FLOAT32, FLOAT32
+    weights = full.frozen + weight_bytes * local
+    return _TrainerMemory(
+        weights, FLOAT32 * local, state * owned, full.frozen, full.gathered_frozen
+    )
+
+
 def _megatron(recipe: Recipe, model: Dimensions, width: int, ranks: int) -> _TrainerMemory:
     t = recipe.trainer
     layers, ends = _stage_layers(recipe, model), 1 if model.tied or t.pp > 1 else 2
@@ -127,7 +189,10 @@ def _fsdp(recipe: Recipe, model: Dimensions, width: int, ranks: int) -> _Trainer
     # The embeddings and two layers, their gradients, and a float32 buffer to reduce them in.
     gathered = width * (2 * ends + 3 * layer) + FLOAT32 * max(layer, ends)
     own = 0 if recipe.trainer.offload_params else own
-    return _TrainerMemory(FLOAT32 * own, FLOAT32 * own, 2 * FLOAT32 * own, width * own, gathered)
+    # The root is gathered through a buffer of its own size, and a layer while the next one arrives.
+    frozen = width * (ends + max(ends, 3 * layer))
+    trained = FLOAT32 * own
+    return _TrainerMemory(trained, trained, 2 * trained, width * own, gathered, frozen)
 
 
 def _stage_layers(recipe: Recipe, model: Dimensions) -> float:
@@ -137,7 +202,12 @@ def _stage_layers(recipe: Recipe, model: Dimensions) -> float:
 
 
 def _microbatch_bytes(
-    recipe: Recipe, model: Dimensions, width: int, ranks: int, is_host: bool
+    recipe: Recipe,
+    model: Dimensions,
+    width: int,
+    ranks: int,
+    is_host: bool,
+    gradient: Literal["all", "adapter", "none"],
 ) -> Parts:
     """Returns the bytes that a micro-batch adds while it goes through the model."""
     t, prompt, response = recipe.trainer, recipe.data.max_prompt_tokens, recipe.longest_response
@@ -157,11 +227,13 @@ def _microbatch_bytes(
     layer = (model.layer_activations + spare) / t.tp
     boundary = model.hidden / (t.tp if t.sequence_parallel else 1)
     kept = in_flight * boundary + layer if t.recompute else in_flight * layer
+    if gradient == "none":
+        kept = layer
     chunk = min(
         HOST_LOGIT_CHUNK if is_host else DEVICE_LOGIT_CHUNK, tokens * model.vocabulary / t.tp
     )
     head_gradient = (FLOAT32 + width * (width != FLOAT32)) * model.embedding / t.tp
     return {
         "activations": width * tokens * kept,
-        "logits": LOGIT_COPIES * FLOAT32 * chunk + head_gradient,
+        "logits": LOGIT_COPIES * FLOAT32 * chunk + head_gradient * (gradient == "all"),
     }

@@ -8,10 +8,13 @@ from galley.family import Config
 from galley.family.discovery import family_serving
 from galley.family.shrink import layer_period, miniature_size
 from galley.family.tensors import text_config
+from galley.plan.adapter import new_adapter
 from galley.plan.layout import layout_problems
+from galley.plan.peft_folder import adapter_of
 from galley.plan.placement import Placement
 from galley.recipe import Recipe
-from galley.recipe.schema import Trainer, Trim
+from galley.recipe.model import Lora, Trim
+from galley.recipe.schema import Trainer
 
 MICROBATCH_TOKENS = 96
 
@@ -21,7 +24,12 @@ def miniature(recipe: Recipe, full_config: Config) -> Recipe:
     devices = recipe.cluster.devices
     layers, trainer = _fewest_layers(recipe.trainer, Placement.of(recipe).trainer_devices, config)
     size = miniature_size(family, config, layers, recipe.division)
-    names = family.tensors({**config, "num_hidden_layers": layers})
+    fewer_layers = {**config, "num_hidden_layers": layers}
+    names, lora = family.tensors(fewer_layers), recipe.lora
+    if adapter := adapter_of(recipe, family, config):  # a user's own would not fit the small model
+        kinds = {weight.kind for weight in adapter.weights.values()}
+        lora = Lora(rank=adapter.rank, alpha=adapter.alpha, targets=sorted(kinds))
+        names = new_adapter(lora, family, fewer_layers).tensors
     exempt, factors = recipe.optimizer.no_weight_decay, recipe.optimizer.lr_scale
     patterns_left = {  # some may name layers that are gone
         "no_weight_decay": exempt
@@ -33,6 +41,7 @@ def miniature(recipe: Recipe, full_config: Config) -> Recipe:
     return recipe.model_copy(
         update={
             "model": recipe.model.model_copy(update={"trim": Trim(layers=layers, params=size)}),
+            "lora": lora,
             "trainer": trainer.model_copy(update={"tokens_per_microbatch": MICROBATCH_TOKENS}),
             "cluster": recipe.cluster.model_copy(update={"nodes": 1, "devices_per_node": devices}),
             "optimizer": recipe.optimizer.model_copy(update=patterns_left),

@@ -84,3 +84,8 @@ class Placement:
         node, device = divmod(first, self.cluster.devices_per_node)
         runs_vllm = role == "replica" and self.rollout.engine == "vllm"
         return WorkerSpec(role, number, node, range(device, device + count), runs_vllm)
+
+
+def needs_process_group(*layouts: schema.Trainer) -> bool:
+    """True if even a lone rank needs one: Megatron keeps global state, and FSDP2 offloads by it."""
+    return any(layout.backend == "megatron" or layout.offload_params for layout in layouts)

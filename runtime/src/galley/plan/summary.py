@@ -3,6 +3,7 @@
 from itertools import groupby
 from typing import Any
 
+from galley.family.tensors import count_parameters
 from galley.plan.fit import Fit
 from galley.plan.layout import describe_layout
 from galley.plan.placement import Placement, WorkerSpec
@@ -18,6 +19,8 @@ def summarise(fit: Fit) -> dict[str, Any]:
     return {
         "model": recipe.model.describe(),
         "parameters": fit.dimensions.parameters,
+        "lora": describe_adapter(fit),
+        "teacher": describe_teacher(fit),
         "layout": describe_layout(recipe.trainer, placement.trainer_devices),
         "batch": _batch(recipe, placement.trainer_devices // recipe.trainer.replica_size),
         "nodes": [_node(recipe, list(own)) for _, own in groupby(specs, lambda spec: spec.node)],
@@ -34,6 +37,26 @@ def summarise(fit: Fit) -> dict[str, Any]:
         "warnings": fit.warnings,
         "alternatives": fit.alternatives() if fit.problems else [],
     }
+
+
+def describe_adapter(fit: Fit) -> str | None:
+    if not (adapter := fit.adapter):
+        return None
+    start = f", from {adapter.folder}" if adapter.folder else ""
+    text = (
+        f"rank {adapter.rank}, alpha {adapter.alpha:g}{start}; "
+        f"{count_parameters(adapter.tensors):,} parameters train"
+    )
+    if reason := fit.why_lora_is_merged:
+        return f"{text}; vLLM is sent merged weights, because {reason}"
+    return text + "; vLLM is sent the adapter alone" * (fit.recipe.rollout.engine == "vllm")
+
+
+def describe_teacher(fit: Fit) -> str | None:
+    if not (fit.teacher and (recipe := fit.recipe.for_teacher)):
+        return None
+    layout = describe_layout(recipe.trainer, Placement.of(recipe).trainer_devices)
+    return f"{recipe.model.describe()}: {fit.teacher.parameters:,} parameters, on {layout}"
 
 
 def _batch(recipe: Recipe, data_ranks: int) -> dict[str, int]:
@@ -74,6 +97,11 @@ def as_text(plan: dict[str, Any]) -> str:
     batch = plan["batch"]
     lines = [
         f"Model   {plan['model']}: {plan['parameters']:,} parameters",
+        *(
+            f"{label:8}{plan[label.lower()]}"
+            for label in ("LoRA", "Teacher")
+            if plan[label.lower()]
+        ),
         f"Layout  {plan['layout']}; every layout rule holds",
         "Batch   {prompts} prompts x {samples_per_prompt} = {samples} samples a step, in {updates} "
         "update(s) over {data_ranks} data rank(s)".format(**batch),

@@ -15,6 +15,7 @@ from torch._C._distributed_c10d import Store
 from torch.profiler import ProfilerActivity
 
 from galley.hardware import HARDWARE
+from galley.platform.kernels.experts import AdaptedExperts, Experts
 from galley.platform.kernels.segments import Segments
 from galley.platform.kernels.table import PORTABLE, Kernel, Missing
 from galley.platform.rating import measured_flops
@@ -47,6 +48,8 @@ class Platform(ABC):
     ray_resource: str
     vllm_sleep_level = 2
     """Level 2 discards the weights, which the next sync replaces. Level 1 offloads them."""
+    can_mix_megatron_layouts = True
+    """True if one process can hold Megatron models with different process groups."""
     start_method = "spawn"
     """Workers are spawned, since a device's runtime does not survive a fork."""
     traced_activities: Sequence[ProfilerActivity] = (ProfilerActivity.CPU,)
@@ -222,23 +225,32 @@ class Platform(ABC):
     def swiglu(self, gate: Tensor, up: Tensor | None = None) -> Tensor:
         return self._run("swiglu", gate, up)
 
-    def sorted_experts(self, rows: Tensor, counts: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    def sorted_experts(
+        self, rows: Tensor, counts: Tensor, gate_up: Experts, down: Experts
+    ) -> Tensor:
         """Applies each SwiGLU expert to its own `rows`, which are sorted by expert."""
-        inner = self._run("experts", rows, gate_up, counts)
-        return self._run(
-            "experts", self.swiglu(inner) if len(rows) else inner.chunk(2, -1)[0], down, counts
-        )
+        inner = self._grouped_linear(rows, gate_up, counts)
+        inner = self.swiglu(inner) if len(rows) else inner.chunk(2, -1)[0]
+        return self._grouped_linear(inner, down, counts)
 
     def experts(
-        self, hidden: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor
+        self, hidden: Tensor, chosen: Tensor, weights: Tensor, gate_up: Experts, down: Experts
     ) -> Tensor:
+        count = len(down.weight if isinstance(down, AdaptedExperts) else down)
         flat = chosen.flatten()
         order = flat.float().argsort(stable=True)  # some devices sort integers slowly
-        counts = flat.new_zeros(len(down)).scatter_add_(0, flat, torch.ones_like(flat))
+        counts = flat.new_zeros(count).scatter_add_(0, flat, torch.ones_like(flat))
         rows = hidden.index_select(0, order // chosen.shape[1])
         outputs = self.sorted_experts(rows, counts, gate_up, down)
         by_token = torch.empty_like(outputs).index_copy(0, order, outputs).view(*chosen.shape, -1)
         return (by_token * weights[..., None].to(hidden.dtype)).sum(1)
+
+    def _grouped_linear(self, rows: Tensor, experts: Experts, counts: Tensor) -> Tensor:
+        if not isinstance(experts, AdaptedExperts):
+            return self._run("experts", rows, experts, counts)
+        low_rank = self._run("experts", rows, experts.a, counts) * experts.scale
+        update = self._run("experts", low_rank, experts.b, counts)
+        return self._run("experts", rows, experts.weight, counts) + update
 
     def _run(self, operation: str, first: Tensor, *rest: Any) -> Tensor:
         output: Tensor = self.kernel(operation, first.dtype).function(first, *rest)

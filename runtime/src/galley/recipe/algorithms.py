@@ -13,7 +13,9 @@ from pydantic import (
     model_validator,
 )
 
-from galley.recipe.section import Fraction, Section
+from galley.recipe.hub_names import is_hub_model
+from galley.recipe.model import Model, Trim
+from galley.recipe.section import Fraction, Section, Text
 
 
 @dataclass(frozen=True)
@@ -22,12 +24,14 @@ class Needs:
 
     data: Literal["prompts", "demonstrations", "preferences"]
     """What a row holds: a prompt to sample from, answers to imitate, or a pair of answers."""
-    models: tuple[Literal["reference", "critic"], ...] = ()
+    models: tuple[Literal["reference", "critic", "teacher"], ...] = ()
     """The models that it keeps on the devices beside the policy."""
     precomputed_reference: bool = False
     """True if the starting model scores all the rows before the first step, and is not kept."""
     updates: int = 1
     """The number of optimizer updates that the policy gets in one step."""
+    reward_is_optional: bool = False
+    """True if a reward only measures the answers, so that rows need nothing for it to score."""
 
     @property
     def rollouts(self) -> bool:
@@ -140,14 +144,17 @@ class DynamicSampling(Section):
         return self
 
 
-class Grpo(PolicyGradient):
-    name: Literal["grpo"] = "grpo"
+class GroupRelative(PolicyGradient):
+    """Holds the keys that turn a group's rewards into advantages."""
+
     baseline: Literal["group_mean", "leave_one_out", "batch_mean", "none"] = "group_mean"
     """This is subtracted from each reward. `leave_one_out` is the rest of the group's mean."""
     normalize: Literal["group", "batch", "none"] = "group"
     """Divides the advantages by the standard deviation of the group's or the batch's rewards."""
-    dynamic_sampling: DynamicSampling | None = None
-    """Replace groups whose rewards are all equal by sampling more prompts. `{}` turns it on."""
+
+    @property
+    def compares_answers(self) -> bool:
+        return self.baseline in ("group_mean", "leave_one_out")
 
     @model_validator(mode="after")
     def _spread_suits_the_baseline(self) -> Self:
@@ -159,10 +166,82 @@ class Grpo(PolicyGradient):
         return self
 
     def check_rollout(self, prompts: int, samples_per_prompt: int, budget: int) -> None:
-        compares = self.baseline in ("group_mean", "leave_one_out") or self.dynamic_sampling
-        if compares and samples_per_prompt < 2:
+        if self.compares_answers and samples_per_prompt < 2:
             raise ValueError("GRPO compares answers: rollout.samples_per_prompt must be 2 or more")
         super().check_rollout(prompts, samples_per_prompt, budget)
+
+
+class Grpo(GroupRelative):
+    name: Literal["grpo"] = "grpo"
+    dynamic_sampling: DynamicSampling | None = None
+    """Replace groups whose rewards are all equal by sampling more prompts. `{}` turns it on."""
+
+    @property
+    def compares_answers(self) -> bool:
+        return super().compares_answers or self.dynamic_sampling is not None
+
+
+class TeacherLayout(Section):
+    backend: Literal["fsdp", "megatron"] = "fsdp"
+    """The teacher's backend, on the policy's ranks. `fsdp` suits any model and number of ranks."""
+    tp: PositiveInt = 1
+    """As `trainer.tp`."""
+    pp: PositiveInt = 1
+    """As `trainer.pp`."""
+    cp: PositiveInt | None = None
+    """As `trainer.cp`, which is its default."""
+    ep: PositiveInt = 1
+    """As `trainer.ep`."""
+    tokens_per_microbatch: PositiveInt | None = None
+    """As `trainer.tokens_per_microbatch`, which is its default."""
+    offload_params: bool = False
+    """Keep the teacher's weights on the host, and fetch a layer at a time. FSDP only."""
+
+    @model_validator(mode="after")
+    def _keys_suit_the_backend(self) -> Self:
+        if self.backend == "fsdp":
+            self.refuse_changed("tp", "pp", "ep", because="on fsdp: set its backend to megatron")
+        else:
+            self.refuse_changed("offload_params", because="on megatron")
+        return self
+
+
+class Distill(GroupRelative):
+    name: Literal["distill"] = "distill"
+    teacher: Text
+    """The Hub id or the folder of a model with the policy's tokenizer."""
+    teacher_revision: Text | None = None
+    """As `model.revision`, for the teacher."""
+    teacher_trim: Trim | None = None
+    """As `model.trim`, for the teacher. Setting `teacher` drops an inherited one."""
+    teacher_layout: TeacherLayout = TeacherLayout()
+    """How the teacher is divided among the ranks."""
+    teacher_coef: PositiveFloat = 1.0
+    """The weight of the teacher's log-probability minus the policy's, in a token's advantage."""
+    reward_coef: NonNegativeFloat = 0.0
+    """The weight of GRPO's advantage, in a token's advantage. At 0 a reward is only logged."""
+
+    @property
+    def needs(self) -> Needs:
+        needs = replace(super().needs, reward_is_optional=not self.reward_coef)
+        return replace(needs, models=(*needs.models, "teacher"))
+
+    @property
+    def compares_answers(self) -> bool:
+        return super().compares_answers and self.reward_coef > 0
+
+    @property
+    def teacher_model(self) -> Model:
+        return Model(path=self.teacher, revision=self.teacher_revision, trim=self.teacher_trim)
+
+    @model_validator(mode="after")
+    def _teacher_keys_can_bind(self) -> Self:
+        if not self.reward_coef:
+            keys = ("baseline", "normalize", "reward_clip", "overlong_tokens")
+            self.refuse_changed(*keys, because="without reward_coef")
+        if not is_hub_model(self.teacher):
+            self.refuse_changed("teacher_revision", because=f"on the local folder {self.teacher}")
+        return self
 
 
 class Ppo(PolicyGradient):
@@ -240,7 +319,13 @@ def _named(section: Any) -> Any:
     return {"name": DEFAULT_ALGORITHM, **section} if isinstance(section, dict) else section
 
 
-AlgorithmSection = Grpo | Ppo | Dpo | Sft
-ALGORITHMS: dict[str, type[AlgorithmSection]] = {"grpo": Grpo, "ppo": Ppo, "dpo": Dpo, "sft": Sft}
+AlgorithmSection = Grpo | Ppo | Dpo | Sft | Distill
+ALGORITHMS: dict[str, type[AlgorithmSection]] = {
+    "grpo": Grpo,
+    "ppo": Ppo,
+    "dpo": Dpo,
+    "sft": Sft,
+    "distill": Distill,
+}
 DEFAULT_ALGORITHM = "grpo"
 Algorithm = Annotated[AlgorithmSection, Field(discriminator="name"), BeforeValidator(_named)]

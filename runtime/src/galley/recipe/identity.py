@@ -25,6 +25,7 @@ FREE_KEYS = (
     "data.max_bad_fraction",
     *(f"rollout.{key}" for keys in (*ENGINE_KEYS.values(), PLACEMENT_KEYS) for key in keys),
     "rollout.max_staleness",
+    "algorithm.teacher_layout.",
     "cluster.",
     "agent.workers",
     "agent.host",
@@ -37,7 +38,12 @@ FREE_KEYS = (
     *(f"trainer.{key}" for key in Trainer.model_fields if key != "dtype"),
 )
 # A run resumes with other values of these, but each value gets a default run folder of its own.
-NAMED_KEYS = ("trainer.backend", "rollout.max_staleness", "rollout.keep_stale_cache")
+NAMED_KEYS = (
+    "trainer.backend",
+    "trainer.routing_replay",
+    "rollout.max_staleness",
+    "rollout.keep_stale_cache",
+)
 UNNAMED_KEYS = tuple(key for key in FREE_KEYS if key not in NAMED_KEYS)
 # A change of algorithm hashes all its keys. These count only if set, so that no name changes.
 HASHED_IF_SET = ("correction", "importance_floor", "dppo_divergence")
@@ -96,7 +102,9 @@ def default_run_dir(name: str, as_written: Recipe | None, recipe: Recipe) -> str
     name = SHAPE.sub(recipe.cluster.shape, name)
     folder = f"runs/{name.replace('/', '-')}"
     if as_written is None:
-        given = recipe.model_dump(mode="json", include={"model", "data"}, exclude_defaults=True)
+        given = recipe.model_dump(
+            mode="json", include={"model", "lora", "data"}, exclude_defaults=True
+        )
         given["data"].pop("max_bad_fraction", None)
         changes = _with_real_paths(given)
     else:

@@ -1,9 +1,11 @@
 """Turns a name or a file, with overrides, into a validated Recipe."""
 
+import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,8 @@ from galley.recipe.paths import COMMAND_KEY, absolute_paths
 from galley.recipe.schema import Recipe
 from galley.recipe.stored import RECIPE_FILE, is_stored_recipe
 
+logger = logging.getLogger(__name__)
+
 
 def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
     """Loads `family/name`, a unique name or a YAML file, and applies `key=value` overrides.
@@ -30,8 +34,10 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = ()) -
         raise TypeError(f"overrides is a list of strings: write [{overrides!r}]")
     path = find_recipe(os.fspath(recipe))
     written = file_overlays(path)
-    loaded = validate([*written, parse_overrides(overrides)], str(path))
+    overlays = [*written, parse_overrides(overrides)]
+    loaded = validate(overlays, str(path))
     check_limits(loaded)
+    _warn_of_full_training_rate(loaded, overlays)
     if loaded.run.dir is not None:
         return loaded
     try:
@@ -42,6 +48,18 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = ()) -
     if as_written is None or differences(as_written, loaded, UNNAMED_KEYS):
         run_dir = _moved_run(Path(run_dir), loaded) or run_dir
     return loaded.with_keys("run", dir=run_dir)
+
+
+def _warn_of_full_training_rate(recipe: Recipe, overlays: Sequence[Overlay]) -> None:
+    """Warns if LoRA is switched on over a recipe whose learning rate was chosen without it."""
+    since_lora = list(dropwhile(lambda overlay: "lora" not in overlay.tree, overlays))
+    if recipe.lora.is_set and not any(overlay.sets("optimizer.lr") for overlay in since_lora):
+        logger.warning(
+            "optimizer.lr=%g was chosen for training all the weights. LoRA usually needs about "
+            "ten times that: optimizer.lr=%g.",
+            recipe.optimizer.lr,
+            10 * recipe.optimizer.lr,
+        )
 
 
 def _moved_run(default: Path, recipe: Recipe) -> str | None:

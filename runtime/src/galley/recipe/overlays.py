@@ -101,6 +101,14 @@ def _outdated_by(values: dict[str, Any], inherited: dict[str, Any]) -> Iterator[
         yield "model.trim"
         if inherited.get("model.path", values["model.path"]) != values["model.path"]:
             yield "model.revision"
+    if "algorithm.teacher" in values:
+        yield "algorithm.teacher_trim"
+        if inherited.get("algorithm.teacher") != values["algorithm.teacher"]:
+            yield "algorithm.teacher_revision"
+    if values.get("lora.path") or ("lora.rank", None) in values.items():
+        yield "lora"
+    if ("lora.rank", None) in values.items():
+        yield "rollout.merge_lora"
     if values.get("agent.function") is not None:  # a program has its own tools and prompts
         yield "data.system_prompt"
         yield from (f"agent.{key}" for key in TOOL_KEYS)
@@ -115,8 +123,8 @@ def _outdated_by(values: dict[str, Any], inherited: dict[str, Any]) -> Iterator[
     algorithm = inherited.get("algorithm.name", DEFAULT_ALGORITHM)
     if (name := values.get("algorithm.name", algorithm)) != algorithm:
         yield "algorithm"
-        if (section := ALGORITHMS.get(str(name))) and not section().needs.rollouts:
-            yield from ("rollout", "agent", "reward")
+        if (section := ALGORITHMS.get(str(name))) and not section.model_construct().needs.rollouts:
+            yield from ("rollout", "agent", "reward", "trainer.routing_replay")
     for engine, keys in ENGINE_KEYS.items():
         if values.get("rollout.engine", engine) != engine:
             yield from (f"rollout.{key}" for key in keys)

@@ -14,7 +14,8 @@ CODE_KEYS = {
     *("agent.tools", "agent.environment", "agent.function"),
 }
 COMMAND_KEY = "agent.mcp_servers"
-PATH_KEYS = {"model.path", "data.chat_template", COMMAND_KEY, *DATA_KEYS, *CODE_KEYS}
+MODEL_KEYS = {"model.path", "algorithm.teacher", "lora.path"}
+PATH_KEYS = {*MODEL_KEYS, "data.chat_template", COMMAND_KEY, *DATA_KEYS, *CODE_KEYS}
 SCRIPT_ENDINGS = (".py", ".js", ".mjs", ".ts", ".sh")
 
 

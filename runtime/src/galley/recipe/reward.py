@@ -35,7 +35,8 @@ class Reward(Section):
     function: Text | None = DEFAULT_FUNCTION
     """A built-in name, or `file.py:name`: a function of `(response, row)`, verl's or TRL's.
     `python:name` is a function that a program passes as `reward=`. `null`, the default with
-    `agent.environment`, is its `get_reward`, or `math_answer` if it has none."""
+    `agent.environment`, is its `get_reward`, or `math_answer` if it has none. Under
+    `distill`, `null` is no reward."""
     weight: float = 1.0
     """The weight of `function` in the sum of rewards."""
     arguments: dict[str, JsonValue] = {}

@@ -14,6 +14,7 @@ ENGINE_KEYS = {
         "eager",
         "per_sample_seeds",
         "keep_stale_cache",
+        "merge_lora",
         "vllm_arguments",
     ),
 }
@@ -71,6 +72,8 @@ class Rollout(Section):
     """If false, vLLM draws a whole batch's noise at once, so samples depend on their batch."""
     keep_stale_cache: bool = False
     """Under `split`, vLLM's running samples keep the KV cache that older weights computed."""
+    merge_lora: bool = False
+    """Send vLLM merged weights, even where it could take the LoRA adapter alone."""
     vllm_arguments: dict[str, JsonValue] = {}
     """Further engine arguments, passed as they are. Their meaning is your vLLM version's."""
 

@@ -1,11 +1,9 @@
 """Defines the recipe and its sections. docs/keys.md is generated from the keys' docstrings."""
 
 import math
-import re
 from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import (
-    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -23,61 +21,18 @@ from galley.recipe.algorithms import (
     ALGORITHMS,
     DEFAULT_ALGORITHM,
     Algorithm,
+    Distill,
     Offline,
     PolicyGradient,
 )
 from galley.recipe.columns import UNREAD_COLUMNS
 from galley.recipe.data import Data
-from galley.recipe.hub_names import is_hub_model
+from galley.recipe.model import Lora, Model
 from galley.recipe.reward import Reward
 from galley.recipe.rollout import Rollout
 from galley.recipe.section import Section, Text
 
-
-def parse_count(value: Any) -> Any:
-    """Converts a count such as 200K, 135M or 1.5B to an integer."""
-    if isinstance(value, str) and (match := re.fullmatch(r"(\d+\.?\d*)([KMB]?)", value.upper())):
-        return round(float(match[1]) * 1000 ** ["", "K", "M", "B"].index(match[2]))
-    return value
-
-
 Beta = Annotated[float, Field(ge=0, lt=1)]
-
-
-class Trim(Section):
-    layers: PositiveInt | None = None
-    """Keep this many layers."""
-    params: Annotated[PositiveInt, BeforeValidator(parse_count)] | None = None
-    """Shrink to this many parameters, within 10%: `200K`, `135M`, `1B`."""
-    weights: Literal["random", "cut"] = "random"
-    """`random` downloads nothing; `cut` takes the leading part of each real tensor."""
-
-    @model_validator(mode="after")
-    def _has_a_size(self) -> Self:
-        if self.layers is None and self.params is None:
-            raise ValueError("give 'layers', 'params' or both")
-        return self
-
-
-class Model(Section):
-    path: Text
-    """A Hub id or a folder. The family follows from its config."""
-    revision: Text | None = None
-    """A branch, tag or commit of a Hub model; by default `main`. A run keeps its first commit."""
-    trim: Trim | None = None
-    """Train a smaller model of the same architecture. Setting `path` drops an inherited one."""
-    router_aux_loss_coef: NonNegativeFloat = 0.0
-    """Weight of a mixture of experts' load-balancing loss. The checkpoint's own is not used."""
-
-    @model_validator(mode="after")
-    def _revision_is_of_a_hub_model(self) -> Self:
-        if self.revision and not is_hub_model(self.path):
-            raise ValueError(f"'revision' has no effect on the local folder {self.path}")
-        return self
-
-    def describe(self) -> str:
-        name = f"{self.path} at {self.revision}" if self.revision else self.path
-        return f"{name} (trimmed, {self.trim.weights} weights)" if self.trim else name
 
 
 class Trainer(Section):
@@ -115,10 +70,17 @@ class Trainer(Section):
     """Keep weights, gradients and optimizer on the host, and fetch a layer at a time. FSDP only."""
     offload_optimizer: bool = False
     """Keep the optimizer's state on the host between updates."""
+    routing_replay: bool = False
+    """The policy sends each token to the experts that the sampler chose for it."""
 
     @property
     def replica_size(self) -> int:
         return self.tp * self.pp * self.cp
+
+    @property
+    def megatron_degrees(self) -> tuple[int, ...]:
+        """The numbers that decide Megatron's process groups."""
+        return self.tp, self.pp, self.vpp, self.cp, self.ep, self.etp
 
     @property
     def least_length_multiple(self) -> int:
@@ -282,8 +244,9 @@ class Logging(Section):
 class Recipe(Section):
     """A whole, validated training job. Make one with `galley.load_recipe`."""
 
-    algorithm: Algorithm = ALGORITHMS[DEFAULT_ALGORITHM]()
+    algorithm: Algorithm = ALGORITHMS[DEFAULT_ALGORITHM].model_validate({})
     model: Model
+    lora: Lora = Lora()
     data: Data
     agent: Agent = Agent()
     reward: Reward = Reward()
@@ -306,7 +269,8 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        if self.reward.function is None and not self.agent.reads_rows:
+        can_lack_reward = self.agent.reads_rows or self.algorithm.needs.reward_is_optional
+        if self.reward.function is None and not can_lack_reward:
             raise ValueError("reward.function: null needs agent.environment or agent.function")
         if self.agent.function:
             because = "in data with agent.function, whose program writes its own messages"
@@ -315,6 +279,8 @@ class Recipe(Section):
             self.validation.refuse_changed("every", "rows", because="with data.validation: null")
             self.checkpoint.refuse_changed("keep_best", because="with data.validation: null")
         algorithm, rollout = self.algorithm, self.rollout
+        if not self.lora.is_set:
+            rollout.refuse_changed("merge_lora", because="in rollout without lora.rank")
         if rollout.max_staleness:
             because = "in agent with rollout.max_staleness, since such a run never repeats exactly"
             self.agent.refuse_changed("max_stall_seconds", because=because)
@@ -329,14 +295,35 @@ class Recipe(Section):
             return self
         for name, section in (("rollout", rollout), ("agent", self.agent), ("reward", self.reward)):
             section.refuse_changed(because=f"in {name}: {algorithm.name} samples nothing")
-        self.logging.refuse_changed(
-            "samples", because=f"in logging: {algorithm.name} samples nothing"
-        )
+        because = f"{algorithm.name} samples nothing"
+        self.logging.refuse_changed("samples", because=f"in logging: {because}")
+        self.trainer.refuse_changed("routing_replay", because=f"in trainer: {because}")
         return self
 
     def with_keys(self, section: str, **keys: Any) -> Self:
         """Returns a copy with other values for these keys of a section. They are not validated."""
         return self.model_copy(update={section: getattr(self, section).model_copy(update=keys)})
+
+    @property
+    def for_teacher(self) -> Self | None:
+        """This recipe with the teacher's model and layout in place of the policy's, if any."""
+        if "teacher" not in self.algorithm.needs.models:
+            return None
+        keys, policy = cast(Distill, self.algorithm), self.trainer
+        inherited = {"cp": policy.cp, "tokens_per_microbatch": policy.tokens_per_microbatch}
+        layout: dict[str, Any] = inherited | keys.teacher_layout.model_dump(exclude_none=True)
+        sections = {
+            "model": keys.teacher_model,
+            "lora": Lora(),
+            "trainer": Trainer(dtype=policy.dtype, packing=policy.packing, **layout),
+        }
+        unsampled = self.with_keys("rollout", tp=1)  # vLLM's layout need not suit the teacher
+        return unsampled.model_copy(update=sections)
+
+    @property
+    def layouts(self) -> list[Trainer]:
+        """The policy's trainer settings, and then those of any teacher."""
+        return [recipe.trainer for recipe in (self, self.for_teacher) if recipe]
 
     @property
     def division(self) -> Division:

@@ -14,7 +14,8 @@ WINDOW_ANSWERS = 128
 
 
 class FailureMonitor:
-    def __init__(self, max_failure_rate: float) -> None:
+    def __init__(self, max_failure_rate: float, *, expects_rewards: bool = True) -> None:
+        self._expects_rewards = expects_rewards
         self._limit, self._batches, self._answers = max_failure_rate, 0, 0
         # For each recent answer, its batch and row if its reward failed.
         self._recent: deque[tuple[int, str] | None] = deque()
@@ -34,7 +35,8 @@ class FailureMonitor:
             cause = f"{where}: {'' if first.agent_failed else 'the reward '}{first.failure}"
             self._stop_above_limit(culprit, cause)
             self._warn(f"{culprit} failed on", len(failed), cause)
-        if rows := [where for where, r in batch if r.is_left_out and not r.failure]:
+        rows = [where for where, r in batch if r.is_left_out and not r.failure]
+        if rows and self._expects_rewards:
             self._warn("Every reward returned None for", len(rows), rows[0])
 
     def _stop_above_limit(self, culprit: str, cause: str) -> None:

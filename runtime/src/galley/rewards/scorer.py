@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from galley.data.encoding import Prompt
 from galley.errors import InputError
 from galley.family import Renderer
-from galley.recipe.reward import Reward, RewardTerm
+from galley.recipe.reward import DEFAULT_FUNCTION, Reward, RewardTerm
 from galley.rewards.agent_result import AgentResult, AgentScoring, conversation
 from galley.rewards.failures import FailureMonitor
 from galley.rewards.loading import Call, TrainerState
@@ -63,15 +63,24 @@ class Completion(NamedTuple):
 
 class Scorer:
     def __init__(
-        self, settings: Reward, pickled: bytes | None = None, agent: AgentScoring = NO_AGENT_SCORING
+        self,
+        settings: Reward,
+        pickled: bytes | None = None,
+        agent: AgentScoring = NO_AGENT_SCORING,
+        *,
+        is_optional: bool = False,
     ) -> None:
-        """Starts no process yet. `pickled` holds the functions passed as `reward=`."""
+        """Starts no process yet. `pickled` holds the functions passed as `reward=`.
+
+        With `is_optional`, the default reward skips rows without an answer, and `null` is none.
+        """
+        self.is_optional = is_optional
         self._settings, self._terms, self._pickled = settings, settings.terms, pickled
         self.agent_scoring = agent
         self._always_called = range(1 if agent.replaces_function else 0, len(self._terms))
         """These terms are called whether or not the agent gives a reward."""
         self._pool: RewardPool | None = None
-        self._failures = FailureMonitor(settings.max_failure_rate)
+        self._failures = FailureMonitor(settings.max_failure_rate, expects_rewards=not is_optional)
         self._columns: dict[str, None] = {}
         self.lowest_reward = math.inf
         """The lowest reward of a training answer so far. Whoever trains keeps it up to date."""
@@ -104,7 +113,7 @@ class Scorer:
 
     def check(self, prompt: Prompt) -> None:
         """Raises InputError for a row whose reference a built-in reward will need to read."""
-        self._check(prompt, self._always_called)
+        self._check(prompt, self._applying(self._always_called, prompt))
 
     def _check(self, prompt: Prompt, terms: Iterable[int]) -> None:
         self._columns |= dict.fromkeys(prompt.row)
@@ -150,13 +159,22 @@ class Scorer:
         return UNFINISHED if calls is None else self._combine(completion, calls)
 
     def _terms_for(self, completion: Completion) -> range:
-        return self._always_called if completion.agent_reward else range(len(self._terms))
+        terms = self._always_called if completion.agent_reward else range(len(self._terms))
+        return self._applying(terms, completion.prompt)
+
+    def _applying(self, terms: range, prompt: Prompt) -> range:
+        """Returns these terms, without an optional `reward.function` that has nothing to score."""
+        function, has_answer = self._settings.function, prompt.row.get("answer") is not None
+        is_idle = function is None or (function == DEFAULT_FUNCTION and not has_answer)
+        return range(1, terms.stop) if self.is_optional and is_idle else terms
 
     def _submit(self, completion: Completion, renderer: Renderer) -> Calls | None:
         """Calls the rewards that score one response. Returns None if it is not to be scored."""
         assert self._pool is not None
         prompt, own, loaded = completion.prompt, completion.agent_reward, self._pool.loaded
         self._check(prompt, terms := self._terms_for(completion))
+        if not (terms or own):
+            return {}
         opens_thinking = (completion.agent or prompt).opens_thinking
         reply = renderer.parse_reply(completion.text, opens_thinking=opens_thinking)
         is_unfinished = own.is_unfinished if own else reply.is_still_thinking
@@ -185,7 +203,7 @@ class Scorer:
     def failing_references(self, prompts: Sequence[Prompt], term: int = 0) -> list[Prompt]:
         """Returns the prompts whose reference, given as the response, does not get full marks."""
         assert self._pool is not None
-        futures = []
+        futures, prompts = [], [p for p in prompts if term in self._applying(range(term + 1), p)]
         for prompt in prompts:
             self.check(prompt)
             text = reference_as_response(self._terms[term].function, prompt.row)
@@ -257,7 +275,8 @@ class Scorer:
             (_term(label, 1.0), own.get(label, RewardResult()))
             for label in self.agent_scoring.added
         ]
-        results = [result for _, result in scored]
+        if not (results := [result for _, result in scored]):
+            return RewardResult()
         for term, result in scored:
             if result.failure:
                 # A built-in reward waits for nothing, so only the answer can have made it slow.

@@ -15,8 +15,8 @@ Agent = Callable[[Prompt, EpisodeSampler], Coroutine[Any, Any, Episode]]
 
 async def single_turn(prompt: Prompt, sampler: EpisodeSampler) -> Episode:
     """Asks for one reply to the prompt."""
-    reply = await sampler.sample(prompt.tokens)
-    return Episode(prompt, [reply], sampler.turns[-1].parsed.text)
+    await sampler.sample(prompt.tokens)
+    return Episode(prompt, sampler.sequences.samples(), sampler.turns[-1].parsed.text)
 
 
 def recorded_episode(prompt: Prompt, sampler: EpisodeSampler, result: AgentResult) -> Episode:

@@ -10,7 +10,7 @@ from galley.model.chat import Chat, ParsedTurn
 from galley.model.chat_template import Arguments, Messages
 from galley.model.tokenizer import ChatTokenizer
 from galley.rollout.clock import Clock
-from galley.rollout.sequences import Sequences
+from galley.rollout.sequences import Sequences, without_routes
 from galley.sampler.base import RequestGroup, Sampler, SamplingParams, Trajectory
 from galley.seeds import derive_seed
 
@@ -133,16 +133,17 @@ class EpisodeSampler:
         seed = derive_seed(self.seed, self._requests) if self._requests else self.seed
         self._requests += 1
         self.limit = None  # a program may go on with a smaller request after one was refused
+        routes = self.sequences.routes_before(prompt)
         try:
             with self.clock.paused():
                 trajectory = await self._sampler.sample(
-                    prompt, params, seed=seed, group=self._group, episode=self
+                    prompt, params, seed=seed, group=self._group, episode=self, routes=routes
                 )
         except Exception as error:
             self.error = error
             raise
         self.sequences.add(trajectory)
-        return trajectory
+        return without_routes(trajectory)  # or each turn would keep a copy of its context's
 
     def _reached(self, key: str, detail: str = "") -> LimitReached:
         self.limit = key

@@ -32,11 +32,12 @@ class Probe:
         params: SamplingParams,
         prompt: Sequence[int],
         *,
-        keeps_stale_cache: bool,
+        keeps_stale_context: bool,
     ) -> None:
+        """With `keeps_stale_context`, a resumed sample has older weights' cache or routes."""
         self._sampler, self._pool, self._policy, self.prompt = sampler, pool, policy, prompt
         self._params = replace(params, max_new_tokens=min(params.max_new_tokens, PROBE_TOKENS))
-        self._keeps_stale_cache = keeps_stale_cache
+        self._keeps_stale_context = keeps_stale_context
         self._answers: list[Future[Trajectory]] = []
         self._gaps: list[Tensor] = []
 
@@ -63,7 +64,7 @@ class Probe:
         for sample, row in zip(samples, log_probs, strict=True):
             if isinstance(sample, Trajectory):
                 is_fresh = np.equal(sample.policy_versions[sample.loss_mask], version)
-                if is_fresh.all() or (is_fresh.any() and not self._keeps_stale_cache):
+                if is_fresh.all() or (is_fresh.any() and not self._keeps_stale_context):
                     self._gaps.append(log_prob_gaps([sample], [row])[is_fresh])
 
     def check(self) -> dict[str, float]:

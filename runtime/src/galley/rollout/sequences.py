@@ -1,11 +1,13 @@
 """Joins an episode's turns into the linear sequences that are trained on."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from galley.packing.batch import Routes
 from galley.sampler.base import Trajectory
 
 
@@ -29,7 +31,13 @@ class Sequences:
     def add(self, turn: Trajectory) -> None:
         self.response_tokens += self.added_by(turn.prompt) + len(turn.response)
         turns = self._extended_by(turn.prompt)
-        self._turns = [*(others for others in self._turns if others is not turns), [*turns, turn]]
+        others = (others for others in self._turns if others is not turns)
+        self._turns = [*others, [*map(without_routes, turns), turn]]  # the last has them all
+
+    def routes_before(self, prompt: tuple[int, ...]) -> Routes | None:
+        """Returns the routes of the sequence that a prompt extends, if it has any."""
+        turns = self._extended_by(prompt)
+        return turns[-1].routes if turns else None
 
     def samples(self) -> list[Trajectory]:
         """Returns the sequences in the order of their ends, so the last turn is in the last."""
@@ -38,6 +46,10 @@ class Sequences:
     def _extended_by(self, prompt: tuple[int, ...]) -> list[Trajectory]:
         extended = (turns for turns in self._turns if _extends(prompt, turns[-1]))
         return max(extended, key=lambda turns: _length(turns[-1]), default=[])
+
+
+def without_routes(turn: Trajectory) -> Trajectory:
+    return turn if turn.routes is None else replace(turn, routes=None)
 
 
 def _length(turn: Trajectory) -> int:
@@ -66,6 +78,7 @@ def _joined(turns: Sequence[Trajectory]) -> Trajectory:
         response=response,
         loss_mask=spread("loss_mask", False),
         support=None if last.support is None else spread("support", 0),
+        routes=last.routes,
         log_probs=spread("log_probs", 0),
         stop_reason=last.stop_reason,
         policy_versions=spread("policy_versions", last.policy_versions[-1]),

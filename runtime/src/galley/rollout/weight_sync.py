@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from galley.packing.batch import Sample
 from galley.rollout.probe import Probe
 from galley.sampler.base import Sampler, Trajectory
-from galley.trainer.backend import PARTS
+from galley.trainer.backend import PARTS, Part
 from galley.trainer.trainer import Trainer
 
 
@@ -48,16 +48,17 @@ class WeightSync:
         seconds = time.perf_counter() - started
         if self.probe:  # now, so that it does not queue behind the paused requests
             self.probe.start(self.version)
+        sent: list[Part] = ["base", "weights"] if sampler.takes_merged_weights else ["weights"]
         if sampler.shares_devices:
             for trainer in self._trainers:
-                trainer.offload(*(p for p in PARTS if trainer is not policy or p != "weights"))
-        policy.onload("weights")
+                trainer.offload(*(p for p in PARTS if trainer is not policy or p not in sent))
+        policy.onload(*sent)
         sampler.wake_weights()
         started = time.perf_counter()
         sampler.load_weights(self.version)
         seconds += time.perf_counter() - started
         if sampler.shares_devices:
-            policy.offload("weights")
+            policy.offload(*sent)
         sampler.wake_cache()
         self._serving_version = self.version
         return seconds

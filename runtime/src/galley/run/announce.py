@@ -4,8 +4,10 @@ import logging
 
 from galley.cluster.group import WorkerGroup
 from galley.cluster.worker import Worker
-from galley.plan.fit import Device, Fit
+from galley.plan.dimensions import Dimensions
+from galley.plan.fit import Fit
 from galley.plan.layout import describe_layout
+from galley.plan.summary import describe_adapter, describe_teacher
 from galley.platform.base import Platform, Transport
 from galley.run.display import Display
 from galley.run.folder import RunFolder
@@ -46,7 +48,13 @@ def announce(
         display.say(f"Quirk {quirk.name}: {quirk.reason}")
     for operation, reason in adaptation.slow.items():
         logger.warning("The %s runs on a slow, portable kernel: %s.", operation, reason)
-    _warn_of_misfit(inputs, workers.platform, device)
+    source, teacher = inputs.source, inputs.teacher
+    sizes = Dimensions.of(teacher.family, teacher.text_config) if teacher else None
+    fit = Fit(recipe, source.family, source.text_config, device.shared_by(recipe), sizes)
+    for label, text in (("LoRA", describe_adapter(fit)), ("Teacher", describe_teacher(fit))):
+        if text:
+            display.say(f"{label}: {text}")
+    _warn_of_misfit(fit, workers.platform)
 
 
 def _name_the_network(workers: WorkerGroup, display: Display) -> None:
@@ -64,14 +72,13 @@ def _connect(worker: Worker) -> Transport | None:
     return worker.platform.connect_ranks(worker.device)
 
 
-def _warn_of_misfit(inputs: Inputs, platform: Platform, device: Device) -> None:
+def _warn_of_misfit(fit: Fit, platform: Platform) -> None:
     """Warns of the wrong platform or too little memory. An estimate is no reason to refuse."""
-    recipe, source, claimed = inputs.recipe, inputs.source, inputs.recipe.cluster.platforms
+    claimed = fit.recipe.cluster.platforms
     if claimed and platform.name not in claimed:
         logger.warning(
             "The recipe is made for %s, and this is %s.", " and ".join(claimed), platform.name
         )
-    fit = Fit(recipe, source.family, source.text_config, device.shared_by(recipe))
     if fit.problems:
         advice = "".join(f" This would fit: {keys}" for keys in fit.alternatives()[:1])
         logger.warning("Memory may run out: %s.%s", "; ".join(fit.problems), advice)

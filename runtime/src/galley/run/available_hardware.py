@@ -9,7 +9,7 @@ from galley.errors import InputError, require_extra
 from galley.family import ModelFamily
 from galley.hardware import HARDWARE, accelerators_here
 from galley.model.locate import model_config
-from galley.plan.checks import check_recipe
+from galley.plan.checks import check_recipe, check_teacher
 from galley.plan.fit import Device, Fit
 from galley.recipe import Recipe, load_recipe
 from galley.run.folder import with_recorded_commits
@@ -35,7 +35,7 @@ class AvailableHardware:
 def this_host() -> AvailableHardware:
     """Returns this host's devices without importing torch, which takes seconds."""
     if os.environ.get("GALLEY_PLATFORM") != "cpu" and (found := accelerators_here()):
-        device = Device(found.name, found.memory_gib * 2**30)
+        device = Device(found.name, found.memory_gib * 2**30, platform=found.platform)
         return AvailableHardware("this host", found.platform, [found.count], device)
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return AvailableHardware(
@@ -44,14 +44,18 @@ def this_host() -> AvailableHardware:
 
 
 def device_named(name: str) -> Device:
-    return Device(name, HARDWARE[name].memory_gib * 2**30)
+    return Device(name, HARDWARE[name].memory_gib * 2**30, platform=HARDWARE[name].platform)
 
 
 def fit_of(recipe: Recipe, device: Device) -> Fit:
     """Returns how the recipe fits the device's memory. It raises if the layout is invalid."""
-    model = with_recorded_commits(recipe).model
-    family, config = check_recipe(recipe, model_config(model.path, model.revision))
-    return Fit(recipe, family, config, device.shared_by(recipe))
+    pinned = with_recorded_commits(recipe)
+    family, config = check_recipe(recipe, model_config(pinned.model.path, pinned.model.revision))
+    teacher = None
+    if of_teacher := pinned.for_teacher:
+        model = of_teacher.model
+        teacher = check_teacher(of_teacher, model_config(model.path, model.revision))
+    return Fit(recipe, family, config, device.shared_by(recipe), teacher)
 
 
 def default_recipe(family: ModelFamily) -> tuple[str, str]:

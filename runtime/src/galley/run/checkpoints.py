@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from functools import partial
@@ -79,15 +79,21 @@ def load_checkpoint(
     checkpoint: Path, workers: WorkerGroup, trainers: Mapping[str, Trainer]
 ) -> Progress:
     """Loads a checkpoint into the trainers, but only if every file is as it was written."""
+    progress = check_checkpoint(checkpoint, workers, trainers)
+    for role, trainer in trainers.items():
+        trainer.load(checkpoint / role)
+    return progress
+
+
+def check_checkpoint(checkpoint: Path, workers: WorkerGroup, roles: Collection[str]) -> Progress:
+    """Returns a checkpoint's progress, and raises unless these models' files are as written."""
     progress, files = _read_state(checkpoint)
-    wanted = [name for name in files if name.partition("/")[0] in trainers]
-    if absent := trainers.keys() - {name.partition("/")[0] for name in files}:
+    wanted = [name for name in files if name.partition("/")[0] in roles]
+    if absent := {*roles} - {name.partition("/")[0] for name in files}:
         raise InputError(f"{checkpoint} holds no {min(absent)}, and this session trains one.")
     for name, digest in _digests(workers, checkpoint, wanted).items():
         if digest != files[name]:
             raise Damaged(checkpoint, f"{name} {'has changed' if digest else 'is missing'}")
-    for role, trainer in trainers.items():
-        trainer.load(checkpoint / role)
     return progress
 
 

@@ -1,6 +1,7 @@
 """Shows a run's progress: a live bar on a terminal, and plain lines in a pipe."""
 
 import logging
+import math
 import time
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
@@ -56,7 +57,9 @@ class Display(logging.Handler):
         parts = [f"step {step}/{steps}"]
         if "train/reward" in metrics:
             parts.append(f"reward {metrics['train/reward']:.3f}")
-        elif "train/loss" in metrics:
+        if "train/teacher_kl" in metrics:
+            parts.append(f"KL to the teacher {metrics['train/teacher_kl']:.3f}")
+        elif "train/loss" in metrics and "train/reward" not in metrics:
             parts.append(f"loss {metrics['train/loss']:.3f}")
         if "val/loss" in metrics:
             parts.append(f"held-out loss {metrics['val/loss']:.3f}")
@@ -80,6 +83,7 @@ class Display(logging.Handler):
             ("val/accuracy", "Held-out accuracy", ".1%"),
             ("val/loss", "Held-out loss", ".3f"),
             ("train/reward", "Training reward", ".3f"),
+            ("train/teacher_kl", "KL to the teacher", ".3f"),
         ):
             if rows := [row for row in history if name in row]:
                 ends = (f"{row[name]:{form}} (step {row['step']})" for row in (rows[0], rows[-1]))
@@ -101,6 +105,8 @@ class Display(logging.Handler):
             )
         self._show_sample(read_journal(folder.samples_file))
         self.say(f"Model: {folder.model}")
+        if folder.adapter.is_dir():
+            self.say(f"Adapter: {folder.adapter}")
 
     def _show_sample(self, samples: Sequence[Mapping[str, Any]]) -> None:
         """Shows one prompt's first and last answers. It picks by position, never by reward."""
@@ -111,7 +117,8 @@ class Display(logging.Handler):
         self.say(f"Sample prompt: {_shorten(chosen['prompt'])}")
         for sample in {answer["step"]: answer for answer in (answers[0], answers[-1])}.values():
             response = _shorten(sample["response"])
-            self.say(f"  step {sample['step']}, reward {sample['reward']:g}: {response}")
+            reward = "" if math.isnan(sample["reward"]) else f", reward {sample['reward']:g}"
+            self.say(f"  step {sample['step']}{reward}: {response}")
 
 
 def _shorten(text: str) -> str:

@@ -1,29 +1,30 @@
-"""Turns a run's weights into a Hugging Face folder."""
+"""Turns a run's weights into a Hugging Face folder, or its adapter into a PEFT one."""
 
 import logging
+from collections.abc import Collection, Mapping
 from contextlib import closing
 from pathlib import Path
 
 import torch
 
+from galley.cluster.group import WorkerGroup
+from galley.cluster.in_process import InProcessPool
 from galley.errors import InputError
+from galley.family import TensorSpec
 from galley.files import building
 from galley.model.source import SourceModel
 from galley.model.tokenizer import ChatTokenizer
-from galley.plan.placement import Placement
+from galley.plan.peft_folder import adapter_of
 from galley.platform import detect_platform
 from galley.platform.cpu import CpuPlatform
-from galley.recipe import schema
-from galley.recipe.rollout import Rollout
-from galley.run.checkpoints import load_checkpoint, saved_checkpoints
+from galley.recipe import Recipe
+from galley.run.checkpoints import check_checkpoint, saved_checkpoints
 from galley.run.folder import RunFolder
 from galley.run.inputs import open_source
 from galley.run.resources import POLICY
 from galley.run.trained import model_damage, with_trained_template
-from galley.trainer.backend import TrainerSpec
-from galley.trainer.trainer import Trainer
-from galley.trainer.workers import start_workers
-from galley.weights.export import export_model
+from galley.weights.export import NamedTensors, export_adapter, export_model, export_trained
+from galley.weights.state_files import WEIGHT, SavedState
 
 logger = logging.getLogger(__name__)
 
@@ -38,9 +39,7 @@ def export_dtype(computed_in: torch.dtype, steps: int) -> torch.dtype | None:
 
 def export_run(run: Path, out: Path, step: int | None, dtype_name: str) -> int:
     """Writes the model of one step, by default the newest, to `out`. Returns that step."""
-    folder = RunFolder(run)
-    if not folder.has_begun:
-        raise InputError(f"{run} holds no Galley run.")
+    folder = _begun_run(run)
     recipe, finished = folder.read_recipe(), folder.record.exported_step
     places = saved_checkpoints(folder.checkpoints)
     has_model = finished is not None and step in (None, finished) and folder.model.is_dir()
@@ -51,35 +50,67 @@ def export_run(run: Path, out: Path, step: int | None, dtype_name: str) -> int:
         has_model = False
     elif finished is not None and folder.model.is_dir():
         places.setdefault(finished, folder.model)
-    step = max(places, default=None) if step is None else step
-    if step is None or step not in places:
-        saved = ", ".join(map(str, sorted(places))) or "none yet"
-        raise InputError(f"{run} has no such checkpoint. Saved steps: {saved}.")
+    step = _chosen_step(run, places, step)
 
     platform = detect_platform()
     dtype = None if dtype_name == "auto" else platform.compute_dtype(dtype_name)
     with building(out) as partial, with_trained_template(recipe, folder) as recipe:
         if has_model and step == finished and (dtype is None or places[step] == folder.model):
             source = SourceModel.open(str(folder.model.absolute()))
-            export_model(source, ((n, source.read(n)) for n in source.tensors), partial, dtype)
+            export_model(source, source.read_all(), partial, dtype)
         else:
             source = open_source(folder.pins.apply(recipe), folder.base_model)
+            adapter = adapter_of(recipe, source.family, source.text_config)
+            weights = _saved_weights(places[step], adapter.tensors if adapter else source.tensors)
             computed_in = platform.compute_dtype(recipe.trainer.dtype)
-            _export_checkpoint(
-                places[step], source, partial, dtype or export_dtype(computed_in, step)
+            export_trained(
+                source, adapter, weights, partial, dtype or export_dtype(computed_in, step)
             )
         tokenizer = ChatTokenizer.open(source, recipe.data, with_tools=recipe.agent.is_set)
         tokenizer.write_chat_settings(partial, step)
     return step
 
 
-def _export_checkpoint(
-    checkpoint: Path, source: SourceModel, out: Path, dtype: torch.dtype | None
-) -> None:
-    # One rank on the host reads a checkpoint of any layout, and needs no device.
-    settings = schema.Trainer(dtype="float32")
-    one_rank = Placement(schema.Cluster(), Rollout())
-    with closing(start_workers(one_rank, settings, source, here=CpuPlatform())) as workers:
-        policy = Trainer(workers, POLICY, TrainerSpec(source, settings, None))
-        load_checkpoint(checkpoint, workers, {POLICY: policy})
-        policy.export(out, dtype)
+def export_run_adapter(run: Path, out: Path, step: int | None) -> int:
+    """Writes the adapter of a checkpoint, by default the newest, to `out`. Returns its step."""
+    folder = _begun_run(run)
+    recipe, places = folder.pins.apply(folder.read_recipe()), saved_checkpoints(folder.checkpoints)
+    if not recipe.lora.is_set:
+        raise InputError(f"{run} trained all its weights, so it has no adapter.")
+    step, source = _chosen_step(run, places, step), open_source(recipe, folder.base_model)
+    adapter = adapter_of(recipe, source.family, source.text_config)
+    assert adapter is not None
+    with building(out) as partial:
+        factors = dict(_saved_weights(places[step], adapter.tensors))
+        export_adapter(source, adapter, factors, partial, base_model_keys(recipe, folder))
+    return step
+
+
+def base_model_keys(recipe: Recipe, folder: RunFolder) -> dict[str, str | None]:
+    """Returns the keys by which PEFT finds the model that the run's adapter belongs to."""
+    model = folder.pins.apply(recipe).model
+    if model.trim:
+        return {"base_model_name_or_path": str(folder.base_model.resolve()), "revision": None}
+    return {"base_model_name_or_path": model.path, "revision": model.revision}
+
+
+def _begun_run(run: Path) -> RunFolder:
+    if not (folder := RunFolder(run)).has_begun:
+        raise InputError(f"{run} holds no Galley run.")
+    return folder
+
+
+def _chosen_step(run: Path, saved: Collection[int], step: int | None) -> int:
+    step = max(saved, default=None) if step is None else step
+    if step is None or step not in saved:
+        steps = ", ".join(map(str, sorted(saved))) or "none yet"
+        raise InputError(f"{run} has no such checkpoint. Saved steps: {steps}.")
+    return step
+
+
+def _saved_weights(checkpoint: Path, tensors: Mapping[str, TensorSpec]) -> NamedTensors:
+    """Checks a checkpoint of any layout, and reads the policy's tensors from it one by one."""
+    with closing(WorkerGroup(InProcessPool(CpuPlatform()))) as workers:
+        check_checkpoint(checkpoint, workers, [POLICY])
+    saved = SavedState(checkpoint / POLICY, tensors)
+    return ((name, saved.read(WEIGHT, name)) for name in tensors)

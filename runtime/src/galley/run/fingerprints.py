@@ -13,6 +13,7 @@ from galley.data.prompts import PromptSet
 from galley.errors import InputError
 from galley.files import file_digest, read_json, write_text
 from galley.model.source import SourceModel
+from galley.plan.peft_folder import CONFIG_FILE, TENSOR_FILE
 from galley.recipe import Recipe
 from galley.recipe.hub_names import PYTHON_PREFIX
 from galley.recipe.paths import absolute_paths
@@ -29,12 +30,16 @@ def check_and_record_inputs(
     file: Path,
     resumes: bool,
     recipe: Recipe,
-    source: SourceModel,
+    models: tuple[SourceModel, SourceModel | None],
     parts: Sequence[PromptSet],
     pins: Pins,
     rewards: Mapping[str, str],
 ) -> None:
-    """Refuses inputs that differ from those in `file`, if the run resumes; then records them."""
+    """Refuses inputs that differ from those in `file`, if the run resumes; then records them.
+
+    `models` are the policy and any teacher.
+    """
+    source, teacher = models
     tables, template = _tables(parts), recipe.data.chat_template
     now: dict[str, Any] = {
         "model": _fingerprint_weights(source),
@@ -45,6 +50,8 @@ def check_and_record_inputs(
         },
         "chat_template": read_template(template) if template else None,
         "rewards": rewards,
+        "teacher": teacher and _fingerprint_weights(teacher),
+        "adapter": recipe.lora.path and _fingerprint_adapter(Path(recipe.lora.path)),
         "hub": pins.as_json(),
     }
     if resumes and file.exists():
@@ -59,8 +66,16 @@ def check_and_record_inputs(
         ]
         if before.get("chat_template") != now["chat_template"]:
             changes.append(f"{template}: it is not the same")
-        if before["model"] != now["model"]:
-            changes.append(f"{source.folder}: it holds other weights")
+        folders = {
+            "model": source.folder,
+            "teacher": teacher and teacher.folder,
+            "adapter": recipe.lora.path,
+        }
+        changes += [
+            f"{folder}: it holds other weights"
+            for key, folder in folders.items()
+            if before.get(key) != now[key]
+        ]
         old, new = before["model_files"], now["model_files"]
         changed = sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name))
         changes += [f"{source.folder / name}: it is not the same" for name in changed]
@@ -129,3 +144,7 @@ def _fingerprint_weights(source: SourceModel) -> str:
     for name in names[:: -(-len(names) // SAMPLED_TENSORS)]:
         digest.update(source.read(name, slice(1)).float().numpy().tobytes())
     return digest.hexdigest()
+
+
+def _fingerprint_adapter(folder: Path) -> list[str]:
+    return [file_digest(folder / name) for name in (CONFIG_FILE, TENSOR_FILE)]

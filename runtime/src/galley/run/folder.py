@@ -29,8 +29,10 @@ from galley.run.written import WrittenFolder
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
+TEACHER_FOLDER = "teacher"
+LATER_SECTIONS = {"agent", "lora"}  # a recipe that an earlier release stored may lack these
 UNFINISHED_RECORD = re.compile(rf"\.run\.json({SCRATCH_SUFFIX}|\.partial)")
-LEFTOVER_FOLDER = re.compile(rf"\.(model|base){SCRATCH_SUFFIX}")
+LEFTOVER_FOLDER = re.compile(rf"\.(model|base|adapter|teacher){SCRATCH_SUFFIX}")
 
 
 def refuse_newer(found: int, path: Path) -> None:
@@ -68,6 +70,7 @@ class RunFolder:
         self.wandb_step_file = path / "wandb" / "next-step"
         self.base_model = path / "base"
         self.model = path / "model"
+        self.adapter = path / "adapter"
         self._record_file = path / RECORD_FILE
         self._lock_file = path / ".lock"
 
@@ -80,26 +83,42 @@ class RunFolder:
         folder = cls(Path(recipe.run.dir).expanduser())
         with explaining_os_errors(f"run.dir {folder.path} cannot be written"):
             folder._refuse_unusable()
+            if recipe.lora.is_set:
+                folder._refuse_inputs_in(folder.adapter, recipe, "the run writes its adapter there")
             if fresh and folder.exists:
                 folder._set_aside_whole(recipe)
             if not folder.exists:
                 folder.path.resolve().mkdir(parents=True, exist_ok=True)
                 folder._write_record(RunRecord(FORMAT, uuid4().hex))
         with folder._locked():
-            base, trims_anew = WrittenFolder(folder.base_model), False
+            trimmed = []
             if folder.has_begun:
                 folder._refuse_other_recipe(recipe)
-            elif trims_anew := recipe.model.trim is not None:
-                folder._refuse_inputs_in(base.path, recipe, "model.trim writes there")
-                base.remove()  # a start that failed may have prepared another model
+            else:
+                trimmed = folder._clear_for_trimming(recipe)
             for path in folder.path.iterdir():
                 if LEFTOVER_FOLDER.fullmatch(path.name):
                     shutil.rmtree(path, ignore_errors=True)
             try:
                 yield folder
             finally:
-                if trims_anew and not folder.has_begun and base.path.is_dir():
-                    base.record()
+                for written in trimmed:
+                    if not folder.has_begun and written.path.is_dir():
+                        written.record()
+
+    def _clear_for_trimming(self, recipe: Recipe) -> list[WrittenFolder]:
+        """Empties the folders of trimmed models, where a start that failed may have left others."""
+        uses = [
+            ("model.trim", recipe, self.base_model),
+            ("algorithm.teacher_trim", recipe.for_teacher, self.path / TEACHER_FOLDER),
+        ]
+        cleared = []
+        for key, owner, path in uses:
+            if owner and owner.model.trim:
+                self._refuse_inputs_in(path, recipe, f"{key} writes there")
+                cleared.append(WrittenFolder(path))
+                cleared[-1].remove()
+        return cleared
 
     def _refuse_unusable(self) -> None:
         if self.exists:
@@ -212,7 +231,7 @@ class RunFolder:
             tree = parse_yaml(self.recipe_file, str(self.recipe_file))
         except InputError:
             return False
-        is_whole = isinstance(tree, dict) and tree.keys() == Recipe.model_fields.keys()
+        is_whole = isinstance(tree, dict) and {*tree, *LATER_SECTIONS} == {*Recipe.model_fields}
         return is_whole and dump_yaml(tree).encode() == self.recipe_file.read_bytes()
 
     def claim_for(self, algorithm: str | None) -> None:

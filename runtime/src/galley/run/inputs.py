@@ -15,15 +15,18 @@ from galley.model.locate import model_config, read_config
 from galley.model.source import SourceModel
 from galley.model.tokenizer import ChatTokenizer
 from galley.model.trim import trim_model
+from galley.plan.adapter import Adapter
 from galley.plan.checks import check_recipe
+from galley.plan.peft_folder import adapter_of, warn_of_dropout
 from galley.recipe import Recipe
 from galley.rewards.agent_result import AgentScoring
 from galley.rewards.scorer import Scorer
 from galley.run.checkpoints import saved_checkpoints
 from galley.run.fingerprints import check_and_record_inputs, fingerprint_code
-from galley.run.folder import RunFolder
+from galley.run.folder import TEACHER_FOLDER, RunFolder
 from galley.run.python_inputs import PythonInputs
 from galley.run.revisions import Pins
+from galley.run.teacher import open_teacher
 from galley.tools.toolbox import Toolbox, open_toolbox
 
 
@@ -37,6 +40,8 @@ class Inputs:
     validation: list[Prompt]
     scorer: Scorer
     toolbox: Toolbox
+    adapter: Adapter | None
+    teacher: SourceModel | None
 
 
 def open_source(recipe: Recipe, trimmed_folder: Path, *, revealing: bool = False) -> SourceModel:
@@ -75,7 +80,10 @@ def scorer_for(recipe: Recipe, toolbox: Toolbox, pickled: bytes | None = None) -
             f"agent.environment: {others[0]} has no get_reward, so nothing would score its "
             "episodes. Give it one, or set reward.function."
         )
-    return Scorer(recipe.reward, pickled, AgentScoring(replaces, () if replaces else scoring))
+    by_agent = AgentScoring(replaces, () if replaces else scoring)
+    return Scorer(
+        recipe.reward, pickled, by_agent, is_optional=recipe.algorithm.needs.reward_is_optional
+    )
 
 
 @contextmanager
@@ -105,6 +113,11 @@ def open_inputs(
         pinned = pins.apply(recipe)
         source = open_source(pinned, trimmed_folder)
         tokenizer = tokenizer_for(source, recipe, toolbox)
+        adapter, teacher = adapter_of(recipe, source.family, source.text_config), None
+        if adapter and adapter.folder:
+            warn_of_dropout(adapter.folder)
+        if of_teacher := pinned.for_teacher:
+            teacher = open_teacher(of_teacher, source, trimmed_folder.with_name(TEACHER_FOLDER))
         bad_rows_file = folder.bad_rows_file if folder else None
         train, held_out = open_prompts(
             pinned, tokenizer, scorer.check, bad_rows_file, objects.tables, toolbox.schemas
@@ -118,9 +131,12 @@ def open_inputs(
             if not resumes:  # it starts again, perhaps from another model
                 folder.reference_file.unlink(missing_ok=True)
             code = fingerprint_code(recipe, scorer.files + toolbox.files, objects.reward_sources)
-            check_and_record_inputs(folder.inputs_file, resumes, recipe, source, parts, pins, code)
+            models = source, teacher
+            check_and_record_inputs(folder.inputs_file, resumes, recipe, models, parts, pins, code)
         recipe = with_steps(recipe, train)
-        yield Inputs(recipe, source, tokenizer, train, validation, scorer, toolbox)
+        yield Inputs(
+            recipe, source, tokenizer, train, validation, scorer, toolbox, adapter, teacher
+        )
 
 
 def _spread_prompts(parts: Sequence[PromptSet]) -> Iterator[Prompt]:

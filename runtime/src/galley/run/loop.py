@@ -13,7 +13,7 @@ from galley.ops.report.history import read_histories
 from galley.ops.report.saving import write_page
 from galley.run.checkpoints import Progress, best_checkpoint
 from galley.run.display import Display
-from galley.run.export import export_dtype
+from galley.run.export import base_model_keys, export_dtype
 from galley.run.folder import RunFolder
 from galley.run.profiling import prepare_traces, traced
 from galley.run.resources import POLICY, Resources
@@ -130,6 +130,10 @@ class Loop:
 
     def _export(self, steps: int) -> None:
         folder, policy = self._folder, self._resources.trainers[POLICY]
+        if policy.spec.adapter:
+            with WrittenFolder(folder.adapter).replacing() as scratch:
+                policy.export_adapter(scratch, base_model_keys(self._recipe, folder))
+                folder.mark_exported(None)
         with WrittenFolder(folder.model).replacing() as scratch:
             policy.export(scratch, export_dtype(policy.dtype, steps))
             self._resources.inputs.tokenizer.write_chat_settings(scratch, steps)

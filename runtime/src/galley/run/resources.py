@@ -11,17 +11,18 @@ from galley.family import Quirk
 from galley.model.critic import CriticModel
 from galley.model.source import SourceModel
 from galley.packing.log_probs import Cutoff
+from galley.plan.adapter import Adapter
 from galley.plan.placement import Placement
 from galley.platform import Platform
 from galley.recipe import Recipe
 from galley.run.inputs import Inputs
 from galley.run.rollouts import Rollouts, open_rollouts
 from galley.trainer.adaptation import Adaptation, adapt
-from galley.trainer.backend import TrainerSpec
+from galley.trainer.spec import TrainerSpec
 from galley.trainer.trainer import Trainer
 from galley.trainer.workers import start_workers
 
-POLICY, REFERENCE, CRITIC = "policy", "reference", "critic"
+POLICY, REFERENCE, CRITIC, TEACHER = "policy", "reference", "critic", "teacher"
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,11 @@ class Resources:
         """The trainers that have an optimizer, which are what a checkpoint holds."""
         return {role: trainer for role, trainer in self.trainers.items() if trainer.spec.optimizer}
 
+    @property
+    def shares_reference(self) -> bool:
+        """True if the reference is the policy's own trainer, with the adapter as it started."""
+        return REFERENCE not in self.trainers and self.trainers[POLICY].spec.adapter is not None
+
 
 @contextmanager
 def open_workers(
@@ -48,13 +54,23 @@ def open_workers(
 ) -> Iterator[tuple[WorkerGroup, Adaptation]]:
     """Starts the workers, and fits them to the model's family. `here` keeps them on this host."""
     recipe, source = inputs.recipe, inputs.source
-    placement = Placement.of(recipe)
-    workers = start_workers(placement, recipe.trainer, source, here=here, run_folder=run_folder)
+    placement, teacher = Placement.of(recipe), inputs.teacher
+    workers = start_workers(
+        placement,
+        recipe.trainer,
+        source,
+        here=here,
+        run_folder=run_folder,
+        teacher=(recipe.layouts[1], teacher) if teacher else None,
+    )
     with closing(workers):
-        yield workers, adapt(workers, source, recipe.trainer.dtype, recipe.rollout.engine == "vllm")
+        has_vllm = recipe.rollout.engine == "vllm"
+        yield workers, adapt(workers, source, recipe.trainer.dtype, has_vllm, teacher)
 
 
-def trainer_spec(recipe: Recipe, source: SourceModel, *, frozen: bool = False) -> TrainerSpec:
+def trainer_spec(
+    recipe: Recipe, source: SourceModel, adapter: Adapter | None = None, *, frozen: bool = False
+) -> TrainerSpec:
     rollout = recipe.rollout
     return TrainerSpec(
         source,
@@ -63,18 +79,29 @@ def trainer_spec(recipe: Recipe, source: SourceModel, *, frozen: bool = False) -
         rollout.temperature,
         recipe.model.router_aux_loss_coef,
         Cutoff(rollout.top_k, rollout.top_p) if rollout.top_k or rollout.top_p < 1 else None,
+        adapter,
     )
 
 
 def training_specs(inputs: Inputs, models: Collection[str]) -> dict[str, TrainerSpec]:
     """Returns the specs of the policy, and of the `models` that are kept beside it."""
-    recipe, source = inputs.recipe, inputs.source
-    specs = {POLICY: trainer_spec(recipe, source)}
-    if REFERENCE in models:
-        specs[REFERENCE] = trainer_spec(recipe, source, frozen=True)
+    recipe, source, adapter = inputs.recipe, inputs.source, inputs.adapter
+    specs = {POLICY: trainer_spec(recipe, source, adapter)}
+    own_routes = recipe.with_keys("trainer", routing_replay=False)
+    if REFERENCE in models and not adapter:
+        specs[REFERENCE] = trainer_spec(own_routes, source, frozen=True)
     if CRITIC in models:
-        specs[CRITIC] = trainer_spec(recipe, CriticModel(source.folder))
-    return specs
+        specs[CRITIC] = trainer_spec(own_routes, CriticModel(source.folder), adapter)
+    return specs | teacher_specs(inputs)
+
+
+def teacher_specs(inputs: Inputs) -> dict[str, TrainerSpec]:
+    """Returns the teacher's spec under its role, or nothing if there is no teacher."""
+    if inputs.teacher is None:
+        return {}
+    recipe, vocabulary = inputs.recipe, inputs.source.text_config["vocab_size"]
+    layout, temperature = recipe.layouts[1], recipe.rollout.temperature
+    return {TEACHER: TrainerSpec(inputs.teacher, layout, None, temperature, vocabulary=vocabulary)}
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from galley.files import read_json
 from galley.hub import RepoType, resolve_commit
 from galley.recipe import Recipe
 from galley.recipe.hub_names import is_hub_model
-from galley.recipe.schema import Model
+from galley.recipe.model import Model
 
 REVISION_KEYS: dict[RepoType, str] = {"model": "model.revision", "dataset": "data.revision"}
 
@@ -44,12 +44,14 @@ class Pins:
 
     def resolve(self, recipe: Recipe, *, has_trimmed_model: bool) -> Self:
         """Returns the recipe's commits, and asks the Hub only for those not among these."""
-        model, pins = recipe.model, []
-        commit = self._commit("model", model.path, model.revision)
-        if not commit and _reads_model_from_hub(model, has_trimmed_model):
-            commit = resolve_commit(model.path, "model", model.revision)
-        if commit:
-            pins.append(Pin("model", model.path, model.revision, commit))
+        pins = []
+        for model in (each.model for each in (recipe, recipe.for_teacher) if each):
+            commit = self._commit("model", model.path, model.revision)
+            is_trimmed = has_trimmed_model and model is recipe.model
+            if not commit and _reads_model_from_hub(model, is_trimmed):
+                commit = resolve_commit(model.path, "model", model.revision)
+            if commit:
+                pins.append(Pin("model", model.path, model.revision, commit))
         for name, revision in recipe.data.revisions.items():
             known = self._commit("dataset", name, revision)
             commit = known or resolve_commit(name, "dataset", revision)
@@ -65,6 +67,10 @@ class Pins:
             for name, revision in data.revisions.items()
             if (pinned := self._commit("dataset", name, revision) or revision)
         }
+        if of_teacher := recipe.for_teacher:
+            teacher = of_teacher.model
+            commit = self._commit("model", teacher.path, teacher.revision) or teacher.revision
+            recipe = recipe.with_keys("algorithm", teacher_revision=commit)
         recipe = recipe.with_keys("model", revision=of_model)
         return recipe.with_keys("data", revision=of_data or None)
 

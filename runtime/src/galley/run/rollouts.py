@@ -102,9 +102,9 @@ def open_rollouts(
         probe = None
         if rollout.max_staleness:
             (first,) = PromptStream(inputs.train, recipe.run.seed).take(1)
-            keeps = rollout.keep_stale_cache
+            keeps = rollout.keep_stale_cache or recipe.trainer.routing_replay
             probe = Probe(
-                sampler, workers.pool, policy, params, first.tokens, keeps_stale_cache=keeps
+                sampler, workers.pool, policy, params, first.tokens, keeps_stale_context=keeps
             )
         overlaps = is_split and rollout.max_staleness > 0
         sync = WeightSync(sampler, policy, trainers, probe, overlaps=overlaps)

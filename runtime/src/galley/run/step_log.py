@@ -86,13 +86,24 @@ class StepLog:
         terms = self.pending.pop(model, {})
         self._updates[model].append({"loss": 0.0, **terms, "grad_norm": grad_norm})
 
-    def result(self, returned: Mapping[str, Any] | None, lowest_reward: float) -> StepResult:
+    def result(
+        self,
+        returned: Mapping[str, Any] | None,
+        lowest_reward: float,
+        *,
+        reward_is_optional: bool = False,
+    ) -> StepResult:
         """Puts together the step's metrics, with those that the algorithm `returned`."""
         metrics, rewarded = {}, []
         if self.rollouts:
             episodes = [episode for rollout in self.rollouts for episode in rollout.episodes]
             whole = replace(self.rollouts[-1], episodes=episodes, group_size=1)
-            metrics = {f"{self.split}/{k}": v for k, v in _rollout_metrics(whole).items()}
+            found = _rollout_metrics(whole)
+            if reward_is_optional and found["left_out"] == 1:
+                found = {
+                    k: v for k, v in found.items() if k not in ("reward", "accuracy", "left_out")
+                }
+            metrics = {f"{self.split}/{k}": v for k, v in found.items()}
             rewarded = list(zip(episodes, whole.rewards.flatten().tolist(), strict=True))
         for model, updates in self._updates.items():
             prefix = "train" if model == POLICY else model

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from galley.errors import InputError, WorkerLost
 from galley.journal import read_journal
+from galley.plan.peft_folder import TENSOR_FILE
 from galley.platform import Platform
 from galley.recipe import Recipe
 from galley.run.announce import announce
-from galley.run.checkpoints import Progress, load_newest
+from galley.run.checkpoints import Progress, load_newest, saved_checkpoints
 from galley.run.display import Display
 from galley.run.folder import RunFolder
 from galley.run.inputs import open_inputs
@@ -35,6 +36,8 @@ class TrainResult:
     """The trained model, in Hugging Face format."""
     metrics: list[dict[str, float]]
     """The lines of metrics.jsonl."""
+    adapter_dir: Path | None = None
+    """Under LoRA, the adapter alone, in PEFT's format."""
 
 
 class TrainingRun:
@@ -74,7 +77,7 @@ class TrainingRun:
         stopping = Stopping(recipe.run.max_minutes)
         folder.claim_for(None if algorithm.name == BUILT_IN else algorithm.name)
         with Display() as display:
-            if folder.has_finished(recipe) and _has_whole_model(folder):
+            if folder.has_finished(recipe) and _has_whole_model(folder, recipe):
                 done, key = folder.record.exported_step, "epochs" if recipe.run.epochs else "steps"
                 display.say(
                     f"{folder.path} finished at step {done}. A larger run.{key} continues it."
@@ -83,7 +86,8 @@ class TrainingRun:
                 self._train_with_restarts(algorithm, display, stopping)
             if not self._rehearse_on:
                 display.show_summary(folder)
-        return TrainResult(folder.path, folder.model, read_journal(folder.metrics_file))
+        adapter = folder.adapter if recipe.lora.is_set else None
+        return TrainResult(folder.path, folder.model, read_journal(folder.metrics_file), adapter)
 
     def close(self) -> None:
         self._is_closed = True
@@ -167,8 +171,9 @@ def _load_checkpoint(resources: Resources, folder: RunFolder, display: Display) 
     return Progress()
 
 
-def _has_whole_model(folder: RunFolder) -> bool:
-    if not folder.model.is_dir():
+def _has_whole_model(folder: RunFolder, recipe: Recipe) -> bool:
+    lacks_adapter = recipe.lora.is_set and not (folder.adapter / TENSOR_FILE).is_file()
+    if not folder.model.is_dir() or (lacks_adapter and saved_checkpoints(folder.checkpoints)):
         return False
     if damage := model_damage(folder):
         logger.warning("The model has to be exported again: %s.", damage)

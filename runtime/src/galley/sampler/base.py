@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from galley.cluster.event_loop import EventLoop
 from galley.cluster.group import RemoteObject
 from galley.errors import InputError
-from galley.packing.batch import Sample
+from galley.packing.batch import Routes, Sample
 from galley.sampler.engine import Output, Request, SamplingParams, StopReason
 from galley.sampler.router import RequestGroup, Router
 from galley.seeds import derive_seed
@@ -48,6 +48,9 @@ class Sampler(ABC):
     `wake_weights`, `load_weights` and `wake_cache`, in that order; until then, requests wait.
     """
 
+    takes_merged_weights = False
+    """True if a sync sends the whole model even under LoRA, and not only what trains."""
+
     def __init__(self, engines: RemoteObject[Any], *, shares_devices: bool) -> None:
         self.shares_devices = shares_devices
         """True if the sampler and the trainers must take turns with the devices' memory."""
@@ -67,29 +70,34 @@ class Sampler(ABC):
         group: RequestGroup | None = None,
         episode: Hashable = None,
         replica: int | None = None,
+        routes: Routes | None = None,
     ) -> Trajectory:
         """Samples one response to `tokens`. Cancelling the coroutine frees its place in the batch.
 
         The requests of one `group` go to one replica. A replica computes a common prefix once, and
         keeps it until the sampler sleeps or takes new weights. A request that names its `replica`
-        goes ahead of those that wait for that replica to wake.
+        goes ahead of those that wait for that replica to wake. `routes` are those of the first
+        tokens, from an earlier turn. They stand, even if the replica computes those tokens again.
         """
         prompt, router = tuple(tokens), self._router
         if not prompt or params.max_new_tokens < 1:
             raise InputError("A request needs a prompt, and max_new_tokens of at least 1.")
         with router.route(group or RequestGroup(), replica) as route:
-            request = Request(next(router.ids), prompt, params, seed, route.id)
+            known = 0 if routes is None else len(routes)
+            request = Request(next(router.ids), prompt, params, seed, route.id, known_routes=known)
             parts = [await router.send(request, route, episode, first=replica is not None)]
             while (stop_reason := parts[-1][0].stop_reason) is None:
                 request = _continuation(request, parts[-1][0])
                 parts.append(await router.send(request, route, episode))
         response = np.concatenate([output.tokens for output, _ in parts])
         supports = [output.support for output, _ in parts if output.support is not None]
+        all_routes = [r for r in (routes, *(out.routes for out, _ in parts)) if r is not None]
         return Trajectory(
             prompt=prompt,
             response=response,
             loss_mask=np.ones(len(response), dtype=bool),
             support=np.concatenate(supports) if supports else None,
+            routes=np.concatenate(all_routes) if all_routes else None,
             log_probs=np.concatenate([output.log_probs for output, _ in parts]),
             stop_reason=stop_reason,
             policy_versions=np.concatenate([versions for _, versions in parts]),
@@ -213,4 +221,6 @@ def _continuation(request: Request, preempted: Output) -> Request:
         prompt=request.prompt + tuple(preempted.tokens.tolist()),
         params=replace(request.params, max_new_tokens=request.params.max_new_tokens - drawn),
         resumed_tokens=request.resumed_tokens + drawn,
+        known_routes=request.known_routes
+        + len(() if preempted.routes is None else preempted.routes),
     )

@@ -10,6 +10,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from galley.packing.batch import Routes
+
 StopReason = Literal["stop", "length"]
 
 
@@ -43,6 +45,8 @@ class Request:
     """Requests with the same group and the same prompt may share that prompt's cache."""
     resumed_tokens: int = 0
     """So many of the prompt's last tokens were drawn for this request before it was preempted."""
+    known_routes: int = 0
+    """The caller has the routes of so many first tokens, so the output leaves them out."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,8 @@ class Output:
     support: NDArray[np.int64] | None = None
     stays: bool = False
     """True if the request was only paused: it keeps its cache, and is reported again in whole."""
+    routes: Routes | None = None
+    """Under routing replay, it has the experts of each input after the request's `known_routes`."""
 
 
 @dataclass(frozen=True)

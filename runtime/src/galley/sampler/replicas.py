@@ -50,10 +50,13 @@ class ReplicaSampler(Sampler):
         colocated: bool = False,
         as_stored: bool = False,
     ) -> None:
-        """With `as_stored`, the engines get each tensor as a checkpoint names and divides it."""
-        source = policy.spec.source
+        """With `as_stored`, the engines get the whole model, as a checkpoint names and divides it.
+
+        Otherwise they get the tensors that train.
+        """
+        source, self.takes_merged_weights = policy.spec.source, as_stored
         stored = (piece.stored_name for name in source.tensors for piece in source.pieces(name))
-        self._names = list(stored if as_stored else source.tensors)
+        self._names = list(stored if as_stored else policy.spec.trained)
         self._pool, self._engines, self._tp = workers.pool, engines, tp
         self._senders = RemoteObject(workers, "sync", partial(Sender, policy.role, as_stored))
         if colocated:

@@ -43,8 +43,8 @@ class Sender:
         self._group.broadcast(self._buffer)
 
     def _tensors(self) -> Iterator[Named]:
-        source = self._trainer.spec.source
-        for name, tensor in self._trainer.weights(masters=False):
-            yield from (
-                split_into(source.pieces(name), tensor) if self._as_stored else [(name, tensor)]
-            )
+        if not self._as_stored:
+            yield from self._trainer.weights(masters=False)
+            return
+        for name, tensor in self._trainer.merged_weights():
+            yield from split_into(self._trainer.spec.source.pieces(name), tensor)

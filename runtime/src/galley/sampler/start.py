@@ -28,6 +28,5 @@ def start_sampler(
         return BuiltinSampler(workers, policy, rollout.cache_gib)
     replicas, source = WorkerGroup(workers.pool, "replica"), policy.spec.source
     adapt(replicas, source, recipe.trainer.dtype)
-    sizes = int(rollout.cache_gib * 2**30), recipe.trainer.tokens_per_microbatch
-    start = partial(BuiltinReplica, source, policy.dtype, *sizes)
+    start = partial(BuiltinReplica, policy.spec, int(rollout.cache_gib * 2**30))
     return ReplicaSampler(workers, policy, RemoteObject(replicas, "sampler", start))

@@ -33,7 +33,7 @@ from galley.run.folder import RunFolder
 from galley.sampler.base import SamplingParams
 from galley.sampler.builtin.sampler import BuiltinSampler
 from galley.session import Session
-from galley.trainer.backend import TrainerSpec
+from galley.trainer.spec import TrainerSpec
 from galley.trainer.trainer import Trainer
 
 GRADIENT_TOLERANCE = 1e-4

@@ -18,18 +18,26 @@ class Adaptation:
     """Maps each operation that runs without its fused kernel to the reason."""
 
 
-def adapt(workers: WorkerGroup, source: SourceModel, dtype: str, vllm: bool = False) -> Adaptation:
+def adapt(
+    workers: WorkerGroup,
+    source: SourceModel,
+    dtype: str,
+    vllm: bool = False,
+    teacher: SourceModel | None = None,
+) -> Adaptation:
     """Chooses on the workers, since the driver's node may lack the devices and libraries."""
-    return workers.call("applying quirks", partial(_adapt, source, dtype, vllm))[0]
+    sources = [source, teacher] if teacher else [source]
+    return workers.call("applying quirks", partial(_adapt, sources, dtype, vllm))[0]
 
 
-def _adapt(source: SourceModel, dtype: str, vllm: bool, worker: Worker) -> Adaptation:
-    platform = worker.platform
+def _adapt(sources: list[SourceModel], dtype: str, vllm: bool, worker: Worker) -> Adaptation:
+    platform, policy = worker.platform, sources[0].family
     quirks = [
         quirk
-        for quirk in source.family.quirks
+        for family in {source.family.name: source.family for source in sources}.values()
+        for quirk in family.quirks
         if quirk.applies(platform.name, platform.hardware())
-        and (quirk.portable_kernels or (vllm and quirk.concerns_vllm))
+        and (quirk.portable_kernels or (vllm and quirk.concerns_vllm and family is policy))
     ]
     platform.avoid(
         {
@@ -38,7 +46,19 @@ def _adapt(source: SourceModel, dtype: str, vllm: bool, worker: Worker) -> Adapt
             for op in q.portable_kernels
         }
     )
-    model = Dimensions.of(source.family, source.text_config)
+    kernels = {
+        operation: platform.kernel(operation, platform.compute_dtype(dtype))
+        for source in sources
+        for operation in _operations(Dimensions.of(source.family, source.text_config))
+    }
+    return Adaptation(
+        quirks,
+        {operation: kernel.name for operation, kernel in kernels.items()},
+        {op: kernel.slow_because for op, kernel in kernels.items() if kernel.slow_because},
+    )
+
+
+def _operations(model: Dimensions) -> list[str]:
     is_used = {
         "attention": model.attention_layers,
         "convolution": model.convolution_state,
@@ -48,13 +68,4 @@ def _adapt(source: SourceModel, dtype: str, vllm: bool, worker: Worker) -> Adapt
         "rotary": model.attention_layers,
         "swiglu": True,
     }
-    kernels = {
-        operation: platform.kernel(operation, platform.compute_dtype(dtype))
-        for operation in is_used
-        if is_used[operation]
-    }
-    return Adaptation(
-        quirks,
-        {operation: kernel.name for operation, kernel in kernels.items()},
-        {op: kernel.slow_because for op, kernel in kernels.items() if kernel.slow_because},
-    )
+    return [operation for operation in is_used if is_used[operation]]

@@ -2,9 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
 from pathlib import Path
 from threading import Thread
 from typing import Literal, get_args
@@ -14,30 +13,18 @@ import torch.distributed as dist
 from torch import Tensor
 
 from galley.cluster.worker import Worker
-from galley.model.source import SourceModel
-from galley.packing.log_probs import Cutoff
-from galley.recipe import schema
 from galley.trainer.microbatch import Microbatch, MicrobatchResult
 from galley.trainer.offloading import Offloader
-from galley.weights.export import export_model
+from galley.trainer.spec import TrainerSpec
+from galley.weights.adapter_files import merged
+from galley.weights.export import export_adapter, export_trained
 from galley.weights.state_files import SavedState, save_state
 
-Part = Literal["weights", "gradients", "optimizer"]
+Part = Literal["base", "weights", "gradients", "optimizer"]
+"""`weights` are those that train, or all of a frozen model's. `base` is the rest, under LoRA."""
 PARTS: tuple[Part, ...] = get_args(Part)
 Stream = Iterator[tuple[str, Tensor]]
 """Yields whole tensors under the model's names. Every rank gets each, and must read to the end."""
-
-
-@dataclass(frozen=True)
-class TrainerSpec:
-    source: SourceModel
-    settings: schema.Trainer
-    optimizer: schema.Optimizer | None
-    """This is None for a frozen model."""
-    temperature: float = 1.0
-    router_aux_loss_coef: float = 0.0
-    cutoff: Cutoff | None = None
-    """Top-k and top-p apply to the samples that carry no `support` from their sampler."""
 
 
 class Backend(ABC):
@@ -48,7 +35,10 @@ class Backend(ABC):
     def __init__(self, spec: TrainerSpec, worker: Worker) -> None:
         self.spec, self.worker = spec, worker
         self.dtype = worker.platform.compute_dtype(spec.settings.dtype)
-        self._offloaders = {part: Offloader(frozen=spec.optimizer is None) for part in PARTS}
+        self._offloaders = {
+            part: Offloader(frozen=spec.optimizer is None or part == "base") for part in PARTS
+        }
+        self._starting_weights: list[Tensor] = []
 
     @abstractmethod
     def data_rank(self) -> int:
@@ -66,8 +56,8 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def weights(self, *, masters: bool) -> Stream:
-        """Yields the float32 master weights, or else those that the model computes with."""
+    def gather(self, names: Collection[str], *, masters: bool) -> Stream:
+        """Yields these tensors: their float32 masters, or else as the model computes with them."""
 
     @abstractmethod
     def gradients(self) -> Stream:
@@ -87,8 +77,37 @@ class Backend(ABC):
     @abstractmethod
     def _load(self, saved: SavedState) -> None: ...
 
+    def weights(self, *, masters: bool) -> Stream:
+        """Yields the tensors that train."""
+        return self.gather(self.spec.trained, masters=masters)
+
+    def merged_weights(self) -> Stream:
+        """Yields all the model's tensors in the compute dtype, with any adapter merged in."""
+        adapted = self.spec.adapter.weights if self.spec.adapter else {}
+        for name, tensor in self.gather(self.spec.source.tensors, masters=False):
+            if weight := adapted.get(name):
+                factors = dict(self.gather(weight.factors, masters=False))
+                tensor = merged(weight, tensor, factors).to(self.dtype)
+            yield name, tensor
+
+    def keep_starting_adapter(self) -> None:
+        self._starting_weights = [
+            weight.detach().to("cpu", copy=True) for weight in self.tensors("weights")
+        ]
+
+    @torch.no_grad()
+    def compute_as_started(self, microbatches: list[Microbatch]) -> list[MicrobatchResult]:
+        """Scores with the adapter that `keep_starting_adapter` saw. A new one is off: B is zero."""
+        weights = self.tensors("weights")
+        present = [weight.clone() for weight in weights]
+        try:
+            _copy(weights, self._starting_weights)
+            return self.compute(microbatches)
+        finally:
+            _copy(weights, present)
+
     def load(self, folder: Path) -> None:
-        self._load(SavedState(folder, self.spec.source.tensors))
+        self._load(SavedState(folder, self.spec.trained))
         if self.spec.optimizer is None:
             self._offloaders["weights"].drop_host_copy()
 
@@ -118,6 +137,8 @@ class Backend(ABC):
         self._writing.result()
 
     def offload(self, parts: Sequence[Part], has_gradient: bool) -> None:
+        if self.spec.settings.offload_params:  # everything is on the host already
+            parts = ()
         for part in parts:
             self._offloaders[part].offload(
                 self.tensors(part), keep=has_gradient or part != "gradients"
@@ -131,9 +152,19 @@ class Backend(ABC):
     def export(self, folder: Path, dtype: torch.dtype | None) -> None:
         stream = self.weights(masters=True)
         if self.worker.rank == 0:
-            export_model(self.spec.source, stream, folder, dtype)
+            export_trained(self.spec.source, self.spec.adapter, stream, folder, dtype)
         deque(stream, maxlen=0)
+
+    def export_adapter(self, folder: Path, base_model: Mapping[str, str | None]) -> None:
+        assert self.spec.adapter is not None
+        if factors := self.collect(gradients=False):
+            export_adapter(self.spec.source, self.spec.adapter, factors, folder, base_model)
 
     def collect(self, gradients: bool) -> dict[str, Tensor]:
         stream = self.gradients() if gradients else self.weights(masters=True)
         return {name: t.to("cpu", copy=True) for name, t in stream if self.worker.rank == 0}
+
+
+def _copy(targets: list[Tensor], values: list[Tensor]) -> None:
+    for target, value in zip(targets, values, strict=True):
+        target.copy_(value)

@@ -27,11 +27,13 @@ class BatchResult:
         outputs: dict[int, Tensor] = {}
         sums: dict[str, float] = defaultdict(float)
         loads: dict[int, Tensor] = {}
-        entropy = imbalance = 0.0
+        entropy = imbalance = replayed = disagreeing = 0.0
         for result in results:
             outputs |= result.outputs
             entropy += result.entropy
             imbalance += result.expert_imbalance
+            replayed += result.replayed_routes
+            disagreeing += result.disagreeing_routes
             for name, value in result.sums.items():
                 sums[name] += value
             for layer, load in result.expert_loads.items():
@@ -44,5 +46,7 @@ class BatchResult:
                 "moe/idle_experts": (table == 0).float().mean().item(),
                 "moe/aux_loss": imbalance / (len(outputs) * len(loads)),
             }
+        if replayed:
+            observations["moe/routing_disagreement"] = disagreeing / replayed
         in_order = [outputs[index] for index in range(len(outputs))]
         return cls(in_order, dict(sums), observations, computed_tokens)

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from galley.packing.tree import PrefixTree
 from galley.plan.dimensions import Dimensions
 
-PASSES = 3  # a backward pass costs two forward ones
+# A backward pass costs two forward ones, or one where a weight needs no gradient.
+PASSES, PASSES_OF_FROZEN_WEIGHTS = 3, 2
 
 
 @dataclass
@@ -23,9 +24,12 @@ class FlopCounter:
         self.seconds += time.perf_counter() - started
 
 
-def training_flops(model: Dimensions, tree: PrefixTree, head_rows: int) -> float:
+def training_flops(
+    model: Dimensions, tree: PrefixTree, head_rows: int, *, is_frozen: bool = False
+) -> float:
     """Returns useful FLOPs: no padding or recomputation, and each shared prefix counts once."""
     pairs = sum(node.length * (node.start + node.end + 1) // 2 for node in tree.nodes)
     head = sum(sample.scored_tokens for sample in tree.samples) * head_rows * model.hidden
     attention = 2 * pairs * model.attention_layers * model.query_heads * model.head_width
-    return PASSES * 2 * (tree.tokens * model.active_weights + attention + head)
+    passes = PASSES_OF_FROZEN_WEIGHTS if is_frozen else PASSES
+    return 2 * (passes * (tree.tokens * model.active_weights + head) + PASSES * attention)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from galley.packing.batch import PackedBatch
@@ -17,11 +18,21 @@ class MicrobatchResult:
     sums: dict[str, float] = field(default_factory=dict)
     expert_loads: dict[int, Tensor] = field(default_factory=dict)
     expert_imbalance: float = 0.0
+    replayed_routes: float = 0.0
+    """Counts the pairs of a token and a layer whose experts were replayed."""
+    disagreeing_routes: float = 0.0
 
     @classmethod
     def of_routing(cls, routing: RoutingMonitor) -> Self:
         loads = {layer: load.cpu() for layer, load in routing.loads.items()}
-        return cls(expert_loads=loads, expert_imbalance=sum(map(float, routing.imbalance.values())))
+        counts = list(routing.disagreements.values())
+        disagreeing, replayed = torch.stack(counts).sum(0).tolist() if counts else (0, 0)
+        return cls(
+            expert_loads=loads,
+            expert_imbalance=sum(map(float, routing.imbalance.values())),
+            replayed_routes=replayed,
+            disagreeing_routes=disagreeing,
+        )
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from galley.packing.log_probs import token_log_probs
 from galley.packing.mixer import PackedMixer
 from galley.packing.routing import RoutingMonitor
 from galley.packing.ulysses import UlyssesMixer
-from galley.trainer.backend import TrainerSpec
 from galley.trainer.loss import TokenOutputs
 from galley.trainer.microbatch import Microbatch, MicrobatchResult
+from galley.trainer.spec import TrainerSpec
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,15 @@ class Shard:
             support = spec.cutoff if batch.support is None else batch.support[own]
             targets, group = batch.targets[own], self._groups.vocabulary
             outputs, entropy = token_log_probs(
-                self._platform, hidden, head, sources, targets, support, spec.temperature, group
+                self._platform,
+                hidden,
+                head,
+                sources,
+                targets,
+                support,
+                spec.temperature,
+                group,
+                spec.vocabulary,
             )
         token_outputs = TokenOutputs(
             self._whole(outputs, own), self._whole(entropy, own), batch.target_counts

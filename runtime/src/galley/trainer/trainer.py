@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -17,11 +18,12 @@ from galley.packing.batch import PackedBatch, Sample, pack, pad
 from galley.packing.microbatches import plan_microbatches
 from galley.packing.tree import PrefixTree
 from galley.plan.dimensions import Dimensions
-from galley.trainer.backend import PARTS, Backend, Part, TrainerSpec
+from galley.trainer.backend import PARTS, Backend, Part
 from galley.trainer.batch_result import BatchResult
 from galley.trainer.flops import FlopCounter, training_flops
 from galley.trainer.loss import Loss
-from galley.trainer.microbatch import Microbatch
+from galley.trainer.microbatch import Microbatch, MicrobatchResult
+from galley.trainer.spec import TrainerSpec
 
 logger = logging.getLogger(__name__)
 
@@ -50,22 +52,27 @@ class Trainer:
         self._loss_is_finite, self._consecutive_skips = True, 0
         self._has_partial_gradient = False
         self._offloaded: set[Part] = set()
+        if spec.adapter:
+            self._ranks.call(Backend.keep_starting_adapter)
         self._offload_optimizer()
 
-    def score(self, samples: Sequence[Sample]) -> BatchResult:
-        self.onload("weights")
-        return self._compute(self._tree(samples), None)
+    def score(self, samples: Sequence[Sample], *, as_started: bool = False) -> BatchResult:
+        """Returns the model's outputs. `as_started` uses the adapter that training started from."""
+        self.onload("base", "weights")
+        compute = Backend.compute_as_started if as_started else Backend.compute
+        return self._compute(self._tree(samples, replays=not as_started), None, compute)
 
     def accumulate(self, samples: Sequence[Sample], loss: Loss) -> BatchResult:
         """Adds the gradient of `loss`, and returns the outputs of its forward pass."""
         self._discard_partial_gradient()
         with self._flop_counter.timing():
-            self.onload("weights", "gradients")
+            self.onload("base", "weights", "gradients")
             self._has_partial_gradient = True
             result = self._compute(tree := self._tree(samples), loss)
             self._has_partial_gradient = False
         head_rows = 1 if self.spec.source.predicts_values else self._dimensions.vocabulary
-        self._flop_counter.flops += training_flops(self._dimensions, tree, head_rows)
+        flops = training_flops(self._dimensions, tree, head_rows, is_frozen=bool(self.spec.adapter))
+        self._flop_counter.flops += flops
         self._has_gradient = True
         self._loss_is_finite &= math.isfinite(result.sums.get("loss", 0.0))
         return result
@@ -112,7 +119,7 @@ class Trainer:
             self._offloaded.difference_update(to_onload)
 
     def weights(self) -> dict[str, Tensor]:
-        """Returns a copy of all weights on the driver, which suits only small models."""
+        """Returns a copy of the trained weights on the driver, which suits only small models."""
         self.onload(*PARTS)
         return self._ranks.call(Backend.collect, False)[0]
 
@@ -144,6 +151,10 @@ class Trainer:
         self._make_room_to_gather()
         self._ranks.call(Backend.export, folder.resolve(), dtype)
 
+    def export_adapter(self, folder: Path, base_model: Mapping[str, str | None]) -> None:
+        self._make_room_to_gather()
+        self._ranks.call(Backend.export_adapter, folder.resolve(), base_model)
+
     def _discard_partial_gradient(self) -> None:
         """Clears the gradient if the last `accumulate` raised after only some micro-batches."""
         if self._has_partial_gradient:
@@ -161,10 +172,17 @@ class Trainer:
         if self.spec.settings.offload_optimizer:
             self.offload("optimizer")
 
-    def _tree(self, samples: Sequence[Sample]) -> PrefixTree:
+    def _tree(self, samples: Sequence[Sample], *, replays: bool = True) -> PrefixTree:
+        if not (replays and self.spec.settings.routing_replay):
+            samples = [s if s.routes is None else replace(s, routes=None) for s in samples]
         return PrefixTree.of(samples, self.spec.settings.tokens_per_microbatch)
 
-    def _compute(self, tree: PrefixTree, loss: Loss | None) -> BatchResult:
+    def _compute(
+        self,
+        tree: PrefixTree,
+        loss: Loss | None,
+        compute: Callable[[Backend, list[Microbatch]], list[MicrobatchResult]] = Backend.compute,
+    ) -> BatchResult:
         if not tree.samples:
             return BatchResult.gather([], 0)
         settings = self.spec.settings
@@ -192,7 +210,7 @@ class Trainer:
                 ]
             )
         by_rank = {rank: shares[data_rank] for rank, data_rank in enumerate(self._data_ranks)}
-        results = self._ranks.workers.pool.wait(self._ranks.scatter(Backend.compute, by_rank))
+        results = self._ranks.workers.pool.wait(self._ranks.scatter(compute, by_rank))
         tokens = sum(microbatch.batch.computed_tokens for share in shares for microbatch in share)
         return BatchResult.gather(chain.from_iterable(results), tokens)
 

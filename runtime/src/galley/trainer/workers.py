@@ -12,11 +12,13 @@ from galley.cluster.ray.address import running_cluster
 from galley.cluster.worker_process import Launch
 from galley.errors import InputError, require_extra
 from galley.model.source import SourceModel
-from galley.plan.placement import Placement
+from galley.plan.placement import Placement, needs_process_group
 from galley.platform import Platform, detect_platform, named_platform
 from galley.recipe import schema
 
 PRELOAD = ("galley.trainer.trainer", "galley.sampler.builtin.sampler", "torch._dynamo")
+Models = list[tuple[schema.Trainer, SourceModel]]
+"""Lists the layout and the source of the policy, and then of any teacher."""
 
 
 def start_workers(
@@ -26,18 +28,19 @@ def start_workers(
     *,
     here: Platform | None = None,
     run_folder: Path | None = None,
+    teacher: tuple[schema.Trainer, SourceModel] | None = None,
 ) -> WorkerGroup:
     """Starts the ranks and the sampler replicas, and returns the group of the ranks.
 
     With `here`, they run on this host and on that platform, whatever clusters are running.
     """
-    cluster = placement.cluster
-    if settings.backend == "megatron":
+    cluster, models = placement.cluster, [(settings, source), *filter(None, [teacher])]
+    if any(layout.backend == "megatron" for layout, _ in models):
         require_extra("megatron", "megatron", "trainer.backend=megatron")
     if cluster.launcher == "ray":
         require_extra("ray", "ray", "cluster.launcher=ray")
-        return WorkerGroup(_on_ray(placement, settings, source, here, run_folder))
-    launch = _launch(_this_host(cluster, here), placement, settings, source)
+        return WorkerGroup(_on_ray(placement, models, here, run_folder))
+    launch = _launch(_this_host(cluster, here), placement, models)
     if len(launch.specs) == 1 and not launch.distributed:
         return WorkerGroup(InProcessPool(launch.platform))
     return WorkerGroup(LocalPool(launch, 60 * cluster.timeout_minutes))
@@ -59,11 +62,16 @@ def _this_host(cluster: schema.Cluster, here: Platform | None) -> Platform:
     return platform
 
 
-def _launch(
-    platform: Platform, placement: Placement, settings: schema.Trainer, source: SourceModel
-) -> Launch:
+def _launch(platform: Platform, placement: Placement, models: Models) -> Launch:
     if placement.rollout.engine == "vllm" and (problem := platform.vllm_problem()):
         raise InputError(f"rollout.engine=vllm cannot run: {problem}")
+    layouts, (settings, source) = [layout for layout, _ in models], models[0]
+    degrees = {layout.megatron_degrees for layout in layouts if layout.backend == "megatron"}
+    if len(degrees) > 1 and not platform.can_mix_megatron_layouts:
+        raise InputError(
+            f"On {platform.name}, the Megatron models of a rank share one layout. Give "
+            "algorithm.teacher_layout the trainer's degrees, or the backend fsdp."
+        )
     kind = source.config["model_type"].removesuffix("_text")
     preload = (
         *PRELOAD,
@@ -71,15 +79,13 @@ def _launch(
         f"transformers.models.{kind}.modeling_{kind}",
     )
     ranks = placement.ranks
-    # Megatron keeps global state, and FSDP2's offload needs a process group.
-    distributed = len(ranks) > 1 or settings.backend == "megatron" or settings.offload_params
+    distributed = len(ranks) > 1 or needs_process_group(*layouts)
     return Launch(platform, [*ranks, *placement.replicas], distributed, preload)
 
 
 def _on_ray(
     placement: Placement,
-    settings: schema.Trainer,
-    source: SourceModel,
+    models: Models,
     here: Platform | None,
     run_folder: Path | None,
 ) -> WorkerPool:
@@ -87,7 +93,7 @@ def _on_ray(
     from galley.cluster.ray import connection
     from galley.cluster.ray.pool import RayPool
 
-    cluster, shared = placement.cluster, [source.folder / "config.json"]
+    cluster, shared = placement.cluster, [source.folder / "config.json" for _, source in models]
     with ExitStack() as connected, ExitStack() as probes:
         if address := None if here else running_cluster():
             connected.enter_context(connection.attached(address))
@@ -99,9 +105,9 @@ def _on_ray(
                     f"GALLEY_PLATFORM={cluster.platforms[0]} and raise cluster.wait_minutes. "
                     "GALLEY_PLATFORM=cpu runs it on the CPUs."
                 )
-            launch = _launch(platform, placement, settings, source)
+            launch = _launch(platform, placement, models)
         else:
-            launch = _launch(_this_host(cluster, here), placement, settings, source)
+            launch = _launch(_this_host(cluster, here), placement, models)
             connected.enter_context(connection.private(launch, cluster.devices))
         if run_folder:  # a new file, since each node may have a folder of that name
             probe = NamedTemporaryFile(dir=run_folder.resolve(), prefix=".probe-")  # noqa: SIM115

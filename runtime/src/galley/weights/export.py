@@ -1,7 +1,7 @@
 """Writes a stream of tensors as an ordinary Hugging Face folder."""
 
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,45 @@ from galley.family.weight_map import Piece
 from galley.files import write_json
 from galley.model.locate import COMPANION_FILES
 from galley.model.source import FLOAT_DTYPES, INDEX_FILE, SINGLE_FILE, SourceModel
+from galley.plan.adapter import Adapter
+from galley.weights.adapter_files import merged, peft_config, peft_tensors, write_peft_folder
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
 SHARD_BYTES = 2 * 2**30
+
+
+def export_trained(
+    source: SourceModel,
+    adapter: Adapter | None,
+    trained: NamedTensors,
+    folder: Path,
+    dtype: torch.dtype | None,
+) -> None:
+    """Writes a trained model. An adapter is merged into the weights in the source's own files."""
+    if adapter is None:
+        return export_model(source, trained, folder, dtype)
+    factors = {name: tensor.to("cpu", copy=True) for name, tensor in trained}
+    weights = (
+        (
+            name,
+            merged(adapter.weights[name], tensor, factors) if name in adapter.weights else tensor,
+        )
+        for name, tensor in source.read_all()
+    )
+    export_model(source, weights, folder, dtype)
+
+
+def export_adapter(
+    source: SourceModel,
+    adapter: Adapter,
+    factors: Mapping[str, torch.Tensor],
+    folder: Path,
+    base_model: Mapping[str, str | None],
+) -> None:
+    """Writes a PEFT folder. `base_model` has the keys of its config that name the model."""
+    tensors = dict(peft_tensors(source, adapter, factors))
+    write_peft_folder(folder, {**base_model, **peft_config(source, adapter)}, tensors)
 
 
 def export_model(

@@ -9,6 +9,7 @@ QUIRKS = (
         versions={"vllm-ascend": "==0.23.*"},
         reason="vllm-ascend transposes the experts as it wakes, and an update no longer fits them.",
         after_vllm_wakes=f"{__name__}:restore_expert_layout",
+        merges_lora=True,  # only a whole update lays the experts out for its kernels again
     ),
     Quirk(
         name="no-fused-mc2",

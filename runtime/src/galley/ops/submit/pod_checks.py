@@ -46,9 +46,11 @@ def pod_warnings(job: Bundle, site: Site, pod: Pod) -> Iterator[str]:
 
 def _local_paths(recipe: Recipe) -> Iterator[tuple[str, str]]:
     """Yields each key that names a file or folder. Loading made those that exist absolute."""
-    model = recipe.model.path
-    if not is_hub_model(model):
-        yield "model.path", model
+    for key, owner in (("model.path", recipe), ("algorithm.teacher", recipe.for_teacher)):
+        if owner and not is_hub_model(owner.model.path):
+            yield key, owner.model.path
+    if recipe.lora.path:
+        yield "lora.path", recipe.lora.path
     yield from recipe.data.local_paths
     # These are free-form, so only a text that names something on this host counts as a path.
     arguments = {f"the reward {term.label}'s ": term.arguments for term in recipe.reward.terms}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from galley.cluster.group import WorkerGroup
-from galley.ops.verify.cases import Case, cases
+from galley.ops.verify.cases import Case, cases, revealing_adapter
 from galley.ops.verify.reference import (
+    adapter_gradients,
     largest,
     plain_gradients,
     plain_model_of,
@@ -20,14 +21,17 @@ from galley.ops.verify.reference import (
     root_mean_square,
 )
 from galley.ops.verify.scaled_down import scaled_down, without_ray, without_vllm
+from galley.packing.batch import Sample
+from galley.plan.adapter import Adapter
 from galley.plan.layout import describe_layout
 from galley.plan.placement import Placement
 from galley.platform import detect_platform
 from galley.platform.cpu import CpuPlatform
 from galley.recipe import Recipe
 from galley.run.inputs import open_source
+from galley.run.teacher import open_teacher
 from galley.trainer.adaptation import adapt
-from galley.trainer.backend import TrainerSpec
+from galley.trainer.spec import TrainerSpec
 from galley.trainer.trainer import Trainer
 from galley.trainer.workers import start_workers
 
@@ -73,19 +77,28 @@ def verify(recipe: Recipe) -> Verdict:
     dtype = platform.compute_dtype(settings.dtype)
     with TemporaryDirectory() as scratch:
         source = open_source(recipe, Path(scratch, "model"), revealing=True)
-        checks = []
-        with closing(
-            start_workers(Placement.of(recipe), settings, source, here=platform)
-        ) as workers:
-            kernels = adapt(workers, source, settings.dtype).kernels
-            for case in cases(recipe, source):
-                exact = _in_transformers(recipe, case, torch.float32)
-                actual = _in_layout(recipe, case, workers)
+        adapter, teacher = revealing_adapter(recipe, source, Path(scratch, "adapter")), None
+        if of_teacher := recipe.for_teacher:
+            teacher = of_teacher.trainer, open_teacher(of_teacher, source, Path(scratch, "teacher"))
+        checks, placement = [], Placement.of(recipe)
+        workers = start_workers(placement, settings, source, here=platform, teacher=teacher)
+        with closing(workers):
+            kernels = adapt(
+                workers, source, settings.dtype, teacher=teacher[1] if teacher else None
+            ).kernels
+            for case in (all_cases := cases(recipe, source, adapter)):
+                exact = _in_transformers(recipe, case, adapter, torch.float32)
+                actual = _in_layout(recipe, case, adapter, workers)
                 if dtype == torch.float32:
                     checks += _float32_checks(case, actual, exact)
                 else:
-                    rounded = _in_transformers(recipe, case, dtype)
+                    rounded = _in_transformers(recipe, case, adapter, dtype)
                     checks += _bfloat16_checks(case, actual, exact, rounded)
+            if teacher:
+                spec = TrainerSpec(teacher[1], teacher[0], None, recipe.rollout.temperature)
+                checks.append(
+                    _teacher_check(Trainer(workers, "teacher", spec), all_cases[0].samples)
+                )
         setting = (
             f"{recipe.algorithm.name.upper()}, {describe_layout(settings, devices)}, {devices} rank"
             f"{'s' * (devices > 1)} on {platform.name}, {str(dtype).removeprefix('torch.')}; "
@@ -94,20 +107,40 @@ def verify(recipe: Recipe) -> Verdict:
         return Verdict(setting, checks, kernels)
 
 
-def _in_transformers(recipe: Recipe, case: Case, dtype: torch.dtype) -> Computed:
-    model = plain_model_of(case.source, dtype)
+def _in_transformers(
+    recipe: Recipe, case: Case, adapter: Adapter | None, dtype: torch.dtype
+) -> Computed:
+    model = plain_model_of(case.source, dtype, adapter)
     scores = plain_scores(model, case.samples, recipe.rollout.temperature)
     torch.autograd.backward(case.loss(scores)["loss"])
     gradients = {name: gradient.float() for name, gradient in plain_gradients(model).items()}
+    if adapter:
+        gradients = adapter_gradients(case.source, adapter, gradients)
     norm = torch.nn.utils.get_total_norm(gradients.values()).item()
     return Computed(scores.outputs.detach(), gradients, norm)
 
 
-def _in_layout(recipe: Recipe, case: Case, workers: WorkerGroup) -> Computed:
-    spec = TrainerSpec(case.source, recipe.trainer, recipe.optimizer, recipe.rollout.temperature)
+def _in_layout(
+    recipe: Recipe, case: Case, adapter: Adapter | None, workers: WorkerGroup
+) -> Computed:
+    temperature = recipe.rollout.temperature
+    spec = TrainerSpec(case.source, recipe.trainer, recipe.optimizer, temperature, adapter=adapter)
     trainer = Trainer(workers, case.role, spec)
     outputs = torch.cat(trainer.accumulate(case.samples, case.loss).outputs)
     return Computed(outputs, trainer.gradients(), trainer.step(recipe.optimizer.lr))
+
+
+@torch.no_grad()
+def _teacher_check(teacher: Trainer, samples: list[Sample]) -> Check:
+    spec, samples = teacher.spec, [replace(sample, routes=None) for sample in samples]
+    exact, rounded = (
+        plain_scores(plain_model_of(spec.source, dtype), samples, spec.temperature).outputs
+        for dtype in (torch.float32, teacher.dtype)
+    )
+    limit = BFLOAT16_ALLOWANCE * largest(rounded - exact).item()
+    error = largest(torch.cat(teacher.score(samples).outputs) - exact).item()
+    name = "teacher's log-probabilities"
+    return Check(name, error, LOG_PROB_TOLERANCE if teacher.dtype == torch.float32 else limit)
 
 
 def _float32_checks(case: Case, actual: Computed, exact: Computed) -> list[Check]:

@@ -2,8 +2,10 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -11,13 +13,16 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from galley.family.shrink import SMALLEST_VOCABULARY
-from galley.family.tensors import HEAD
+from galley.family.tensors import HEAD, ROUTER, Config, expert_count
 from galley.model.source import SourceModel
-from galley.packing.batch import Sample
+from galley.packing.batch import Routes, Sample
+from galley.plan.adapter import Adapter
 from galley.trainer.loss import TokenOutputs
+from galley.weights.adapter_files import merged, starting_values
 
 # Each segment's length and parent. The tree has five levels, and fits the micro-batch that a check
 # uses. One parent is shorter than a convolution, and has enough children to be worth sharing.
@@ -42,8 +47,16 @@ def plain_model(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
     return model
 
 
-def plain_model_of(source: SourceModel, dtype: torch.dtype = torch.float32) -> Any:
+def plain_model_of(
+    source: SourceModel, dtype: torch.dtype = torch.float32, adapter: Adapter | None = None
+) -> Any:
+    """Loads the model with any adapter merged in, and with a value head if it is a critic."""
     model = plain_model(source.folder, dtype)
+    if adapter:
+        factors = dict(starting_values(source, adapter))
+        for name, weight in adapter.weights.items():
+            parameter = model.get_parameter(name).detach()
+            parameter.copy_(merged(weight, parameter, factors))
     if source.predicts_values:
         model.lm_head = torch.nn.Linear(source.tensors[HEAD].shape[1], 1, bias=False, dtype=dtype)
         model.lm_head.weight.detach().copy_(source.read(HEAD))
@@ -54,7 +67,7 @@ def plain_scores(model: Any, samples: Sequence[Sample], temperature: float = 1.0
     chosen, entropy = [], []
     for sample in samples:
         tokens = torch.tensor([*sample.prompt, *sample.response])
-        with _without_device_kernels(model):
+        with _without_device_kernels(model), _replaying(model, sample.routes):
             logits = model(tokens[None], use_cache=False).logits[0, len(sample.prompt) - 1 : -1]
         scored = torch.from_numpy(sample.loss_mask)
         if logits.shape[1] == 1:  # a critic's values
@@ -76,6 +89,45 @@ def _without_device_kernels(model: Any) -> AbstractContextManager[object]:
     functions = inspect.getmembers(module, inspect.isfunction)
     own = {name: inspect.unwrap(f) for name, f in functions if f.__module__ == module.__name__}
     return patch.dict(vars(module), own)
+
+
+@contextmanager
+def _replaying(model: Any, routes: Routes | None) -> Iterator[None]:
+    """Has transformers' routers send each token to these experts, with their own weights."""
+
+    def replay(chosen: Tensor, router: Any, inputs: tuple[Tensor], output: Any) -> Any:
+        logits, own_weights, own_choice = output
+        chosen = torch.cat([chosen, own_choice[len(chosen) :]])  # the last token is no input
+        weights = linear(inputs[0], router.weight).float().softmax(-1).gather(1, chosen)
+        if router.norm_topk_prob:
+            weights = weights / weights.sum(1, keepdim=True)
+        return logits, weights.to(own_weights), chosen
+
+    with ExitStack() as hooks:
+        by_layer = () if routes is None else torch.from_numpy(routes.astype(np.int64)).unbind(1)
+        for layer, chosen in zip(model.model.layers, by_layer, strict=False):
+            hook = partial(replay, chosen)
+            router = layer.get_submodule(ROUTER.removesuffix(".weight"))
+            hooks.enter_context(router.register_forward_hook(hook))
+        yield
+
+
+def with_planted_routes(samples: Sequence[Sample], config: Config) -> list[Sample]:
+    """Gives each input experts that depend on its token and the layer, and on no weight."""
+    shape = config["vocab_size"], config["num_hidden_layers"], expert_count(config)
+    table = np.random.default_rng(0).random(shape).argsort()[..., : config["num_experts_per_tok"]]
+    return [replace(s, routes=table[s.inputs()].astype(np.uint16)) for s in samples]
+
+
+def adapter_gradients(
+    source: SourceModel, adapter: Adapter, of_weights: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """Returns the gradients of each A and B, by the chain rule from the merged weights'."""
+    factors, gradients = dict(starting_values(source, adapter)), dict[str, Tensor]()
+    for name, weight in adapter.weights.items():
+        (a, b), scaled = weight.factors, weight.scale * of_weights[name]
+        gradients |= {a: factors[b].mT @ scaled, b: scaled @ factors[a].mT}
+    return gradients | ({HEAD: of_weights[HEAD]} if source.predicts_values else {})
 
 
 def plain_gradients(model: Any) -> dict[str, Tensor]:

@@ -158,6 +158,15 @@ def _summary(
         "a generated task and chat template, for "
         f"{', '.join(source.name for source in recipe.data.sources)}",
     ]
+    if small.lora.is_set:
+        real.append(f"a LoRA adapter of rank {small.lora.rank}")
+    if recipe.lora.path:
+        substituted.append(f"a new adapter for {recipe.lora.path}, whose shapes were checked")
+    if recipe.trainer.routing_replay:
+        real.append("routing replay")
+    if teacher := recipe.for_teacher:
+        real.append(f"the teacher's layout, {describe_layout(teacher.trainer, devices)}")
+        substituted.append(f"random weights and the policy's tokenizer for {teacher.model.path}")
     if small.cluster.launcher == "ray":
         real.append("Ray, as a private cluster of one node")
     elif recipe.cluster.launcher == "ray":
@@ -181,8 +190,10 @@ def _summary(
         if recipe.agent.is_set:
             substituted.append("a dialogue of two turns for the agent, whose code was only loaded")
         substituted.append(f"{batch} of {NEW_TOKENS} tokens a step")
-    before = recipe.algorithm.model_dump()
-    eased = {key: value for key, value in algorithm.model_dump().items() if value != before[key]}
+    before, now = (
+        each.model_dump(exclude={"teacher_trim"}) for each in (recipe.algorithm, algorithm)
+    )
+    eased = {key: value for key, value in now.items() if value != before[key]}
     substituted += [
         f"algorithm.{key}={value}" for key, value in eased.items() if key != "rows_per_step"
     ]

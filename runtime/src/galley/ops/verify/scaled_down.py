@@ -1,7 +1,7 @@
 """Scales a recipe down to a small model and to this host, and keeps its layout."""
 
 from galley.model.locate import model_config
-from galley.plan.checks import check_recipe
+from galley.plan.checks import check_recipe, check_teacher
 from galley.plan.miniature import miniature
 from galley.plan.placement import Placement
 from galley.recipe import Recipe
@@ -16,6 +16,10 @@ def scaled_down(recipe: Recipe) -> Recipe:
     config = model_config(recipe.model.path, recipe.model.revision)
     check_recipe(recipe, config)
     small = miniature(recipe, config)
+    if of_teacher := recipe.for_teacher:
+        config = model_config(of_teacher.model.path, of_teacher.model.revision)
+        check_teacher(of_teacher, config)
+        small = small.with_keys("algorithm", teacher_trim=miniature(of_teacher, config).model.trim)
     return small.model_copy(update={"cluster": small.cluster.model_copy(update={"platforms": []})})
 
 

@@ -29,6 +29,7 @@ class AscendPlatform(Accelerator):
     name = "ascend"
     collective_backend = "hccl"
     ray_resource = "NPU"
+    can_mix_megatron_layouts = False  # MindSpeed patches Megatron for one layout
     visible_devices_variable = "ASCEND_RT_VISIBLE_DEVICES"
     vllm_sleep_level = 1
     install_hint = "ci/stacks/install-ascend"

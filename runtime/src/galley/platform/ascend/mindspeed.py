@@ -12,8 +12,12 @@ from galley.recipe.schema import Trainer
 ADAPTOR = "mindspeed.megatron_adaptor"
 
 
-@cache  # a worker's trainers share one layout, and patches must not change under a model
 def prepare_mindspeed(layout: Trainer) -> None:
+    _patch(layout.tp, layout.pp, layout.cp, layout.ep)
+
+
+@cache  # a worker's models share one layout, and patches must not change under a model
+def _patch(tp: int, pp: int, cp: int, ep: int) -> None:
     if find_spec("mindspeed") is None or find_spec(ADAPTOR) is None:
         raise InputError(
             "trainer.backend=megatron needs MindSpeed on Ascend, from its git repository; the "
@@ -29,10 +33,10 @@ def prepare_mindspeed(layout: Trainer) -> None:
     try:
         importlib.import_module(ADAPTOR).repatch(
             {
-                "tensor_model_parallel_size": layout.tp,
-                "pipeline_model_parallel_size": layout.pp,
-                "context_parallel_size": layout.cp,
-                "expert_model_parallel_size": layout.ep,
+                "tensor_model_parallel_size": tp,
+                "pipeline_model_parallel_size": pp,
+                "context_parallel_size": cp,
+                "expert_model_parallel_size": ep,
                 "use_flash_attn": True,  # or it needs fixed lengths to build a mask
             }
         )

@@ -172,9 +172,10 @@ class _GroupedLinear(torch.autograd.Function):
         return _grouped(rows, weights.mT, ends, BY_ROWS)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        (rows, weights, ends), grad = ctx.saved_tensors, grad.contiguous()
-        of_weights = _grouped(grad.T, rows.contiguous(), ends, BY_INNER_AXIS)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        (rows, weights, ends), grad, of_weights = ctx.saved_tensors, grad.contiguous(), None
+        if ctx.needs_input_grad[1]:
+            of_weights = _grouped(grad.T, rows.contiguous(), ends, BY_INNER_AXIS)
         return _grouped(grad, weights, ends, BY_ROWS), of_weights, None
 
 

@@ -93,11 +93,12 @@ def _weight_gradient(output_grad: Tensor, rows: Tensor) -> Tensor:
 class _OnednnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(rows, weight)
+        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
         return _onednn(rows, weight)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        rows, weight = ctx.saved_tensors
-        weight_grad = _weight_gradient(grad.flatten(0, -2), rows.flatten(0, -2))
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+        (rows, weight), weight_grad = ctx.saved_tensors, None
+        if rows is not None:
+            weight_grad = _weight_gradient(grad.flatten(0, -2), rows.flatten(0, -2))
         return _onednn(grad, weight.T), weight_grad

@@ -1,9 +1,22 @@
 """Implements the portable grouped matrix product for experts."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+
+class AdaptedExperts(NamedTuple):
+    """Stands for the stack `weight` + `scale` x `b` @ `a`, which is too large to compute."""
+
+    weight: Tensor
+    a: Tensor
+    b: Tensor
+    scale: float
+
+
+Experts = Tensor | AdaptedExperts
 
 
 def sequential_linear(

@@ -17,6 +17,8 @@ MAX_SAMPLES = 512
 Tensors = dict[tuple[str, int], Tensor]
 """Each kind and layer has a tensor."""
 HIDDEN = ("hidden", -1)
+ROUTES = ("routes", -1)
+"""Routes are kept like keys, with a head for each layer, so that they follow a shared prefix."""
 
 
 class CacheShape(NamedTuple):
@@ -29,8 +31,8 @@ class CacheShape(NamedTuple):
 class Cache:
     """Makes each tensor when a layer first writes it, and so needs no knowledge of the model."""
 
-    def __init__(self, shape: CacheShape) -> None:
-        self.shape = shape
+    def __init__(self, shape: CacheShape, *, keeps_routes: bool = False) -> None:
+        self.shape, self.keeps_routes = shape, keeps_routes
         self.prompt_heads: Tensors = {}
         """Each kind (keys or values) and layer has a tensor of [slots, heads, tokens, dim]."""
         self.sample_heads: Tensors = {}
@@ -61,6 +63,13 @@ class Cache:
 
     def heads_of_sample(self, slot: int, start: int, end: int) -> Tensors:
         return {name: heads[slot, :, start:end] for name, heads in self.sample_heads.items()}
+
+    def routes(self, prompt_slot: int, prompt_tokens: int, slot: int, own_tokens: int) -> Tensor:
+        """Returns the experts of a sample's prompt and own inputs, as [tokens, layers, top-k]."""
+        of_prompt = self.prompt_heads[ROUTES][prompt_slot, :, :prompt_tokens]
+        return torch.cat([of_prompt, self.sample_heads[ROUTES][slot, :, :own_tokens]], 1).transpose(
+            0, 1
+        )
 
     def states_of_prompt(self, slot: int) -> Tensors:
         """Returns the recurrent states and the hidden state after the slot's last token."""

@@ -62,6 +62,8 @@ class Decoder:
     def _forward(self, rows: Tensor, shape: DecodeShape) -> Tensor:
         mixer = DecodeMixer(self._platform, self.cache, shape, rows[:, 1:])
         hidden: Tensor = self._model(rows[:, 0], mixer.positions, mixer)
+        if self.cache.keeps_routes:
+            mixer.keep_routes()
         return hidden
 
     def _rounded(self, shape: DecodeShape) -> DecodeShape:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from galley.errors import InputError
+from galley.family import expert_count
 from galley.model.causal import CausalModel
 from galley.platform import Platform
 from galley.platform.sampling import sampler_pass
@@ -29,9 +30,15 @@ class BuiltinEngine(Engine):
     """
 
     def __init__(
-        self, model: CausalModel, platform: Platform, cache_bytes: int, prefill_tokens: int
+        self,
+        model: CausalModel,
+        platform: Platform,
+        cache_bytes: int,
+        prefill_tokens: int,
+        *,
+        reports_routes: bool = False,
     ) -> None:
-        self._model, self._platform = model, platform
+        self._model, self._platform, self._reports_routes = model, platform, reports_routes
         self._cache_bytes, self._prefill_tokens = cache_bytes, prefill_tokens
         self._stop_strings = StopStrings(model.source.folder)
         self._clear()
@@ -45,7 +52,7 @@ class BuiltinEngine(Engine):
             raise
 
     def preempt(self) -> list[Output]:
-        outputs = [_output(sample, None) for sample in self._open_samples()]
+        outputs = [self._output(*each, None) for each in enumerate(self._open_samples())]
         self._clear()
         return outputs
 
@@ -94,9 +101,9 @@ class BuiltinEngine(Engine):
             if tokens[-1] in request.params.stop_ids or self._stop_strings.end_response(
                 request, tokens
             ):
-                finished[slot] = _output(sample, "stop")
+                finished[slot] = self._output(slot, sample, "stop")
             elif len(tokens) == request.params.max_new_tokens:
-                finished[slot] = _output(sample, "length")
+                finished[slot] = self._output(slot, sample, "length")
         prefill.keep_finished(self._prefixes, cache, {s: batch[s] for s in finished}, hidden)
         self._retire(list(finished))
         return list(finished.values())
@@ -119,7 +126,9 @@ class BuiltinEngine(Engine):
             if shape is None:
                 raise self._too_long(first.request)
             scheduler.use_cache(shape, is_empty=True)
-            self._decoder = self._new_decoder(Cache(shape), shape)
+            self._decoder = self._new_decoder(
+                Cache(shape, keeps_routes=self._reports_routes), shape
+            )
         elif scheduler.waiting and (has_arrivals or scheduler.next_is_too_long()):
             cache, best = self._decoder.cache, self._best_shape(self._open_samples())
             shape = best and self._budget.regrow(cache.shape, best, scheduler.next_is_too_long())
@@ -155,7 +164,7 @@ class BuiltinEngine(Engine):
 
     @cached_property
     def _budget(self) -> CacheBudget:
-        probe = Cache(CacheShape(1, 1, 1, 1))
+        probe = Cache(CacheShape(1, 1, 1, 1), keeps_routes=self._reports_routes)
         prefill.compute(self._model, self._platform, probe, [prefill.Piece(0, 0, (0,))])
         return CacheBudget(probe, self._cache_bytes)
 
@@ -166,12 +175,19 @@ class BuiltinEngine(Engine):
             for row in prefill.rows(pieces, self._prefill_tokens):
                 prefill.compute(self._model, self._platform, cache, row)
 
-
-def _output(sample: OpenSample, stop_reason: StopReason | None) -> Output:
-    return Output(
-        sample.request.id,
-        np.array(sample.tokens, dtype=np.int64),
-        np.array(sample.log_probs, dtype=np.float32),
-        stop_reason,
-        np.array(sample.support, dtype=np.int64) if sample.request.params.truncates else None,
-    )
+    def _output(self, slot: int, sample: OpenSample, stop_reason: StopReason | None) -> Output:
+        request, routes = sample.request, None
+        if self._reports_routes and self._decoder and sample.tokens:
+            rows = self._decoder.cache.routes(
+                sample.prompt.slot, len(request.prompt), slot, len(sample.tokens) - 1
+            )
+            narrowest = np.min_scalar_type(expert_count(self._model.source.text_config) - 1)
+            routes = rows[request.known_routes :].cpu().numpy().astype(narrowest)
+        return Output(
+            request.id,
+            np.array(sample.tokens, dtype=np.int64),
+            np.array(sample.log_probs, dtype=np.float32),
+            stop_reason,
+            np.array(sample.support, dtype=np.int64) if request.params.truncates else None,
+            routes=routes,
+        )

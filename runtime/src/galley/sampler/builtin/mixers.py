@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from galley.packing.mixer import Mixer, PackedMixer
+from galley.errors import InputError
+from galley.packing.mixer import CANNOT_REPLAY, Mixer, PackedMixer
 from galley.platform import Platform
 from galley.platform.kernels.recurrent import blocked_delta_rule, convolution_state, delta_rule_step
 from galley.platform.kernels.segments import Segments
-from galley.sampler.builtin.cache import Cache
+from galley.sampler.builtin.cache import ROUTES, Cache
 
 # It bounds the mask, and the scores where torch has no fused kernel for masked attention.
 QUERIES_AT_ONCE = 256
@@ -51,6 +52,10 @@ class PrefillMixer(PackedMixer):
         )
         self._cache.write_states(("recurrence", layer), self._slots, states)
         return output
+
+    def keep_routes(self) -> None:
+        routes = _stacked(self.routes)
+        self._cache.write_prompts(ROUTES, self._token_slots, self.positions, routes)
 
     def _write_heads(self, layer: int, key: Tensor, value: Tensor) -> None:
         for kind, new in (("keys", key), ("values", value)):
@@ -178,6 +183,10 @@ class DecodeMixer(Mixer):
         state = self._cache.sample_states["recurrence", layer][: len(query)]
         return delta_rule_step(query, key, value, log_decay, beta, state)
 
+    def keep_routes(self) -> None:
+        samples = torch.arange(len(self._places), device=self._places.device)
+        self._cache.sample_heads[ROUTES][samples, :, self._places] = _stacked(self.routes)
+
     def _index_rows(self, heads: int) -> _RowIndices:
         shape, each_head = self._shape, torch.arange(heads, device=self._slots.device)
         rows = torch.arange(shape.samples * heads, device=each_head.device)
@@ -215,3 +224,9 @@ def _times_common(rows: Tensor, matrices: Tensor) -> Tensor:
     """Multiplies each row's [queries, n] by its head's [n, m], which all the samples share."""
     by_sample = rows.view(-1, len(matrices), *rows.shape[1:])
     return torch.einsum("shqn,hnm->shqm", by_sample, matrices).flatten(0, 1)
+
+
+def _stacked(routes: list[Tensor]) -> Tensor:
+    if not routes:
+        raise InputError(CANNOT_REPLAY)
+    return torch.stack(routes, 1).int()

@@ -38,6 +38,8 @@ def compute(model: CausalModel, platform: Platform, cache: Cache, row: Sequence[
         platform, segments, cache, slots, starts
     )
     cache.write_hidden(slots, model(tokens, mixer.positions, mixer)[segments.last_tokens])
+    if cache.keeps_routes:
+        mixer.keep_routes()
 
 
 def rows(pieces: Sequence[Piece], limit: int) -> Iterator[list[Piece]]:

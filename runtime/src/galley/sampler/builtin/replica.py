@@ -5,26 +5,20 @@ from collections.abc import Sequence
 import torch
 
 from galley.cluster.worker import Worker
-from galley.model.source import SourceModel
 from galley.sampler.builtin.engine import BuiltinEngine
-from galley.sampler.builtin.model_copy import unfilled_model
+from galley.sampler.builtin.model_copy import sampling_model
 from galley.sampler.replicas import ReplicaEngine
+from galley.trainer.spec import TrainerSpec
 from galley.weights.broadcast import BroadcastGroup, BroadcastPlan
 from galley.weights.buckets import Bucket
 
 
 class BuiltinReplica(BuiltinEngine, ReplicaEngine):
-    def __init__(
-        self,
-        source: SourceModel,
-        dtype: torch.dtype,
-        cache_bytes: int,
-        prefill_tokens: int,
-        worker: Worker,
-    ) -> None:
-        model = unfilled_model(source, dtype, worker)
-        super().__init__(model, worker.platform, cache_bytes, prefill_tokens)
-        self._worker, self._parameters = worker, dict(model.named_parameters())
+    def __init__(self, spec: TrainerSpec, cache_bytes: int, worker: Worker) -> None:
+        model, self._parameters = sampling_model(spec, worker)
+        tokens, replays = spec.settings.tokens_per_microbatch, spec.settings.routing_replay
+        super().__init__(model, worker.platform, cache_bytes, tokens, reports_routes=replays)
+        self._worker = worker
         self._received: set[str] = set()
 
     def connect(self, broadcast_members: int | None) -> None:
@@ -41,7 +35,7 @@ class BuiltinReplica(BuiltinEngine, ReplicaEngine):
         buffer = torch.empty(bucket.manifest.size, dtype=torch.uint8, device=self._worker.device)
         self._group.broadcast(buffer)
         for name, tensor in bucket.manifest.unpack(buffer):
-            self._parameters[name].detach().copy_(tensor)
+            self._parameters[name].copy_(tensor)
             self._received.add(name)
 
     def finish_sync(self, expected: Sequence[str]) -> list[str]:

@@ -4,6 +4,7 @@ from functools import partial
 
 from galley.cluster.group import RemoteObject, WorkerGroup
 from galley.cluster.worker import Worker
+from galley.recipe import schema
 from galley.sampler.base import Sampler
 from galley.sampler.builtin.engine import BuiltinEngine
 from galley.sampler.builtin.model_copy import ModelCopy
@@ -19,8 +20,7 @@ class BuiltinSampler(Sampler):
         if workers.distributed:
             self._copies = RemoteObject(workers, MODEL_COPY, partial(ModelCopy, policy.role))
         holder = MODEL_COPY if workers.distributed else policy.role
-        prefill_tokens = policy.spec.settings.tokens_per_microbatch
-        make = partial(_make_engine, holder, int(cache_gib * 2**30), prefill_tokens)
+        make = partial(_make_engine, holder, int(cache_gib * 2**30), policy.spec.settings)
         super().__init__(RemoteObject(workers, "sampler", make), shares_devices=workers.distributed)
 
     def _load_weights(self) -> None:
@@ -35,6 +35,8 @@ class BuiltinSampler(Sampler):
 
 
 def _make_engine(
-    holder: str, cache_bytes: int, prefill_tokens: int, worker: Worker
+    holder: str, cache_bytes: int, settings: schema.Trainer, worker: Worker
 ) -> BuiltinEngine:
-    return BuiltinEngine(worker.objects[holder].model, worker.platform, cache_bytes, prefill_tokens)
+    model, tokens = worker.objects[holder].model, settings.tokens_per_microbatch
+    replays = settings.routing_replay
+    return BuiltinEngine(model, worker.platform, cache_bytes, tokens, reports_routes=replays)

@@ -7,6 +7,7 @@ from galley.cluster.group import WorkerGroup
 from galley.cluster.worker import Worker
 from galley.family import Quirk
 from galley.family.tensors import context_length
+from galley.plan.adapter import VLLM_RANKS
 from galley.plan.fit import Fit
 from galley.recipe import Recipe
 from galley.trainer.trainer import Trainer
@@ -23,10 +24,16 @@ def engine_arguments(
     device = workers.call("measuring memory", Worker.describe_device)[0].shared_by(recipe)
     fit = Fit(recipe, source.family, source.text_config, device)
     arguments: dict[str, Any] = {
+        "load_format": "dummy",  # the first sync fills it
         "max_num_seqs": fit.sampler.max_num_seqs,
         "enable_prefix_caching": True,  # for a hybrid model, 0.23 leaves it off
     }
     arguments |= {name: v for quirk in quirks for name, v in quirk.vllm_arguments.items()}
+    if (adapter := policy.spec.adapter) and not fit.why_lora_is_merged:
+        rank = min(rank for rank in VLLM_RANKS if rank >= adapter.rank)
+        arguments |= {"enable_lora": True, "max_lora_rank": rank, "load_format": "auto"}
+    if recipe.trainer.routing_replay:
+        arguments["enable_return_routed_experts"] = True
     return arguments | _from_recipe(recipe, policy) | workers.platform.vllm_arguments()
 
 
@@ -34,7 +41,6 @@ def _from_recipe(recipe: Recipe, policy: Trainer) -> dict[str, Any]:
     rollout, source = recipe.rollout, policy.spec.source
     arguments: dict[str, Any] = {
         "model": str(source.folder),
-        "load_format": "dummy",  # the first sync fills it
         "dtype": str(policy.dtype).removeprefix("torch."),
         "tensor_parallel_size": rollout.tp,
         "distributed_executor_backend": "mp" if rollout.tp > 1 else "uni",

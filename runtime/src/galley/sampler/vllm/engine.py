@@ -16,6 +16,7 @@ import numpy as np
 from galley.cluster.worker import Worker
 from galley.errors import InputError, RunError, require_extra, suggest
 from galley.family import Quirk
+from galley.recipe.rollout import Rollout
 from galley.sampler.engine import Output, Request, StopReason
 from galley.sampler.replicas import ReplicaEngine
 from galley.sampler.stop_strings import StopStrings
@@ -44,8 +45,7 @@ class VllmEngine(ReplicaEngine):
         self,
         arguments: Mapping[str, Any],
         quirks: Sequence[Quirk],
-        per_sample_seeds: bool,
-        keep_stale_cache: bool,
+        settings: Rollout,
         worker: Worker,
     ) -> None:
         require_extra("vllm", "vllm", "rollout.engine=vllm")
@@ -71,8 +71,10 @@ class VllmEngine(ReplicaEngine):
         self._open: dict[int, str] = {}  # from our id of each request to vLLM's
         self._stop_strings = StopStrings(Path(arguments["model"]))
         self._watched: dict[int, tuple[Request, int]] = {}  # with stop strings, and tokens read
-        self._per_sample_seeds, self._closing = per_sample_seeds, False
-        self._keep_stale_cache, self._cache_salt = keep_stale_cache, 0
+        self._per_sample_seeds, self._closing = settings.per_sample_seeds, False
+        self._keep_stale_cache, self._cache_salt = settings.keep_stale_cache, 0
+        self._reports_routes = bool(arguments.get("enable_return_routed_experts"))
+        self._lora_request: Any = None
         if workers := multiprocessing.active_children():
             threading.Thread(target=self._end_with, args=(workers,), daemon=True).start()
         for refusal in self._llm.collective_rpc("galley_prepare", args=(worker.platform,)):
@@ -110,14 +112,7 @@ class VllmEngine(ReplicaEngine):
             self._llm.collective_rpc("galley_apply", args=(function,))
 
     def preempt(self) -> list[Output]:
-        from vllm.v1.engine import FinishReason
-
-        # LLMEngine discards the tokens of an aborted request. AsyncLLM gets them in this way.
-        states = self._llm.llm_engine.output_processor.request_states
-        outputs = self._ended(
-            states[name].make_request_output([], None, FinishReason.ABORT, None)
-            for name in self._open.values()
-        )
+        outputs = self._ended(map(self._result_so_far, self._open))
         if self._keep_stale_cache:
             outputs = [
                 replace(output, stays=len(output.tokens) > 0 and not output.stop_reason)
@@ -127,6 +122,13 @@ class VllmEngine(ReplicaEngine):
         # Also under unchanged weights: a hit changes the rounding, and a resumed run would miss.
         self._forget_prefixes()
         return outputs
+
+    def _result_so_far(self, id_: int) -> Any:
+        """Returns what an open request has, which LLMEngine would discard on aborting it."""
+        from vllm.v1.engine import FinishReason
+
+        state = self._llm.llm_engine.output_processor.request_states[self._open[id_]]
+        return state.make_request_output([], None, FinishReason.ABORT, None)  # as AsyncLLM does
 
     def _forget_prefixes(self) -> None:
         if self._open:  # they hold blocks, so vLLM cannot reset. New requests will miss them.
@@ -156,12 +158,14 @@ class VllmEngine(ReplicaEngine):
                 logprobs=0,
                 detokenize=False,
                 output_kind=kind,
+                routed_experts_prompt_start=request.known_routes,
             )
             prompt = {"type": "token", "prompt_token_ids": list(request.prompt)}
             if self._cache_salt:
                 prompt["cache_salt"] = str(self._cache_salt)
-            name = self._llm.llm_engine.add_request(str(request.id), prompt, settings)
-            self._open[request.id] = name
+            self._open[request.id] = self._llm.llm_engine.add_request(
+                str(request.id), prompt, settings, lora_request=self._lora_request
+            )
 
     def _cancel(self, request_ids: Sequence[int]) -> None:
         for id_ in request_ids:
@@ -189,12 +193,16 @@ class VllmEngine(ReplicaEngine):
         for result in results:
             id_, (answer,) = int(result.request_id), result.outputs
             if length := self._length_at_stop_string(id_, answer.token_ids):
+                if self._reports_routes and not result.finished:  # they come only with the end
+                    (answer,) = self._result_so_far(id_).outputs
                 outputs.append(_output(id_, answer, length, "stop"))
             elif answer.finish_reason in ("stop", "length", "abort"):
                 reason = None if answer.finish_reason == "abort" else answer.finish_reason
                 outputs.append(_output(id_, answer, len(answer.token_ids), reason))
             elif result.finished:
                 raise RunError(f"vLLM gave up on a sample: {answer.finish_reason}.")
+        if self._reports_routes and any(len(o.tokens) and o.routes is None for o in outputs):
+            raise InputError("trainer.routing_replay: this vLLM reports no experts for the model.")
         return outputs
 
     def _length_at_stop_string(self, id_: int, tokens: Sequence[int]) -> int | None:
@@ -232,6 +240,12 @@ def _output(id_: int, answer: Any, length: int, stop_reason: StopReason | None) 
     log_probs = [top[token].logprob for token, top in zip(tokens, tops, strict=True)]
     if not np.isfinite(log_probs).all():
         raise RunError("The model's logits are not finite. A lower optimizer.lr may help.")
+    if (routes := answer.routed_experts) is not None:
+        routes = routes[: len(routes) - (len(answer.token_ids) - length)]
     return Output(
-        id_, np.array(tokens, dtype=np.int64), np.array(log_probs, dtype=np.float32), stop_reason
+        id_,
+        np.array(tokens, dtype=np.int64),
+        np.array(log_probs, dtype=np.float32),
+        stop_reason,
+        routes=routes,
     )

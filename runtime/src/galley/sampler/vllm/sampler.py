@@ -1,14 +1,16 @@
 """The driver's side of the vLLM sampler."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from galley.cluster.group import RemoteObject, WorkerGroup
+from galley.cluster.worker import Worker
 from galley.family import Quirk
 from galley.recipe.rollout import Rollout
 from galley.sampler.replicas import ReplicaSampler
 from galley.sampler.vllm.engine import VllmEngine
+from galley.sampler.vllm.lora import VllmLoraEngine
 from galley.trainer.trainer import Trainer
 
 
@@ -23,12 +25,16 @@ class VllmSampler(ReplicaSampler):
         quirks: Sequence[Quirk],
         settings: Rollout,
     ) -> None:
-        seeded, keeps_cache = settings.per_sample_seeds, settings.keep_stale_cache
-        start = partial(VllmEngine, arguments, quirks, seeded, keeps_cache)
+        start: Callable[[Worker], VllmEngine] = partial(VllmEngine, arguments, quirks, settings)
+        adapter = policy.spec.adapter if arguments.get("enable_lora") else None
+        if adapter:
+            start = partial(
+                VllmLoraEngine, policy.spec.source, adapter, arguments, quirks, settings
+            )
         engines = RemoteObject(WorkerGroup(workers.pool, "replica"), "sampler", start)
         colocated = settings.placement == "colocated"
         super().__init__(
-            workers, policy, engines, tp=settings.tp, colocated=colocated, as_stored=True
+            workers, policy, engines, tp=settings.tp, colocated=colocated, as_stored=not adapter
         )
 
     def _free_memory(self) -> None:

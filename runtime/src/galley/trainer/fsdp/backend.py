@@ -1,5 +1,7 @@
 """Trains a transformers model: unsharded on one rank, and with FSDP2 in a process group."""
 
+from collections.abc import Collection, Mapping
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -10,12 +12,14 @@ from galley.model.causal import CausalModel
 from galley.model.joined import join_projections
 from galley.packing.collectives import summed
 from galley.plan.parameter_groups import param_groups
-from galley.trainer.backend import Backend, Part, Stream, TrainerSpec
+from galley.trainer.backend import Backend, Part, Stream
 from galley.trainer.fsdp.optimizer import MasterOptimizer
 from galley.trainer.fsdp.precision import lower_precision, refresh_from_masters
 from galley.trainer.fsdp.sharding import context_group, gather_whole, local, shard_model
 from galley.trainer.microbatch import Microbatch, MicrobatchResult
 from galley.trainer.shard import Groups, Shard
+from galley.trainer.spec import TrainerSpec
+from galley.weights.adapter_files import starting_values
 from galley.weights.state_files import WEIGHT, SavedState, own_rows
 
 
@@ -27,35 +31,35 @@ class FsdpBackend(Backend):
         self._ranks = self._world.size() if self._world else 1
         context = context_group(settings.cp)
         self._groups = Groups(context=context, routed_tokens=context)
-        self._rows = {name: tensor.shape[0] for name, tensor in source.tensors.items()}
+        self._rows = {name: tensor.shape[0] for name, tensor in spec.tensors.items()}
 
-        self.model = CausalModel(source, worker.platform, self.dtype)
+        self.model = CausalModel(source, worker.platform, self.dtype, spec.adapter)
+        trained = spec.trained
+        for name, parameter in self.model.tensors().items():
+            parameter.requires_grad_(spec.optimizer is not None and name in trained)
+        self.model.cast_parameters(self.dtype, frozen_only=True)
         if settings.recompute:
             self.model.recompute_layers()
         if self._world:
-            if spec.optimizer is None:
-                self.model.cast_parameters(self.dtype)
             shard_model(self.model, worker.device, self.dtype, settings.offload_params)
         self.model.materialize(worker.device, parameters_on_host=settings.offload_params)
-        self._has_own_masters = not self._world and self.dtype != torch.float32
+        self._has_own_masters = (
+            not self._world and self.dtype != torch.float32 and bool(spec.optimizer)
+        )
         if not (self._world or self._has_own_masters):
             join_projections(self.model, worker.platform)
-        self._parameters = dict(self.model.named_parameters())
+        parameters = self.model.tensors()
+        self._read_weights(parameters)
+        self._parameters = {name: p for name, p in parameters.items() if name in trained}
+        self._base = {name: p for name, p in parameters.items() if name not in trained}
         self._masters = {name: local(parameter) for name, parameter in self._parameters.items()}
-        for name, master in self._masters.items():
-            if len(master):
-                master.copy_(
-                    source.read(name, own_rows(self._rows[name], worker.rank, self._ranks))
-                )
         if self._has_own_masters:
-            self._masters = lower_precision(
-                self.model, worker.platform, self.dtype, spec.optimizer is not None
-            )
+            lower_precision(self.model, worker.platform, self.dtype, self._masters)
         self._optimizer = (
             None
             if spec.optimizer is None
             else MasterOptimizer(
-                self._masters, spec.optimizer, param_groups(spec.optimizer, source.tensors)
+                self._masters, spec.optimizer, param_groups(spec.optimizer, trained)
             )
         )
 
@@ -88,16 +92,17 @@ class FsdpBackend(Backend):
         self._refresh_from_masters()
         return norm.item()
 
-    def weights(self, *, masters: bool) -> Stream:
-        for name, master in self._masters.items():
-            yield name, self._gather(name, master if masters else master.to(self.dtype))
+    def gather(self, names: Collection[str], *, masters: bool) -> Stream:
+        for name in names:
+            shard = self._masters[name] if name in self._masters else local(self._base[name])
+            yield name, self._gather(name, shard if masters else shard.to(self.dtype))
 
     def gradients(self) -> Stream:
         return ((name, self._gather(name, grad)) for name, grad in self._local_gradients().items())
 
     def tensors(self, part: Part) -> list[Tensor]:
-        if self.spec.settings.offload_params:  # everything is on the host already
-            return []
+        if part == "base":
+            return [local(parameter) for parameter in self._base.values()]
         if part == "weights":
             return [local(parameter) for parameter in self._parameters.values()]
         if part == "gradients":
@@ -122,6 +127,14 @@ class FsdpBackend(Backend):
             self._optimizer.updates = saved.updates
         self._refresh_from_masters()
 
+    def _read_weights(self, parameters: Mapping[str, Tensor]) -> None:
+        source, adapter, rank = self.spec.source, self.spec.adapter, self.worker.rank
+        for name in source.tensors:
+            if len(shard := local(parameters[name])):
+                shard.copy_(source.read(name, own_rows(self._rows[name], rank, self._ranks)))
+        for name, whole in starting_values(source, adapter) if adapter else ():
+            local(parameters[name]).copy_(whole[own_rows(len(whole), rank, self._ranks)])
+
     def _gradient_holders(self) -> dict[str, Tensor]:
         return self._masters if self._has_own_masters else dict(self._parameters)
 
@@ -139,7 +152,7 @@ class FsdpBackend(Backend):
 
     def _refresh_from_masters(self) -> None:
         if self._has_own_masters:
-            refresh_from_masters(self.model, self._masters)
+            refresh_from_masters(self._parameters, self._masters)
 
     def _state(self) -> dict[str, Tensor]:
         weights = {f"{WEIGHT}/{name}": master for name, master in self._masters.items()}

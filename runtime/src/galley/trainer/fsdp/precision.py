@@ -1,9 +1,10 @@
 """Implements mixed precision on one rank: bfloat16 compute over float32 master weights."""
 
+from collections.abc import Mapping
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from galley.model.causal import CausalModel
 from galley.model.joined import join_projections
@@ -11,18 +12,14 @@ from galley.platform import Platform
 
 
 def lower_precision(
-    model: CausalModel, platform: Platform, dtype: torch.dtype, trainable: bool
-) -> dict[str, Tensor]:
-    """Casts the float32 parameters, and returns the masters that collect their gradients."""
-    if not trainable:
-        model.cast_parameters(dtype)
-        return {name: parameter.detach() for name, parameter in model.named_parameters()}
-    masters = {name: parameter.detach() for name, parameter in model.named_parameters()}
+    model: CausalModel, platform: Platform, dtype: torch.dtype, masters: Mapping[str, Tensor]
+) -> None:
+    """Casts the parameters. Their float32 values stay in `masters`, which collect the gradients."""
     model.cast_parameters(dtype)
     join_projections(model, platform)
-    for name, parameter in model.named_parameters():
-        parameter.register_post_accumulate_grad_hook(partial(_move_gradient, masters[name]))
-    return masters
+    parameters = model.tensors()
+    for name, master in masters.items():
+        parameters[name].register_post_accumulate_grad_hook(partial(_move_gradient, master))
 
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:
@@ -34,6 +31,6 @@ def _move_gradient(master: Tensor, parameter: Tensor) -> None:
 
 
 @torch.no_grad()
-def refresh_from_masters(model: nn.Module, masters: dict[str, Tensor]) -> None:
-    for name, parameter in model.named_parameters():
+def refresh_from_masters(parameters: Mapping[str, Tensor], masters: Mapping[str, Tensor]) -> None:
+    for name, parameter in parameters.items():
         parameter.copy_(masters[name])

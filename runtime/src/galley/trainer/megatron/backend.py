@@ -1,7 +1,8 @@
 """Runs micro-batches through Megatron's pipeline schedules."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -12,72 +13,59 @@ from torch import Tensor
 
 from galley.cluster.worker import Worker
 from galley.model.causal import CausalModel
-from galley.packing.collectives import Group
 from galley.plan.parameter_groups import param_groups
-from galley.recipe.schema import Trainer
-from galley.trainer.backend import Backend, Part, Stream, TrainerSpec
+from galley.trainer.backend import Backend, Part, Stream
+from galley.trainer.megatron.groups import using_layout
 from galley.trainer.megatron.layers import MixerParams, use_platform
+from galley.trainer.megatron.lora import add_adapter
 from galley.trainer.megatron.model import build_stages, transformer_config
 from galley.trainer.megatron.optimizer import ShardedOptimizer
-from galley.trainer.megatron.weights import StageWeights
+from galley.trainer.megatron.weights import Binding, StageWeights, bind
 from galley.trainer.microbatch import Microbatch, MicrobatchResult
-from galley.trainer.shard import Groups, Shard
+from galley.trainer.shard import Shard
+from galley.trainer.spec import TrainerSpec
+from galley.weights.adapter_files import starting_values
 from galley.weights.state_files import MOMENTS, WEIGHT, SavedState, own_rows
-
-
-def _init_process_groups(layout: Trainer) -> Groups:
-    if not parallel_state.model_parallel_is_initialized():  # a worker's trainers share one layout
-        parallel_state.initialize_model_parallel(
-            layout.tp,
-            layout.pp,
-            layout.vpp if layout.vpp > 1 else None,
-            context_parallel_size=layout.cp,
-            expert_model_parallel_size=layout.ep,
-            expert_tensor_parallel_size=layout.etp,
-        )
-        tensor_parallel.model_parallel_cuda_manual_seed(0)  # layers need a seed, though unused
-
-    def if_divided(group: Any) -> Group:
-        return group if group.size() > 1 else None
-
-    context = if_divided(parallel_state.get_context_parallel_group())
-    both = if_divided(parallel_state.get_tensor_and_context_parallel_group())
-    vocabulary = if_divided(parallel_state.get_tensor_model_parallel_group())
-    return Groups(context, vocabulary, both if layout.sequence_parallel else context)
 
 
 class MegatronBackend(Backend):
     def __init__(self, spec: TrainerSpec, worker: Worker) -> None:
         super().__init__(spec, worker)
-        source = spec.source
-        self._groups = _init_process_groups(spec.settings)
+        source, trained = spec.source, spec.trained
         self._rotary = CausalModel(source, worker.platform, self.dtype).rotary_embedding(
             worker.device
         )
-        self._config = transformer_config(source, spec.settings, self.dtype)
-        self._stages = build_stages(source, self._config, worker.device)
-        for stage in self._stages:
-            use_platform(stage, worker.platform)
-        self._weights = StageWeights(source, self._stages, worker.device)
-        self._optimizer = (
-            None
-            if spec.optimizer is None
-            else ShardedOptimizer(
-                self._stages,
-                self._weights.bindings,
-                spec.optimizer,
-                param_groups(spec.optimizer, source.tensors),
-            )
-        )
-        self._read_weights(source.read)
+        with using_layout(spec.settings):
+            self._data_rank = int(parallel_state.get_data_parallel_rank())
+            self._config = transformer_config(source, spec.settings, self.dtype)
+            self._stages = build_stages(source, self._config, worker.device)
+            bindings = bind(source, self._stages)
+            if spec.adapter:
+                bindings += add_adapter(source, spec.adapter, self._stages, bindings)
+            self._trained = [b for b in bindings if b.fusion.sources[0] in trained]
+            self._base = [b for b in bindings if b.fusion.sources[0] not in trained]
+            for parameter in _parameters(self._base if spec.optimizer else bindings):
+                parameter.requires_grad_(False)
+            for stage in self._stages:
+                use_platform(stage, worker.platform)
+            self._weights = StageWeights(spec.tensors, bindings, worker.device)
+            self._optimizer = None
+            if spec.optimizer:
+                groups = param_groups(spec.optimizer, trained)
+                self._optimizer = ShardedOptimizer(
+                    self._stages, self._trained, spec.optimizer, groups
+                )
+            self._read_weights(source.tensors, source.read)
+            for name, whole in starting_values(source, spec.adapter) if spec.adapter else ():
+                self._read_weights([name], partial(_rows_of, whole))
 
     def data_rank(self) -> int:
-        return int(parallel_state.get_data_parallel_rank())
+        return self._data_rank
 
     def compute(self, microbatches: list[Microbatch]) -> list[MicrobatchResult]:
-        shards = [Shard(microbatch, self.worker, self._groups) for microbatch in microbatches]
         trains = microbatches[0].loss is not None
-        with torch.set_grad_enabled(trains):
+        with using_layout(self.spec.settings) as groups, torch.set_grad_enabled(trains):
+            shards = [Shard(microbatch, self.worker, groups) for microbatch in microbatches]
             get_forward_backward_func()(
                 forward_step_func=self._forward,
                 data_iterator=[iter(shards) for _ in self._stages],
@@ -114,19 +102,20 @@ class MegatronBackend(Backend):
         assert self._optimizer is not None
         return self._optimizer.step(lr)
 
-    def weights(self, *, masters: bool) -> Stream:
+    def gather(self, names: Collection[str], *, masters: bool) -> Stream:
         if masters and self._optimizer and self.dtype != torch.float32:
-            return self._weights.stream(partial(self._optimizer.whole_state, WEIGHT), torch.float32)
-        return self._weights.stream(lambda parameter: parameter, self.dtype)
+            master_of = partial(self._optimizer.whole_state, WEIGHT)
+            return self._weights.stream(names, master_of, torch.float32)
+        return self._weights.stream(names, lambda parameter: parameter, self.dtype)
 
     def gradients(self) -> Stream:
         assert self._optimizer is not None
         self._optimizer.gather_gradients()
-        return self._weights.stream(lambda parameter: parameter.main_grad, torch.float32)
+        return self._weights.stream(self.spec.trained, attrgetter("main_grad"), torch.float32)
 
     def tensors(self, part: Part) -> list[Tensor]:
-        if part == "weights":
-            return [parameter for stage in self._stages for parameter in stage.parameters()]
+        if part in ("base", "weights"):
+            return _parameters(self._base if part == "base" else self._trained)
         if self._optimizer is None:
             return []
         is_gradients = part == "gradients"
@@ -139,22 +128,33 @@ class MegatronBackend(Backend):
         rank, ranks, shards = self.worker.rank, dist.get_world_size(), {}
         for kind in (WEIGHT, *MOMENTS):
             state = partial(self._optimizer.whole_state, kind)
-            for name, whole in self._weights.stream(state, torch.float32):
+            for name, whole in self._weights.stream(self.spec.trained, state, torch.float32):
                 shards[f"{kind}/{name}"] = whole[own_rows(len(whole), rank, ranks)].to(
                     "cpu", copy=True
                 )
         return shards, self._optimizer.updates
 
     def _load(self, saved: SavedState) -> None:
-        self._read_weights(partial(saved.read, WEIGHT))
+        trained = self.spec.trained
+        self._read_weights(trained, partial(saved.read, WEIGHT))
         if self._optimizer:
             for kind in MOMENTS:
-                for parameter, shard in self._weights.read_shards(partial(saved.read, kind)):
+                read = partial(saved.read, kind)
+                for parameter, shard in self._weights.read_shards(trained, read):
                     self._optimizer.set_state(kind, parameter, shard)
             self._optimizer.set_updates(saved.updates)
 
-    def _read_weights(self, read: Callable[[str, slice], Tensor]) -> None:
-        for parameter, shard in self._weights.read_shards(read):
+    def _read_weights(self, names: Container[str], read: Callable[[str, slice], Tensor]) -> None:
+        for parameter, shard in self._weights.read_shards(names, read):
             parameter.detach().copy_(shard)
-            if self._optimizer:  # from the shard, since bfloat16 has rounded the parameter
+            # From the shard, since bfloat16 has rounded the parameter.
+            if self._optimizer and parameter.requires_grad:
                 self._optimizer.set_state(WEIGHT, parameter, shard)
+
+
+def _parameters(bindings: list[Binding]) -> list[Tensor]:
+    return [parameter for binding in bindings for parameter in binding.parameters]
+
+
+def _rows_of(whole: Tensor, name: str, rows: slice) -> Tensor:
+    return whole[rows]

@@ -23,8 +23,12 @@ class Fusion:
     def shard(self, sources: Sequence[Tensor], rank: int, ranks: int) -> Tensor:
         if self.axis is None:
             return sources[0]
-        order = self._order([source.shape[self.axis] for source in sources], ranks)
-        return torch.cat(list(sources), self.axis).index_select(self.axis, order.chunk(ranks)[rank])
+        indices = self.indices([source.shape[self.axis] for source in sources], rank, ranks)
+        return torch.cat(list(sources), self.axis).index_select(self.axis, indices)
+
+    def indices(self, sizes: list[int], rank: int, ranks: int) -> Tensor:
+        """Returns where a rank's shard lies along `axis` of the concatenated sources."""
+        return self._order(sizes, ranks).chunk(ranks)[rank]
 
     def unshard(self, shards: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
         if self.axis is None:

@@ -1,6 +1,6 @@
 """Defines the Megatron layer spec that every platform runs, on that platform's kernels."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -110,7 +110,9 @@ def use_platform(stage: nn.Module, platform: Platform) -> None:
         if isinstance(module, RMSNorm | CoreAttention):
             module.platform = platform
         elif isinstance(module, SequentialMLP):
-            module.forward = partial(_experts, platform, module.local_experts)
+            gate_up = _ExpertStack([expert.linear_fc1 for expert in module.local_experts])
+            down = _ExpertStack([expert.linear_fc2 for expert in module.local_experts])
+            module.forward = partial(_experts, platform, gate_up, down)
         elif isinstance(module, MoELayer):
             dispatcher = module.token_dispatcher
             dispatcher.combine_postprocess = partial(_sum_experts, dispatcher)
@@ -122,13 +124,38 @@ def _feed_forward(platform: Platform, mlp: Any, hidden: Tensor, **unused: Any) -
     return mlp.linear_fc2(platform.swiglu(mlp.linear_fc1(hidden)[0]))
 
 
+class _ExpertStack:
+    """Gives one linear layer of all this rank's experts as a single tensor."""
+
+    def __init__(self, layers: Sequence[Any]) -> None:
+        self._layers, self._frozen = layers, None
+        if not layers[0].weight.requires_grad:  # then the weights can be views of one lasting stack
+            self._frozen = torch.stack([layer.weight for layer in layers])
+            for layer, view in zip(layers, self._frozen, strict=True):
+                layer.weight.data = view
+
+    def __call__(self) -> Any:
+        stack = self._frozen
+        if stack is None:
+            stack = torch.stack([layer.weight for layer in self._layers])
+        return with_adapter(self._layers[0], stack)
+
+
+def with_adapter(module: Any, weight: Tensor) -> Any:
+    """Returns a router's weight or a stack of experts, with any adapter of the module on it."""
+    return module.with_adapter(weight) if hasattr(module, "with_adapter") else weight
+
+
 def _experts(
-    platform: Platform, experts: Any, rows: Tensor, counts: Tensor, shares: Tensor
+    platform: Platform,
+    gate_up: _ExpertStack,
+    down: _ExpertStack,
+    rows: Tensor,
+    counts: Tensor,
+    shares: Tensor,
 ) -> tuple[Tensor, None]:
     """Runs this rank's experts. The dispatcher does all communication, even under ETP."""
-    gate_up = torch.stack([expert.linear_fc1.weight for expert in experts])
-    down = torch.stack([expert.linear_fc2.weight for expert in experts])
-    output = platform.sorted_experts(rows, counts, gate_up, down)
+    output = platform.sorted_experts(rows, counts, gate_up(), down())
     return (output * shares[:, None]).to(rows.dtype), None
 
 

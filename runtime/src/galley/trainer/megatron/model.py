@@ -21,7 +21,7 @@ from galley.family.tensors import HEAD, QUERY_NORM, expert_count, head_dim
 from galley.model.causal import MixerTap
 from galley.model.source import SourceModel
 from galley.recipe.schema import Trainer
-from galley.trainer.megatron.layers import MegatronLayers, RMSNorm, layer_spec
+from galley.trainer.megatron.layers import MegatronLayers, RMSNorm, layer_spec, with_adapter
 
 
 class Stage(GPTModel):  # type: ignore[misc]
@@ -134,14 +134,22 @@ def build_stages(source: SourceModel, config: Any, device: torch.device) -> list
             stage.embedding.register_forward_hook(hook, with_kwargs=True)
         for layer in stage.decoder.layers if config.num_moe_experts else ():
             tap = MixerTap(layer, lambda kwargs: kwargs["packed_seq_params"].mixer)
-            layer.mlp.router.gating = partial(_route, layer.mlp.router, tap, layer.layer_number - 1)
+            layer.mlp.router.forward = partial(
+                _route, layer.mlp.router, tap, layer.layer_number - 1
+            )
         stages.append(stage)
     return stages
 
 
-def _route(router: Any, tap: MixerTap, layer: int, hidden: Tensor) -> Tensor:
-    logits = linear(hidden[:, 0].float(), router.weight.float())
-    return tap.mixer.watch_router(layer, logits, router.topk)[:, None]
+def _route(
+    router: Any, tap: MixerTap, layer: int, hidden: Tensor, padding_mask: None = None
+) -> tuple[Tensor, Tensor]:
+    """Returns each token's weight for each expert, and flags for the experts that it goes to."""
+    logits = linear(hidden[:, 0].float(), with_adapter(router, router.weight).float())
+    normalize = not router.config.moe_router_pre_softmax
+    weights, chosen = tap.mixer.route(layer, logits, router.topk, normalize=normalize)
+    flags = torch.zeros_like(logits).scatter_(1, chosen, 1.0).bool()
+    return torch.zeros_like(logits).scatter(1, chosen, weights), flags
 
 
 def _detach_padding_token(

@@ -54,6 +54,7 @@ class ShardedOptimizer:
         )
         self.parts: list[Any] = list(self._chain.chained_optimizers)
         """Holds one optimizer for the dense layers, and another for any experts."""
+        self._partial = [binding for binding in bindings if binding.has_partial_gradient]
         self._reduced = False
         self._updates = 0
         # torch's AdamW makes its state at the first step, but a checkpoint may come sooner.
@@ -80,6 +81,9 @@ class ShardedOptimizer:
 
     def reduce_gradients(self) -> None:
         if not self._reduced:
+            for binding in self._partial:
+                for parameter in binding.parameters if binding.group.size() > 1 else ():
+                    summed(parameter.main_grad, binding.group)
             finalize_model_grads(self.chunks)
             self._reduced = True
 

@@ -1,7 +1,7 @@
 """Streams Hugging Face tensors into and out of Megatron's parameters, one parameter at a time."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,7 +10,8 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
-from galley.family.tensors import EMBEDDING, HEAD, QUERY_NORM
+from galley.family import TensorSpec
+from galley.family.tensors import EMBEDDING, HEAD, QUERY_NORM, ROUTER
 from galley.model.source import SourceModel
 from galley.packing.collectives import stacked
 from galley.trainer.backend import Stream
@@ -34,7 +35,7 @@ def _layer_fusions(source: SourceModel) -> dict[str, Fusion]:
         "pre_mlp_layernorm.weight": Fusion(("post_attention_layernorm.weight",)),
         "mlp.linear_fc1.weight": Fusion(("mlp.gate_proj.weight", "mlp.up_proj.weight"), 0),
         "mlp.linear_fc2.weight": Fusion(("mlp.down_proj.weight",), 1),
-        "mlp.router.weight": Fusion(("mlp.gate.weight",)),
+        "mlp.router.weight": Fusion((ROUTER,)),
         "mlp.experts.linear_fc1.weight": Fusion(
             ("mlp.experts.gate_up_proj",), 1, sections=lambda rows: rows[0].chunk(2)
         ),
@@ -50,6 +51,15 @@ class Binding:
     fusion: Fusion
     holds_experts: bool
     parameters: list[Any] = field(default_factory=list)
+    has_partial_gradient: bool = False
+    """True if the ranks of `group` hold the same parameters, and each a term of their gradient."""
+
+    def mark_parameters(self) -> None:
+        for parameter in self.parameters:
+            # Megatron needs this for the gradient norm, but sets it only when it initialises.
+            parameter.tensor_model_parallel = self.fusion.axis is not None
+            # At EP1 it would reduce experts with dense layers, and miss their copies across TP.
+            parameter.allreduce = not self.holds_experts
 
     @property
     def group(self) -> Any:
@@ -59,22 +69,25 @@ class Binding:
 
 
 class StageWeights:
-    def __init__(self, source: SourceModel, stages: Sequence[Stage], device: torch.device) -> None:
-        self._source, self._device = source, device
-        self.bindings = _bind(source, stages)
+    def __init__(
+        self, tensors: Mapping[str, TensorSpec], bindings: list[Binding], device: torch.device
+    ) -> None:
+        self._tensors, self._bindings, self._device = tensors, bindings, device
         self._pipeline = parallel_state.get_pipeline_model_parallel_group()
         held: list[Any] = [None] * self._pipeline.size()
-        dist.all_gather_object(held, [b.fusion.sources for b in self.bindings], self._pipeline)
+        dist.all_gather_object(held, [b.fusion.sources for b in self._bindings], self._pipeline)
         # A tied embedding is on two stages, and either can send it.
         self._holders = {
             names: stage for stage, all_names in enumerate(held) for names in all_names
         }
-        if unbound := source.tensors.keys() - {name for names in self._holders for name in names}:
+        if unbound := tensors.keys() - {name for names in self._holders for name in names}:
             raise KeyError(f"No Megatron parameter holds {sorted(unbound)}")
 
-    def read_shards(self, read: Callable[[str, slice], Tensor]) -> Iterator[tuple[Any, Tensor]]:
-        """Yields each parameter with its shard, from the tensors that `read(name, rows)` loads."""
-        for binding in self.bindings:
+    def read_shards(
+        self, names: Container[str], read: Callable[[str, slice], Tensor]
+    ) -> Iterator[tuple[Any, Tensor]]:
+        """Yields these tensors' parameters with their shards, which `read(name, rows)` loads."""
+        for binding in (b for b in self._bindings if b.fusion.sources[0] in names):
             rows, count = slice(None), len(binding.parameters)
             if binding.holds_experts:
                 first = parallel_state.get_expert_model_parallel_rank() * count
@@ -85,11 +98,15 @@ class StageWeights:
                 binding.parameters, shard if binding.holds_experts else [shard], strict=True
             )
 
-    def stream(self, value_of: Callable[[Any], Tensor], dtype: torch.dtype) -> Stream:
+    def stream(
+        self, wanted: Container[str], value_of: Callable[[Any], Tensor], dtype: torch.dtype
+    ) -> Stream:
         """Yields whole tensors. `value_of` picks a parameter's weight, master or gradient."""
-        own = {binding.fusion.sources: binding for binding in self.bindings}
+        own = {binding.fusion.sources: binding for binding in self._bindings}
         for names, stage in self._holders.items():
-            shapes = [self._source.tensors[name].shape for name in names]
+            if names[0] not in wanted:
+                continue
+            shapes = [self._tensors[name].shape for name in names]
             if stage == self._pipeline.rank():
                 tensors = [t.contiguous() for t in _gather(own[names], value_of, shapes)]
             else:
@@ -111,7 +128,7 @@ def _gather(
     return binding.fusion.unshard(shards.unbind(), shapes)
 
 
-def _bind(source: SourceModel, stages: Sequence[Stage]) -> list[Binding]:
+def bind(source: SourceModel, stages: Sequence[Stage]) -> list[Binding]:
     in_layer = _layer_fusions(source)
     outside = {
         "embedding.word_embeddings.weight": Fusion((EMBEDDING,), 0),
@@ -134,8 +151,6 @@ def _bind(source: SourceModel, stages: Sequence[Stage]) -> list[Binding]:
             bindings.setdefault(fusion.sources, Binding(fusion, is_expert)).parameters.append(
                 parameter
             )
-            # Megatron needs this for the gradient norm, but sets it only when it initialises.
-            parameter.tensor_model_parallel = fusion.axis is not None
-            # At EP1 it would reduce experts with dense layers, and miss their copies across TP.
-            parameter.allreduce = not is_expert
+    for binding in bindings.values():
+        binding.mark_parameters()
     return list(bindings.values())

@@ -1,0 +1,89 @@
+"""Opens the teacher of a distillation, and has it score the policy's tokens."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from galley.errors import InputError
+from galley.model.locate import COMPANION_FILES, model_config, model_folder, read_config
+from galley.model.source import SourceModel
+from galley.model.tokenizer import load_tokenizer
+from galley.model.trim import trim_model
+from galley.packing.batch import Sample
+from galley.plan.checks import check_teacher
+from galley.recipe import Recipe
+from galley.seeds import derive_seed
+from galley.trainer.trainer import Trainer
+
+PADDING_LOG_PROB = -20.0
+"""The teacher gives this to an id that pads the policy's head, and that its own head lacks."""
+
+
+def open_teacher(recipe: Recipe, policy: SourceModel, trimmed_folder: Path) -> SourceModel:
+    """Opens the model of `Recipe.for_teacher`. Its tokenizer is checked before any weights come."""
+    model = recipe.model
+    if model.trim and trimmed_folder.exists():  # perhaps trimmed for another layout
+        check_teacher(recipe.with_keys("model", trim=None), read_config(trimmed_folder))
+    else:
+        try:
+            config = model_config(model.path, model.revision)
+        except InputError as error:
+            raise InputError(f"algorithm.teacher: {error}") from None
+        check_teacher(recipe, config)
+    if model.trim is None:
+        files = model_folder(model.path, COMPANION_FILES, revision=model.revision)
+        _require_tokenizer_of(policy, files, model.path)
+        return SourceModel.open(model.path, model.revision)
+    if not trimmed_folder.exists():
+        # Ordinary random weights would find all tokens equally likely, and have nothing to teach.
+        trim_model(
+            model.path,
+            model.trim,
+            trimmed_folder,
+            revision=model.revision,
+            seed=derive_seed(recipe.run.seed, "teacher"),
+            division=recipe.division,
+            revealing=model.trim.weights == "random",
+            student=policy if model.trim.weights == "random" else None,
+        )
+    _require_tokenizer_of(policy, trimmed_folder, model.describe())
+    return SourceModel.open(str(trimmed_folder))
+
+
+def _require_tokenizer_of(policy: SourceModel, folder: Path, name: str) -> None:
+    theirs = {id_: token for token, id_ in load_tokenizer(folder).get_vocab().items()}
+    ours = sorted((id_, token) for token, id_ in load_tokenizer(policy.folder).get_vocab().items())
+    if differing := [(id_, token) for id_, token in ours if theirs.get(id_) != token]:
+        id_, token = differing[0]
+        meaning = repr(theirs[id_]) if id_ in theirs else "nothing"
+        raise InputError(
+            f"algorithm.teacher: {name} has another tokenizer than the policy, so it cannot score "
+            f"the policy's tokens. {len(differing):,} of {len(ours):,} ids differ: {id_} is "
+            f"{token!r} to the policy, and {meaning} to the teacher."
+        )
+
+
+def teacher_log_probs(teacher: Trainer, samples: Sequence[Sample]) -> list[Tensor]:
+    """Returns the log-probabilities in the teacher's whole distribution, without top-k or top-p."""
+    width = teacher.spec.source.text_config["vocab_size"]
+    within_head = [
+        replace(
+            sample,
+            prompt=sample.prompt if max(sample.prompt) < width else _within(sample.prompt, width),
+            response=np.minimum(sample.response, width - 1),
+            support=None,
+        )
+        for sample in samples
+    ]
+    return [
+        row.masked_fill(torch.from_numpy(s.response[s.loss_mask] >= width), PADDING_LOG_PROB)
+        for s, row in zip(samples, teacher.score(within_head).outputs, strict=True)
+    ]
+
+
+def _within(tokens: tuple[int, ...], width: int) -> tuple[int, ...]:
+    return tuple(min(token, width - 1) for token in tokens)

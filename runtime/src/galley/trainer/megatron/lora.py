@@ -1,0 +1,134 @@
+"""Puts a LoRA adapter on Megatron's fused and sharded layers, as the same model as PEFT's.
+
+Each matrix of a fused parameter has its own A and B. They are small, so every tensor-parallel rank
+holds them whole, and uses the rows or columns that go with its shard of the weight.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from galley.model.lora import merged_router
+from galley.model.source import SourceModel
+from galley.plan.adapter import AdaptedWeight, Adapter
+from galley.platform.kernels.experts import AdaptedExperts
+from galley.trainer.megatron.fusions import Fusion
+from galley.trainer.megatron.model import Stage
+from galley.trainer.megatron.weights import Binding
+
+
+class Factors(nn.Module):
+    """Holds one weight's A and B, or those of each of this rank's experts."""
+
+    def __init__(
+        self, adapter: Adapter, weight: AdaptedWeight, base: Binding, source: SourceModel
+    ) -> None:
+        super().__init__()
+        like, self.scale, self.bindings = base.parameters[0], weight.scale, []
+        self.a, self.b = (
+            nn.ParameterList(
+                like.new_empty(adapter.tensors[name].shape[-2:]) for _ in base.parameters
+            )
+            for name in weight.factors
+        )
+        axis, fusion = base.fusion.axis, base.fusion
+        self.splits_outputs = axis == len(weight.shape) - 2
+        if axis is not None:
+            sizes = [source.tensors[name].shape[axis] for name in fusion.sources]
+            indices = fusion.indices(sizes, base.group.rank(), base.group.size())
+            number = fusion.sources.index(weight.name)
+            indices = indices - sum(sizes[:number])
+            is_own = (indices >= 0) & (indices < sizes[number])
+            self.places = is_own.nonzero()[:, 0].to(like.device)
+            """Where this matrix is along the split axis of this rank's shard."""
+            self.indices = indices[is_own].to(like.device)
+            """Which of the matrix's rows or columns are there."""
+        for name, parameters in zip(weight.factors, (self.a, self.b), strict=True):
+            # A rank sees only its own part of a split factor, and in an expert of both factors.
+            is_split = axis is not None and (parameters is self.b) == self.splits_outputs
+            binding = Binding(Fusion((name,)), base.holds_experts, list(parameters))
+            binding.has_partial_gradient = is_split or base.holds_experts
+            binding.mark_parameters()
+            self.bindings.append(binding)
+
+    def own(self) -> tuple[Tensor, Tensor]:
+        """Returns this rank's part of A and of B, with a first axis of its experts."""
+        a, b = torch.stack(list(self.a)), torch.stack(list(self.b))
+        if self.splits_outputs:
+            return a, b.index_select(1, self.indices)
+        return a.index_select(2, self.indices), b
+
+
+def add_adapter(
+    source: SourceModel, adapter: Adapter, stages: Sequence[Stage], bindings: Sequence[Binding]
+) -> list[Binding]:
+    """Adapts the modules that hold these bindings' weights, and returns the factors' bindings."""
+    owners = {p: m for stage in stages for m in stage.modules() for p in m.parameters(False)}
+    is_sequence_parallel, added = stages[0].config.sequence_parallel, []
+    for base in bindings:
+        weights = (adapter.weights[n] for n in base.fusion.sources if n in adapter.weights)
+        if not (parts := [Factors(adapter, weight, base, source) for weight in weights]):
+            continue
+        module: Any = owners[base.parameters[0]]
+        module.lora = nn.ModuleList(parts)
+        added += [binding for part in parts for binding in part.bindings]
+        if base.holds_experts:
+            module.with_adapter = partial(_adapted_experts, parts[0])
+        elif base.fusion.axis is None:
+            module.with_adapter = partial(_adapted_router, parts[0])
+        else:
+            update = _add_to_columns if parts[0].splits_outputs else _add_to_rows
+            module.register_forward_hook(partial(update, is_sequence_parallel))
+    for binding in added:  # each rank then sees only its own tokens
+        binding.has_partial_gradient |= is_sequence_parallel
+    for stage in stages:
+        if stage.pre_process:  # Megatron's schedules and recomputation need a gradient to reach it
+            stage.embedding.register_forward_hook(_require_gradient)
+    return added
+
+
+def _adapted_experts(factors: Factors, weight: Tensor) -> AdaptedExperts:
+    return AdaptedExperts(weight, *factors.own(), factors.scale)
+
+
+def _adapted_router(factors: Factors, weight: Tensor) -> Tensor:
+    return merged_router(weight, factors.a[0], factors.b[0], factors.scale)
+
+
+def _add_to_columns(
+    is_sequence_parallel: bool, module: Any, inputs: tuple[Tensor], output: tuple[Tensor, Any]
+) -> tuple[Tensor, Any]:
+    """Adapts a column-parallel layer. The ranks exchange only the narrow product with A."""
+    parts = module.lora
+    low_rank = linear(inputs[0], torch.cat([part.a[0] for part in parts]))
+    if is_sequence_parallel:
+        low_rank = tensor_parallel.gather_from_sequence_parallel_region(low_rank)
+    else:
+        low_rank = tensor_parallel.copy_to_tensor_model_parallel_region(low_rank)
+    blocks = []
+    for part in parts:
+        b = part.b[0].index_select(0, part.indices) * part.scale
+        blocks.append(b.new_zeros(len(module.weight), b.shape[1]).index_copy(0, part.places, b))
+    return output[0] + linear(low_rank, torch.cat(blocks, 1)), output[1]
+
+
+def _add_to_rows(
+    is_sequence_parallel: bool, module: Any, inputs: tuple[Tensor], output: tuple[Tensor, Any]
+) -> tuple[Tensor, Any]:
+    """Adapts a row-parallel layer, whose ranks each have a term of the product with A."""
+    (part,) = module.lora
+    low_rank = linear(inputs[0], part.a[0].index_select(1, part.indices))
+    if is_sequence_parallel:
+        low_rank = tensor_parallel.reduce_scatter_to_sequence_parallel_region(low_rank)
+    else:
+        low_rank = tensor_parallel.reduce_from_tensor_model_parallel_region(low_rank)
+    return output[0] + linear(low_rank * part.scale, part.b[0]), output[1]
+
+
+def _require_gradient(embedding: Any, inputs: Any, output: Tensor) -> Tensor:
+    return output.detach().requires_grad_(torch.is_grad_enabled())
