@@ -15,16 +15,10 @@ from galley.run.export import export_run
 from galley.run.folder import RunFolder
 from galley.weights.state_files import MOMENTS, SavedState
 from support import faults
+from support.adapters import layout_keys as overrides
 from support.runs import cli, train
 
 FAMILIES = ("smollm2", "qwen3", "qwen3_moe", "qwen3_8")
-
-
-def overrides(layout):
-    """'megatron 4 tp=2' is four ranks of that backend, with trainer.tp=2."""
-    backend, devices, *keys = layout.split()
-    keys = [key if "." in key.partition("=")[0] else f"trainer.{key}" for key in keys]
-    return [f"trainer.backend={backend}", f"cluster.devices_per_node={devices}", *keys]
 
 
 def recipe(family, layout):

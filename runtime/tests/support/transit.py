@@ -14,3 +14,22 @@ def peak_of_gathering(worker):
             for _name, _whole in backend.weights(masters=True):
                 pass
     return memory.peak
+
+
+def bytes_of_parts(worker):
+    from galley.trainer.backend import PARTS
+
+    def size(tensors):
+        storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
+        return sum(storages.values())
+
+    return {part: size(worker.objects["policy"].tensors(part)) for part in PARTS}
+
+
+def count_synced_bytes(worker):
+    """Starts to count the bytes that this rank broadcasts, and returns the count so far."""
+    sender = worker.objects["sync"]
+    if not hasattr(sender, "sizes"):
+        broadcast, sender.sizes = sender._group.broadcast, []
+        sender._group.broadcast = lambda b: (sender.sizes.append(b.nbytes), broadcast(b))
+    return sum(sender.sizes)

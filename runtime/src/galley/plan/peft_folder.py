@@ -95,6 +95,8 @@ class PeftFolder:
                 "Hub, run 'hf download ID --local-dir FOLDER' first."
             )
         self.config: dict[str, Any] = read_json(folder / CONFIG_FILE)
+        if not isinstance(self.config, dict):
+            raise InputError(f"lora.path: {folder / CONFIG_FILE} must hold a JSON object.")
         try:
             with safe_open(folder / TENSOR_FILE, "np") as file:
                 self._shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118

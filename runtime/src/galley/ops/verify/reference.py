@@ -105,7 +105,8 @@ def _replaying(model: Any, routes: Routes | None) -> Iterator[None]:
 
     with ExitStack() as hooks:
         by_layer = () if routes is None else torch.from_numpy(routes.astype(np.int64)).unbind(1)
-        for layer, chosen in zip(model.model.layers, by_layer, strict=False):
+        for number, chosen in enumerate(by_layer):
+            layer = model.model.layers[number]
             hook = partial(replay, chosen)
             router = layer.get_submodule(ROUTER.removesuffix(".weight"))
             hooks.enter_context(router.register_forward_hook(hook))

@@ -57,7 +57,10 @@ class Binding:
     def mark_parameters(self) -> None:
         for parameter in self.parameters:
             # Megatron needs this for the gradient norm, but sets it only when it initialises.
-            parameter.tensor_model_parallel = self.fusion.axis is not None
+            parameter.tensor_model_parallel = self.fusion.axis is not None or self.holds_experts
+            # It looks for copies across TP, and those of an expert's adapter are across ETP.
+            if self.holds_experts and self.fusion.axis is None:
+                parameter.shared = self.group.rank() > 0
             # At EP1 it would reduce experts with dense layers, and miss their copies across TP.
             parameter.allreduce = not self.holds_experts
 
