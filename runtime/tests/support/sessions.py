@@ -14,7 +14,7 @@ from galley.trainer.trainer import Trainer
 def open_job(recipe, trimmed_folder):
     """Starts only the workers, and leaves it to the test to load a model."""
     with open_inputs(recipe, trimmed_folder) as inputs, open_workers(inputs) as (workers, _):
-        spec = trainer_spec(recipe, inputs.source)
+        spec = trainer_spec(recipe, inputs.source, inputs.adapter)
         yield SimpleNamespace(
             workers=workers,
             source=inputs.source,

@@ -123,3 +123,23 @@ def use_platform(platform, worker):
 
 def claim_memory(size, worker):
     worker.platform.total_memory_bytes = lambda: size
+
+
+def bypass_adapted_outputs(worker):
+    """Does what a model's own fused code might: it calls the layer below an adapter's wrapper."""
+    from vllm.lora.layers import RowParallelLinearWithLoRA
+
+    RowParallelLinearWithLoRA.forward = lambda self, hidden: self.base_layer(hidden)
+
+
+def misname_adapters(worker):
+    from galley.weights import adapter_files
+
+    keys = adapter_files.factor_keys
+    adapter_files.factor_keys = lambda module: keys(f"language_{module}")
+
+
+def keep_old_adapters(worker):
+    from vllm.v1.engine.llm_engine import LLMEngine
+
+    LLMEngine.remove_lora = lambda self, adapter_id: True

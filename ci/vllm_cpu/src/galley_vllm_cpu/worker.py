@@ -10,7 +10,7 @@ from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker import mamba_utils
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from galley_vllm_cpu import batch, layers
+from galley_vllm_cpu import batch, experts, layers
 
 DEVICE_BYTES = 2**28
 """What `gpu_memory_utilization` is a share of, so that many workers fit on one host."""
@@ -85,3 +85,6 @@ def _replace_kernels() -> None:
         sampler.forward_cpu = sampler.forward_native
         cpu_attn._CPU_ARCH_PREFER_MIXED_BATCH = tuple(cpu_attn.CpuArchEnum)  # always paged
         torch.Generator = _RewindableGenerator
+        experts.report_routes()
+    else:
+        experts.allow_adapters()

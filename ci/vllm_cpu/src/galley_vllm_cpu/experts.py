@@ -1,0 +1,77 @@
+"""What vLLM's CPU backend lacks for experts: a LoRA kernel, and in 0.23 a report of the routes."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method
+
+from galley_vllm_cpu import layers
+
+
+def allow_adapters() -> None:
+    """Has vLLM 0.35 choose a kernel of ours for experts with LoRA, in place of Triton's."""
+    from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+    from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
+
+    class AdaptedExperts(LoRAExpertsMixin, CPUUnquantizedExperts):
+        def apply(
+            self,
+            output: Tensor,
+            hidden_states: Tensor,
+            w1: Tensor,
+            w2: Tensor,
+            topk_weights: Tensor,
+            topk_ids: Tensor,
+            **_: Any,
+        ) -> None:
+            """Reads the factors from the slots into which vLLM has packed them."""
+            lora = self._lora_context
+            slots = lora.punica_wrapper.token_lora_indices[: len(hidden_states)]
+            for slot in slots.unique().tolist():
+                gate_up, down = w1, w2
+                if slot >= 0 and lora.adapter_enabled[slot]:
+                    gate_up = _adapted(w1, lora.w13_lora_a_stacked, lora.w13_lora_b_stacked, slot)
+                    down = _adapted(w2, lora.w2_lora_a_stacked, lora.w2_lora_b_stacked, slot)
+                whole = torch.empty_like(output)
+                layers.experts(
+                    whole, hidden_states, gate_up, down, None, None, topk_weights, topk_ids
+                )
+                output[slots == slot] = whole[slots == slot]
+
+    select = method.select_unquantized_moe_backend
+
+    def select_for_cpu(moe_config: Any) -> Any:
+        if not moe_config.is_lora_enabled:
+            return select(moe_config)
+        plain = copy.copy(moe_config)
+        plain.is_lora_enabled = False
+        return select(plain)[0], AdaptedExperts
+
+    method.select_unquantized_moe_backend = select_for_cpu
+
+
+def _adapted(weight: Tensor, a: tuple[Tensor, ...], b: tuple[Tensor, ...], slot: int) -> Tensor:
+    """vLLM has scaled B already. It pads each matrix of `weight`, but not its factors."""
+    weight = weight.clone()
+    for matrix, first, second in zip(weight.chunk(len(a), 1), a, b, strict=True):
+        update = second[slot] @ first[slot]
+        matrix[:, : update.shape[1], : update.shape[2]] += update
+    return weight
+
+
+def report_routes() -> None:
+    """Has vLLM 0.23 report the experts that it chooses, as its routers do on a device."""
+    from vllm.model_executor.layers.fused_moe.cpu_fused_moe import CPUFusedMOE
+
+    def forward(
+        self: Any, layer: Any, x: Tensor, _: Any, __: Any, logits: Tensor, *rest: Any
+    ) -> Any:
+        weights, chosen = logits.float().softmax(1).topk(layer.top_k)
+        if layer.router.capture_fn:
+            layer.router.capture_fn(chosen)
+        weights = weights / weights.sum(1, keepdim=True) if layer.renormalize else weights
+        return self.forward_method(layer, x, weights, chosen.int(), layer.activation, -1, False)
+
+    CPUFusedMOE.__call__ = forward
