@@ -1,11 +1,15 @@
 # Each driver is in one suite. `galley nightly check` holds a suite to its cap.
 nightly:
-  cap_device_hours: 272
+  cap_device_hours: 296
   drivers:
+    - qwen3/distill-qwen3-0.6b-1n2d-fsdp.ascend
+    - qwen3/distill-qwen3-0.6b-1n2d-fsdp.cuda
     - qwen3/dpo-qwen3-4b-1n4d-megatron.ascend
     - qwen3/dpo-qwen3-4b-1n4d-megatron.cuda
     - qwen3/grpo-qwen3-0.6b-1n1d-fsdp.ascend
     - qwen3/grpo-qwen3-0.6b-1n1d-fsdp.cuda
+    - qwen3/grpo-qwen3-4b-1n1d-fsdp-lora.ascend
+    - qwen3/grpo-qwen3-4b-1n1d-fsdp-lora.cuda
     - qwen3/grpo-qwen3-4b-1n8d-fsdp-calculator.ascend
     - qwen3/grpo-qwen3-4b-1n8d-fsdp-calculator.cuda
     - qwen3/grpo-qwen3-8b-2n8d-fsdp-rlvr.ascend
@@ -16,6 +20,7 @@ nightly:
     - qwen3/ppo-qwen3-0.6b-2n8d-fsdp.cuda
     - qwen3_8/grpo-qwen3.5-9b-1n8d-megatron-tp4.ascend
     - qwen3_8/grpo-qwen3.5-9b-1n8d-megatron-tp4.cuda
+    - qwen3_8/grpo-qwen3.8-27b-1n2d-fsdp-lora.cuda
     - qwen3_8/grpo-qwen3.8-27b-2n8d-fsdp.ascend
     - qwen3_8/grpo-qwen3.8-27b-2n8d-fsdp.cuda
     - qwen3_8/grpo-qwen3.8-27b-2n8d-megatron-tp4pp2cp2.ascend
@@ -27,6 +32,8 @@ nightly:
     - qwen3_moe/grpo-qwen3-30b-a3b-1n8d-megatron-tp2pp2ep2-trimmed.ascend
     - qwen3_moe/grpo-qwen3-30b-a3b-2n8d-megatron-tp2ep8.ascend
     - qwen3_moe/grpo-qwen3-30b-a3b-2n8d-megatron-tp2ep8.cuda
+    - qwen3_moe/grpo-qwen3-30b-a3b-2n8d-megatron-tp2ep8-replay.ascend
+    - qwen3_moe/grpo-qwen3-30b-a3b-2n8d-megatron-tp2ep8-replay.cuda
     - qwen3_moe/grpo-qwen3-30b-a3b-3n8d-megatron-tp2ep8-async.ascend
     - qwen3_moe/grpo-qwen3-30b-a3b-3n8d-megatron-tp2ep8-async.cuda
     - smollm2/quickstart.cpu

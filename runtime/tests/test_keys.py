@@ -11,6 +11,10 @@ from support.runs import SMALL, without_timing
 BASES = {
     "grpo": [*SMALL, "algorithm.epochs=2", "optimizer.lr=0.02"],
     "ppo": [*SMALL, "algorithm={name: ppo, epochs: 2, kl_coef: 0.1, critic_lr: 0.01}"],
+    "distill": [
+        *SMALL,
+        "algorithm={name: distill, teacher: Qwen/Qwen3-0.6B, teacher_trim: {params: 200K}}",
+    ],
     "dpo": ["algorithm={name: dpo, rows_per_step: 4}", "validation.rows=4", "run.steps=3"],
 }
 # An algorithm, the override to try, and what both runs need for it to apply.
@@ -103,6 +107,11 @@ CHANGES = [
             "max_staleness=1",
         )
     ),
+    ("distill", "algorithm.teacher_coef=2"),
+    ("distill", "algorithm.reward_coef=1"),
+    ("grpo", "lora.rank=2"),
+    ("grpo", "lora.alpha=2", "lora.rank=2"),
+    ("grpo", "lora.targets=[v_proj]", "lora.rank=2"),
     ("grpo", "reward.weight=2"),
     ("grpo", "reward.failure_score=-1", "reward.require_stop=true"),
 ]
@@ -111,7 +120,10 @@ ELSEWHERE = (
     "algorithm.name",
     "algorithm.dynamic_sampling.",
     "algorithm.max_response_tokens",
+    "algorithm.teacher",
     "model.",
+    "lora.path",
+    "rollout.merge_lora",
     "agent.",
     "data.train",
     "data.revision",

@@ -29,7 +29,7 @@ from galley.sampler.base import SamplingParams
 from galley.sampler.builtin.sampler import BuiltinSampler
 from support.adapters import layout_keys, small_model
 from support.models import start_trainer
-from support.routes import chosen_by_transformers, check_a_runs_routes
+from support.routes import check_a_runs_routes, chosen_by_transformers
 from support.runs import small_recipe, train
 from support.sessions import open_session, trainers_of
 

@@ -241,3 +241,11 @@ def test_offload_optimizer_keeps_its_state_off_the_device_between_updates(checkp
         trainer.step(0.01)
         held += workers.call("counting", faults.tensor_bytes)
     assert held[0] - held[1] >= 8 * sum(weight.numel() for weight in trainer.weights().values())
+
+
+def test_weights_are_sent_while_one_ranks_masters_are_offloaded(checkpoint):
+    workers, trainer = start_trainer(checkpoint, dtype="bfloat16")
+    expected = {name: weight.bfloat16() for name, weight in trainer.weights().items()}
+    trainer.offload("optimizer")
+    (sent,) = workers.call("sending", lambda w: dict(w.objects["policy"].weights(masters=False)))
+    torch.testing.assert_close(sent, expected, rtol=0, atol=0)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from galley.model.lora import recomputable
 from galley.model.source import SourceModel
 from galley.packing.mixer import Mixer
 from galley.platform import Platform
@@ -96,12 +97,12 @@ def _probe_attention(module: nn.Module, random: Random) -> tuple[Tensor, Tensor]
 
 
 def _norm(platform: Platform, module: Any, eps: Any, offset: float, hidden: Tensor) -> Tensor:
-    return platform.rms_norm(hidden, module.weight, eps, offset)
+    return recomputable(partial(platform.rms_norm, eps=eps, offset=offset), hidden, module.weight)
 
 
 def _feed_forward(platform: Platform, module: Any, hidden: Tensor) -> Tensor:
     output: Tensor = module.down_proj(
-        platform.swiglu(module.gate_proj(hidden), module.up_proj(hidden))
+        recomputable(platform.swiglu, module.gate_proj(hidden), module.up_proj(hidden))
     )
     return output
 

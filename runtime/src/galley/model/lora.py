@@ -42,10 +42,43 @@ def merged_router(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
     return torch.addmm(weight.float(), b.float(), a.float(), alpha=scale)
 
 
+def recomputable(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """Calls a cheap function whose backward pass keeps its inputs, and notes that on the output.
+
+    A frozen layer needs no copy of that output. So an adapter, which does, computes it again.
+    """
+    output = function(*inputs)
+    vars(output)["made_by"] = function, *inputs
+    return output
+
+
 def _add_update(scale: float, module: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-    low_rank = linear(inputs[0], module.weight_a).flatten(0, -2)
-    total = torch.addmm(output.flatten(0, -2), low_rank, module.weight_b.T, alpha=scale)
-    return total.view(output.shape)
+    (rows,), a, b = inputs, module.weight_a, module.weight_b
+    made_by = vars(rows).get("made_by", (Tensor.detach, rows))
+    total: Tensor = _AddUpdate.apply(output, rows, a, b, scale, made_by)
+    return total
+
+
+class _AddUpdate(torch.autograd.Function):
+    """Adds scale x B @ A @ rows to a layer's output in place."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, output: Tensor, rows: Tensor, a: Tensor, b: Tensor, scale: float, made_by: Any
+    ) -> Tensor:
+        low_rank = linear(rows, a).flatten(0, -2).mul_(scale)
+        output.view(-1, output.shape[-1]).addmm_(low_rank, b.T)
+        ctx.scale, (ctx.make_rows, *inputs) = scale, made_by
+        ctx.save_for_backward(low_rank, a, b, *inputs)
+        ctx.mark_dirty(output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, None, None]:
+        (low_rank, a, b, *inputs), flat = ctx.saved_tensors, grad.flatten(0, -2)
+        rows, of_low_rank = ctx.make_rows(*inputs), (flat @ b).mul_(ctx.scale)
+        of_a, of_b = of_low_rank.T @ rows.flatten(0, -2), flat.T @ low_rank
+        return grad, (of_low_rank @ a).view(rows.shape), of_a, of_b, None, None
 
 
 def _with_adapted_weights(

@@ -94,8 +94,11 @@ class FsdpBackend(Backend):
 
     def gather(self, names: Collection[str], *, masters: bool) -> Stream:
         for name in names:
-            shard = self._masters[name] if name in self._masters else local(self._base[name])
-            yield name, self._gather(name, shard if masters else shard.to(self.dtype))
+            if masters:
+                yield name, self._gather(name, self._masters[name])
+            else:  # not from the masters, which may be offloaded with the optimizer
+                parameter = self._parameters[name] if name in self._parameters else self._base[name]
+                yield name, self._gather(name, local(parameter).to(self.dtype))
 
     def gradients(self) -> Stream:
         return ((name, self._gather(name, grad)) for name, grad in self._local_gradients().items())
