@@ -140,6 +140,6 @@ def misname_adapters(worker):
 
 
 def keep_old_adapters(worker):
-    from vllm.v1.engine.llm_engine import LLMEngine
+    from vllm.lora.worker_manager import WorkerLoRAManager
 
-    LLMEngine.remove_lora = lambda self, adapter_id: True
+    WorkerLoRAManager.remove_adapter = lambda self, adapter_id: True

@@ -1,4 +1,4 @@
-"""What vLLM's CPU backend lacks for experts: a LoRA kernel, and in 0.23 a report of the routes."""
+"""What vLLM's CPU backend lacks for experts: a LoRA kernel, and a report of the routes."""
 
 import copy
 from typing import Any
@@ -61,7 +61,43 @@ def _adapted(weight: Tensor, a: tuple[Tensor, ...], b: tuple[Tensor, ...], slot:
     return weight
 
 
-def report_routes() -> None:
+def connect_routes() -> None:
+    """Has vLLM 0.35's CPU runner call the connector of routed experts, as its GPU runner does."""
+    from vllm.distributed.aux_output_connector.worker import get_aux_output_connector
+    from vllm.v1.worker.cpu import standalone_model_runner
+
+    class Runner(standalone_model_runner.StandaloneCPUModelRunner):
+        connector: Any = None
+
+        def initialize_kv_cache(self, kv_cache_config: Any, *args: Any, **kwargs: Any) -> None:
+            super().initialize_kv_cache(kv_cache_config, *args, **kwargs)
+            if self.vllm_config.aux_output_config.enabled:
+                self.connector = get_aux_output_connector(self.model, self.vllm_config)
+                self.connector.initialize_output_storage(kv_cache_config)
+
+        def update_requests(self, scheduler_output: Any) -> None:
+            super().update_requests(scheduler_output)
+            if self.connector:
+                self.connector.begin_step(scheduler_output.aux_output_connector_metadata)
+
+        def sample(self, hidden: Tensor, batch: Any, *args: Any) -> Any:
+            output, sampled, rejected = super().sample(hidden, batch, *args)
+            self.pending = self.connector and self.connector.prepare_output(batch)
+            if self.pending:
+                self.pending.enqueue_cpu_copy(sampled.numpy(), rejected.numpy())
+            return output, sampled, rejected
+
+        def sample_tokens(self, *args: Any) -> Any:
+            self.pending = None
+            output = super().sample_tokens(*args)
+            if self.pending:
+                output.aux_output_connector_output = self.pending.process_output()
+            return output
+
+    standalone_model_runner.StandaloneCPUModelRunner = Runner
+
+
+def capture_routes() -> None:
     """Has vLLM 0.23 report the experts that it chooses, as its routers do on a device."""
     from vllm.model_executor.layers.fused_moe.cpu_fused_moe import CPUFusedMOE
 

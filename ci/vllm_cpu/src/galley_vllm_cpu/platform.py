@@ -31,5 +31,7 @@ class PlainTorchPlatform(CpuPlatform):
         async_scheduling = vllm_config.scheduler_config.async_scheduling
         super().check_and_update_config(vllm_config)
         vllm_config.scheduler_config.async_scheduling = async_scheduling
+        # `experts.py` gives the CPU's runner of vLLM 0.35 what it lacks for routed experts.
+        type(vllm_config)._get_standalone_cpu_model_runner_unsupported_features = lambda self: []
         # vLLM's import takes longer than a test, and its workers need not repeat it.
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"

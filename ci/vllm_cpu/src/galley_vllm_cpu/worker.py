@@ -85,6 +85,7 @@ def _replace_kernels() -> None:
         sampler.forward_cpu = sampler.forward_native
         cpu_attn._CPU_ARCH_PREFER_MIXED_BATCH = tuple(cpu_attn.CpuArchEnum)  # always paged
         torch.Generator = _RewindableGenerator
-        experts.report_routes()
+        experts.capture_routes()
     else:
         experts.allow_adapters()
+        experts.connect_routes()
