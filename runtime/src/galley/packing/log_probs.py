@@ -12,6 +12,8 @@ from galley.platform import Platform
 
 # Minus infinity would give NaN when it is multiplied by a probability of zero.
 EXCLUDED = -1e30
+BLOCKS = 8
+"""Work on a chunk of logits goes through it in so many blocks, so that it needs no second copy."""
 
 
 def scaled_logits(head_output: Tensor, temperature: float) -> Tensor:
@@ -82,9 +84,11 @@ class _Head:
             logits[:, self.used_columns :] = EXCLUDED
         if self.support is not None:
             self._truncate(logits, rows, self.support)
-        if self.group is None:
-            return logits.log_softmax(1)
-        return logits.sub_(stacked(logits.logsumexp(1, True), self.group).logsumexp(0))
+        if self.group is not None:
+            return logits.sub_(stacked(logits.logsumexp(1, True), self.group).logsumexp(0))
+        for block in logits.chunk(BLOCKS):
+            block.copy_(block.log_softmax(1))
+        return logits
 
     def _truncate(self, logits: Tensor, rows: slice, support: Tensor | Cutoff) -> None:
         vocabulary = logits.shape[1] * (self.group.size() if self.group else 1)
@@ -123,7 +127,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
             log_probs = head.log_probs(hidden.index_select(0, sources[rows]), weight, rows)
             at_target = log_probs.gather(1, head.columns[rows]) * head.holds_target[rows]
             results[0, rows] = at_target[:, 0]
-            results[1, rows] = -log_probs.exp().mul_(log_probs).sum(1)
+            results[1, rows] = -torch.cat([b.exp().mul_(b).sum(1) for b in log_probs.chunk(BLOCKS)])
             ctx.kept.append(log_probs)
             del log_probs
         chosen, entropy = summed(results, head.group)
