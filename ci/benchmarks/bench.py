@@ -10,6 +10,7 @@ from beside_trl import GENERATION_MODES, compare_with_trl
 from driver_work import time_the_driver
 from galley.data.sources import open_rows
 from galley.errors import InputError
+from lora import compare_lora
 from overheads import compare_backends, time_start_up
 from processes import ENVIRONMENT, Failed, measure
 from sharing import compare_sharing
@@ -32,6 +33,7 @@ ALL_WORKLOADS = (
     "simulation",
     "stale-quickstart",
     "corrections",
+    "lora",
 )
 SCALE = 10
 
@@ -83,6 +85,7 @@ def main() -> None:
         "simulation": simulate,
         "stale-quickstart": compare_quickstarts,
         "corrections": compare_corrections,
+        "lora": compare_lora,
     }
     try:
         for name in options.workloads:

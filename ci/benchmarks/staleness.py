@@ -19,7 +19,7 @@ SMALL = ("qwen3/tiny", "reward.function=hashed", "data.validation=null", "checkp
 CORRECTIONS = ("none", "tis", "icepop", "cispo", "dppo", "bypass")
 
 
-def _train(*arguments: str) -> Steps:
+def train(*arguments: str) -> Steps:
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, "-m", "galley", "train", *arguments, f"run.dir={scratch}/run"]
         if (ended := subprocess.run(command, capture_output=True, text=True)).returncode:
@@ -43,8 +43,8 @@ def time_slow_episodes() -> None:
         "environment, colocated": environment,
         "environment, split": (*environment, *SPLIT),
     }.items():
-        waiting = _mean(_train(*SMALL, batch, *keys, "run.steps=15"), "time/step")
-        steps = _train(*SMALL, batch, *keys, "run.steps=60", "rollout.max_staleness=4")
+        waiting = _mean(train(*SMALL, batch, *keys, "run.steps=15"), "time/step")
+        steps = train(*SMALL, batch, *keys, "run.steps=60", "rollout.max_staleness=4")
         print(
             f"  {name}: {waiting:.2f} s a step, and {_mean(steps, 'time/step'):.2f} s at "
             f"staleness 4, which is {waiting / _mean(steps, 'time/step'):.2f}x the rate. The mean "
@@ -58,12 +58,12 @@ def time_overlap() -> None:
     engine = "vllm" if find_spec("vllm") else "builtin"
     batch = "rollout={prompts_per_step: 2, samples_per_prompt: 4, max_new_tokens: 128}"
     keys = (*SMALL, *SPLIT, "model.trim.params=20M", batch, f"rollout.engine={engine}")
-    alone = _train(*keys, "run.steps=7")[1:]
+    alone = train(*keys, "run.steps=7")[1:]
     sampling = _mean(alone, "time/trainer_idle")
     training = _mean(alone, "time/step") - _mean(alone, "time/rollout")
     print(f"  {engine}, in turn: sampling takes {sampling:.2f} s, and training {training:.2f} s.")
     for bound in (1, 2):
-        steps = _train(*keys, "run.steps=24", f"rollout.max_staleness={bound}")[1:-bound]
+        steps = train(*keys, "run.steps=24", f"rollout.max_staleness={bound}")[1:-bound]
         seconds = _mean(steps, "time/step")
         print(
             f"  At staleness {bound}, a step takes {seconds:.2f} s, which is "
@@ -74,7 +74,7 @@ def time_overlap() -> None:
 
 def compare_learning(recipe: Sequence[str], variants: Sequence[Sequence[str]], seeds: int) -> None:
     for keys in variants:
-        runs = [_train(*recipe, *keys, f"run.seed={seed}") for seed in range(seeds)]
+        runs = [train(*recipe, *keys, f"run.seed={seed}") for seed in range(seeds)]
         finals = [100 * steps[-1]["val/accuracy"] for steps in runs]
         validated = [step for steps in runs for step in steps if "val/accuracy" in step]
         print(

@@ -1,7 +1,10 @@
 """On-policy distillation follows the reverse KL to a teacher, in any layout."""
 
 import json
+import re
 import shutil
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -46,28 +49,27 @@ def teacher(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("teacher"), hidden_size=48, num_hidden_layers=3)
 
 
-def step_and_keep(session, monkeypatch):
-    """Makes a step, and returns its rollout, its gradient and its metrics."""
-    seen, sample, step = {}, session.sample, session.step
-    monkeypatch.setattr(session, "sample", lambda: seen.setdefault("rollout", sample()))
+def step_and_keep(session):
+    """Makes a step with only the calls that docs/api.md lists, and returns what came of it."""
+    seen, manual = {}, (Path(__file__).parents[2] / "docs/api.md").read_text()
+    public = {name: getattr(session, name) for name in re.findall(r"`session\.(\w+)", manual)}
+    public["sample"] = lambda: seen.setdefault("rollout", session.sample())
 
     def keep_gradient():
         seen["gradient"] = trainers_of(session)["policy"].gradients()
-        return step()
+        return session.step()
 
-    monkeypatch.setattr(session, "step", keep_gradient)
-    metrics = perform(session, distill.train_step)
+    public["step"] = keep_gradient
+    metrics = perform(session, lambda _: distill.train_step(SimpleNamespace(**public)))
     return seen["rollout"], seen["gradient"], metrics
 
 
 @pytest.mark.parametrize("reward_coef", [0, 0.5])
-def test_the_gradient_is_that_of_the_sampled_reverse_kl(
-    reward_coef, checkpoint, teacher, tmp_path, monkeypatch
-):
+def test_the_gradient_is_that_of_the_sampled_reverse_kl(reward_coef, checkpoint, teacher, tmp_path):
     keys = ["algorithm.teacher_coef=2", f"algorithm.reward_coef={reward_coef}"]
     recipe = small_recipe(tmp_path, *keys_of(checkpoint, teacher), *keys, "rollout.temperature=0.8")
     with open_session(recipe, tmp_path) as session:
-        rollout, gradient, metrics = step_and_keep(session, monkeypatch)
+        rollout, gradient, metrics = step_and_keep(session)
     model, rewards = plain_model(checkpoint), rollout.rewards
     ours = plain_scores(model, rollout.samples, 0.8)
     divergence = ours.outputs - plain_scores(plain_model(teacher), rollout.samples, 0.8).outputs

@@ -154,3 +154,35 @@ def test_an_asynchronous_job_trains_on_stale_samples(family, keys, tmp_path):
 def test_the_other_algorithms_and_options_rehearse(recipe, keys, capsys):
     rehearse(galley.load_recipe(recipe, keys.split()))
     assert "this host's stand-in" in capsys.readouterr().out
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("recipe", "keys"),
+    [
+        ("qwen3_moe/tiny", "lora.rank=8 trainer.routing_replay=true algorithm.kl_coef=0.1"),
+        (
+            "qwen3_moe/tiny",
+            f"lora.rank=4 trainer.routing_replay=true {LAYOUTS['megatron']} trainer.ep=2",
+        ),
+        ("qwen3_8/tiny-ppo", f"lora.rank=8 {LAYOUTS['fsdp2']} trainer.recompute=true"),
+        ("qwen3_8/tiny-distill", f"lora.rank=8 {LAYOUTS['megatron']}"),
+    ],
+)
+def test_lora_replay_and_distillation_verify_and_rehearse(recipe, keys, capsys):
+    loaded = galley.load_recipe(recipe, [*keys.split(), "optimizer.lr=0.01"])
+    verdict = verify(loaded)
+    assert verdict.passed, verdict
+    rehearse(loaded)
+    assert "this host's stand-in" in capsys.readouterr().out
+
+
+@pytest.mark.full
+def test_a_teacher_has_its_own_megatron_layout_unless_mindspeed_patches_it():
+    keys = [*LAYOUTS["megatron"].split(), "algorithm.teacher_layout={backend: megatron, pp: 2}"]
+    recipe = galley.load_recipe("qwen3/tiny-distill", keys)
+    if VENDOR == "ascend":
+        with pytest.raises(galley.InputError, match="share one layout"):
+            verify(recipe)
+    else:
+        assert verify(recipe).passed
