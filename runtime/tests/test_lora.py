@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 import galley
 from galley.algorithms.losses import LikelihoodLoss
+from galley.ops.submit.bundle import bundle
 from galley.ops.verify import comparison
 from galley.ops.verify.reference import (
     make_samples,
@@ -270,3 +271,8 @@ def test_a_learning_rate_that_was_meant_for_all_the_weights_gets_a_warning(caplo
     assert not caplog.text
     galley.load_recipe("smollm2/quickstart", ["lora.rank=8"])
     assert "optimizer.lr=0.0002" in caplog.text
+
+
+def test_a_job_may_name_an_adapter_that_only_the_cluster_has(tmp_path):
+    recipe = galley.load_recipe("grpo-qwen3-4b-1n1d-fsdp-lora", ["lora.path=/shared/adapter"])
+    assert any("path: /shared/adapter" in text for text in bundle(recipe, tmp_path).files.values())

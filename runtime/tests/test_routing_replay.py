@@ -116,9 +116,9 @@ def test_samples_share_a_prefix_only_as_far_as_their_routes_agree():
     assert batch.computed_tokens == 108 + 40
     for sample, spans in zip(samples, batch.spans, strict=True):
         places = np.concatenate([np.arange(*span) for span in spans])
-        assert (batch.routes[places] == sample.routes).all()
+        assert (batch.replay.routes[places] == sample.routes).all()
         assert batch.tokens[places].tolist() == sample.inputs().tolist()
-    assert (batch.routes[148:] == -1).all()
+    assert batch.replay.has_route.tolist() == [True] * 148 + [False] * 12
 
 
 def test_the_builtin_sampler_reports_routes_through_shared_prefixes_and_a_small_cache(tmp_path):

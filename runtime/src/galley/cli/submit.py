@@ -60,8 +60,7 @@ def submit(
     ] = None,
 ) -> None:
     """Run a recipe on a Ray cluster, or print what runs it on Kubernetes or Slurm."""
-    from galley.family.discovery import published_config
-    from galley.ops.submit.bundle import RECIPE_FILE, bundle
+    from galley.ops.submit.bundle import RECIPE_FILE, bundle, check_offline
     from galley.ops.submit.kuberay import ray_job
     from galley.ops.submit.pod import SHARED
     from galley.ops.submit.site import (
@@ -72,7 +71,6 @@ def submit(
     )
     from galley.ops.submit.slurm import sbatch_script
     from galley.ops.submit.variables import forwarded_variables
-    from galley.plan.checks import check_recipe
     from galley.plan.fit import Fit
     from galley.run.available_hardware import device_named
 
@@ -104,8 +102,9 @@ def submit(
     recipe = recipe_from(arguments, family, ignore_hardware=True)
     hardware = hardware or usual_hardware(recipe.cluster.platforms, recipe.cluster.devices_per_node)
     nodes = hardware_named(hardware)
-    if scheduled and (config := published_config(recipe.model.path)):  # this host may be offline
-        fit = Fit(recipe, *check_recipe(recipe, config), device_named(hardware.lower()))
+    if scheduled and (known := check_offline(recipe)):
+        model_family, config, teacher = known
+        fit = Fit(recipe, model_family, config, device_named(hardware.lower()), teacher)
         for problem in (*fit.problems, *fit.warnings):
             _warn(f"on {hardware}, {problem}. See 'galley plan'.")
     job = bundle(recipe, SHARED if kuberay else Path.cwd(), minutes if scheduled else None)

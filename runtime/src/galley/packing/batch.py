@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -68,6 +68,17 @@ class Sample:
         return np.concatenate([prompt, self.response[:-1]], dtype=np.int32)
 
 
+class Replay(NamedTuple):
+    """Holds the routes of a batch's tokens. Padding has none, nor has a sample made by hand."""
+
+    routes: Routes
+    has_route: NDArray[np.bool_]
+
+    def extended(self, tokens: int) -> "Replay":
+        routes = np.pad(self.routes, ((0, tokens), (0, 0), (0, 0)))
+        return Replay(routes, np.pad(self.has_route, (0, tokens)))
+
+
 @dataclass(frozen=True)
 class PackedBatch:
     """A micro-batch as one row of segments, in which samples may share their prefixes."""
@@ -84,8 +95,7 @@ class PackedBatch:
     """Lists where in `tokens` each sample's inputs are, in their order."""
     computed_tokens: int
     """Counts the tokens that are not padding."""
-    routes: NDArray[np.int16] | None = None
-    """The experts to replay, as [tokens, layers, top-k]. A token that has none has -1."""
+    replay: Replay | None = None
 
     def to(self, device: torch.device) -> Self:
         """Moves the batch, and widens its tensors. They are sent to the ranks as int32."""
@@ -96,10 +106,9 @@ class PackedBatch:
         """Returns the batch padded to `length` tokens by one more segment."""
         if not (missing := length - len(self.tokens)):
             return self
-        routes, after = self.routes, ((0, missing), (0, 0), (0, 0))
         return replace(
             self,
-            routes=None if routes is None else np.pad(routes, after, constant_values=-1),
+            replay=self.replay and self.replay.extended(missing),
             tokens=torch.cat([self.tokens, self.tokens.new_zeros(missing)]),
             segments=Segments((*self.segments.lengths, missing), (*self.segments.parents, None)),
         )
@@ -157,20 +166,21 @@ def _batch(
         target_counts=tuple(sample.scored_tokens for sample in samples),
         spans=tuple(spans),
         computed_tokens=sum(segments.lengths) - sum(segments.padding or ()),
-        routes=_packed_routes(samples, places, sum(segments.lengths)),
+        replay=_replay(samples, places, sum(segments.lengths)),
     )
     length = max(len(batch.tokens), 1)
     return batch.extended(length + -length % multiple)
 
 
-def _packed_routes(
+def _replay(
     samples: Sequence[Sample], places: Sequence[NDArray[np.integer]], length: int
-) -> NDArray[np.int16] | None:
+) -> Replay | None:
     """Puts each sample's routes in its places. Samples share a place only if they agree on it."""
-    routes = None
+    replay = None
     for sample, own in zip(samples, places, strict=True):
-        if sample.routes is not None:
-            if routes is None:
-                routes = np.full((length, *sample.routes.shape[1:]), -1, np.int16)
-            routes[own] = sample.routes
-    return routes
+        if (routes := sample.routes) is not None:
+            if replay is None:
+                empty = np.zeros((length, *routes.shape[1:]), routes.dtype)
+                replay = Replay(empty, np.zeros(length, np.bool_))
+            replay.routes[own], replay.has_route[own] = routes, True
+    return replay

@@ -7,6 +7,7 @@ usual loss over a micro-batch would depend on how a step is divided into micro-b
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,14 +31,14 @@ class RoutingMonitor:
 
     @property
     def replays(self) -> bool:
-        return self._batch.routes is not None
+        return self._batch.replay is not None
 
     def choose(self, layer: int, own_choice: Tensor) -> Tensor:
         """Returns each token's experts: those to replay, or else the router's own choice."""
-        if self._batch.routes is None:
+        if not self.replays:
             return own_choice
-        replayed = self._routes[:, layer].long()
-        is_replayed = replayed[:, 0] >= 0
+        routes, is_replayed = self._own_replay
+        replayed = routes[:, layer].long()
         agrees = (replayed[:, :, None] == own_choice[:, None]).any(2).all(1)
         flags = torch.stack([is_replayed & ~agrees, is_replayed], 1).float()
         piece, _, pieces = self._pieces
@@ -66,10 +67,13 @@ class RoutingMonitor:
         return attached
 
     @cached_property
-    def _routes(self) -> Tensor:
-        assert self._batch.routes is not None
-        own = self._batch.routes[self._own_tokens]
-        return torch.tensor(own, dtype=torch.int32, device=self._batch.tokens.device)
+    def _own_replay(self) -> tuple[Tensor, Tensor]:
+        assert self._batch.replay is not None
+        routes, has_route = (column[self._own_tokens] for column in self._batch.replay)
+        device = self._batch.tokens.device
+        return torch.from_numpy(routes.astype(np.int32)).to(device), torch.tensor(has_route).to(
+            device
+        )
 
     @cached_property
     def _cuts(self) -> list[int]:

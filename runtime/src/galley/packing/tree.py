@@ -1,5 +1,6 @@
 """Finds the prefixes that samples have in common, and arranges them as a tree."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -118,7 +119,8 @@ def _with_routes(sample: "Sample") -> NDArray[np.uint64]:
     tokens = sample.inputs().astype(np.uint64)
     if sample.routes is None:
         return tokens
-    routes = sample.routes.reshape(len(tokens), -1)
+    routes = np.ascontiguousarray(sample.routes).reshape(len(tokens), -1)
+    routes = routes.view(f"u{math.gcd(routes[0].nbytes, 4)}")  # wider words are fewer to multiply
     hashes: NDArray[np.uint64] = np.einsum("te,e->t", routes, _multipliers(routes.shape[1]))
     return hashes >> np.uint64(32) << np.uint64(32) | tokens
 

@@ -9,6 +9,7 @@ from galley.plan.adapter import Adapter
 from galley.plan.dimensions import FLOAT32, Dimensions
 from galley.plan.placement import Placement, needs_process_group
 from galley.plan.sampler_memory import SamplerMemory
+from galley.plan.trainer_memory import stage_layers, trainer_memory, with_adapter
 from galley.recipe import Recipe
 
 # Each chunk of logits adds to the whole head's gradient, so a device needs hundreds of rows in one.
@@ -27,27 +28,15 @@ class Models:
     teacher: Dimensions | None = None
 
 
-@dataclass(frozen=True)
-class _TrainerMemory:
-    weights: float
-    gradients: float
-    optimizer: float
-    frozen: float
-    """The weights of a model that does not train."""
-    gathered: float = 0.0
-    """The bytes that FSDP2 holds unsharded while it computes."""
-    gathered_frozen: float = 0.0
-
-
 def memory_by_phase(
     recipe: Recipe, models: Models, width: int, device_bytes: float, is_host: bool
 ) -> dict[str, Parts]:
     """Returns the bytes of each part in each phase. `width` is the compute dtype's size."""
     settings, needs, rollout = recipe.trainer, recipe.algorithm.needs, recipe.rollout
     model, adapter, ranks = models.policy, models.adapter, Placement.of(recipe).trainer_devices
-    held = _trainer_memory(recipe, model, width, ranks)
+    held = trainer_memory(recipe, model, width, ranks)
     if adapter:
-        held = _with_adapter(held, recipe, adapter, model, width, ranks)
+        held = with_adapter(held, recipe, adapter, model, width, ranks)
     has_copy = rollout.engine == "vllm" or ranks > 1 or needs_process_group(*recipe.layouts)
     is_colocated = needs.rollouts and rollout.placement != "split"
     takes_turns = is_colocated and has_copy
@@ -66,19 +55,17 @@ def memory_by_phase(
         del in_passes["optimizer"]
     phases = {}
     if models.teacher and (of_teacher := recipe.for_teacher):
-        teacher = _trainer_memory(of_teacher, models.teacher, width, ranks)
+        teacher = trainer_memory(of_teacher, models.teacher, width, ranks)
         others["teacher"] = teacher.frozen
         scoring = _microbatch_bytes(of_teacher, models.teacher, width, ranks, is_host, "none")
-        phases["teacher"] = (
-            in_passes | {"teacher": teacher.frozen + teacher.gathered_frozen} | scoring
-        )
+        gathered = {"teacher": teacher.frozen + teacher.gathered_frozen}
+        phases["teacher"] = in_passes | others | gathered | scoring
     backward = (
         in_passes
         | {"weights": held.weights + held.gathered}
         | _microbatch_bytes(recipe, model, width, ranks, is_host, "adapter" if adapter else "all")
     )
-    phases |= {"backward": backward, "optimizer step": resident}
-    phases = {name: parts | others | parts for name, parts in phases.items()}
+    phases |= {"backward": backward | others, "optimizer step": resident | others}
     # A save brings an offloaded optimizer back, and releases the gradients' buffers.
     saving = {"weights": held.weights, "optimizer": held.optimizer}
     whole = _gathered_values(recipe, model, ranks)
@@ -137,70 +124,6 @@ def _gathered_values(recipe: Recipe, model: Dimensions, ranks: int) -> float:
     )
 
 
-def _trainer_memory(recipe: Recipe, model: Dimensions, width: int, ranks: int) -> _TrainerMemory:
-    of_backend = _megatron if recipe.trainer.backend == "megatron" else _fsdp
-    return of_backend(recipe, model, width, ranks)
-
-
-def _with_adapter(
-    full: _TrainerMemory,
-    recipe: Recipe,
-    adapter: Adapter,
-    model: Dimensions,
-    width: int,
-    ranks: int,
-) -> _TrainerMemory:
-    """Returns the memory of a frozen model and its adapter, given that of training all of it."""
-    t = recipe.trainer
-    dense, experts = (adapter.count_parameters(of_experts=flag) for flag in (False, True))
-    state, weight_bytes = 2 * FLOAT32 + FLOAT32 * (width != FLOAT32), width
-    if t.backend == "megatron":  # each rank of TP and ETP holds the factors whole
-        share = _stage_layers(recipe, model) / model.layers
-        local = share * (dense + experts / t.ep)
-        owned = share * (dense * t.tp + experts * t.etp) * t.pp / ranks
-    else:
-        local = owned = 0 if t.offload_params else (dense + experts) / ranks
-        if ranks > 1:
-            state, weight_bytes = 2 * FLOAT32, FLOAT32
-    weights = full.frozen + weight_bytes * local
-    return _TrainerMemory(
-        weights, FLOAT32 * local, state * owned, full.frozen, full.gathered_frozen
-    )
-
-
-def _megatron(recipe: Recipe, model: Dimensions, width: int, ranks: int) -> _TrainerMemory:
-    t = recipe.trainer
-    layers, ends = _stage_layers(recipe, model), 1 if model.tied or t.pp > 1 else 2
-    dense = (layers * model.layer_dense + ends * model.embedding) / t.tp
-    experts = layers * model.layer_experts / (t.ep * t.etp)
-    # Each parameter's state is divided among the ranks that hold the same part of it.
-    owned = (dense * t.tp + experts * t.ep * t.etp) * t.pp / ranks
-    state = 2 * FLOAT32 + FLOAT32 * (width != FLOAT32)
-    local = dense + experts
-    return _TrainerMemory(width * local, FLOAT32 * local, state * owned, width * local)
-
-
-def _fsdp(recipe: Recipe, model: Dimensions, width: int, ranks: int) -> _TrainerMemory:
-    own = model.parameters / ranks
-    if ranks == 1 and not recipe.trainer.offload_params:
-        state = 2 * FLOAT32 + FLOAT32 * (width != FLOAT32)
-        return _TrainerMemory(width * own, FLOAT32 * own, state * own, width * own)
-    layer, ends = model.layer_dense + model.layer_experts, (2 - model.tied) * model.embedding
-    # The embeddings and two layers, their gradients, and a float32 buffer to reduce them in.
-    gathered = width * (2 * ends + 3 * layer) + FLOAT32 * max(layer, ends)
-    own = 0 if recipe.trainer.offload_params else own
-    # The root is gathered through a buffer of its own size, and a layer while the next one arrives.
-    frozen = width * (ends + max(ends, 3 * layer))
-    trained = FLOAT32 * own
-    return _TrainerMemory(trained, trained, 2 * trained, width * own, gathered, frozen)
-
-
-def _stage_layers(recipe: Recipe, model: Dimensions) -> float:
-    t = recipe.trainer
-    ends = [count for count in (t.first_stage_layers, t.last_stage_layers) if count]
-    return max([*ends, (model.layers - sum(ends)) / max(t.pp - len(ends), 1)])
-
-
 def _microbatch_bytes(
     recipe: Recipe,
     model: Dimensions,
@@ -222,7 +145,7 @@ def _microbatch_bytes(
     prefix = prompt + response * (recipe.algorithm.needs.data == "demonstrations")
     uncounted = prefix if t.packing and unit > t.tokens_per_microbatch else 0
     tokens = max(min(uncounted + t.tokens_per_microbatch, share), unit) / t.cp
-    in_flight = _stage_layers(recipe, model) * min(t.pp, max(share / (tokens * t.cp), 1))
+    in_flight = stage_layers(recipe, model) * min(t.pp, max(share / (tokens * t.cp), 1))
     spare = 0 if is_host and width == FLOAT32 else model.layer_spare_activations
     layer = (model.layer_activations + spare) / t.tp
     boundary = model.hidden / (t.tp if t.sequence_parallel else 1)

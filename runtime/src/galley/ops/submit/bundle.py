@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from galley.errors import InputError
+from galley.family import Config, ModelFamily
 from galley.family.discovery import published_config
 from galley.hardware import Hardware
-from galley.plan.checks import check_recipe
+from galley.plan.checks import check_recipe, check_teacher
+from galley.plan.dimensions import Dimensions
 from galley.recipe import Recipe
 from galley.recipe.files import dump_yaml
 from galley.recipe.paths import SCRIPT_ENDINGS
@@ -62,11 +64,24 @@ class Bundle:
             )
 
 
+def check_offline(recipe: Recipe) -> tuple[ModelFamily, Config, Dimensions | None] | None:
+    """Checks the models that this host knows without a network or the cluster's filesystem.
+
+    If it knows the policy, it returns its family and config, and the sizes of a known teacher.
+    """
+    teacher, of_teacher = None, recipe.for_teacher
+    if of_teacher and (config := published_config(of_teacher.model.path)):
+        teacher = check_teacher(of_teacher, config)
+    has_adapter = recipe.lora.path is None or Path(recipe.lora.path).exists()
+    if has_adapter and (config := published_config(recipe.model.path)):
+        return *check_recipe(recipe, config), teacher
+    return None
+
+
 def bundle(recipe: Recipe, relative_to: Path, deadline_minutes: int | None = None) -> Bundle:
     """Bundles a recipe. A relative run.dir goes under `relative_to`, which outlasts the job."""
     recipe.data.require_python_tables()
-    if config := published_config(recipe.model.path):
-        check_recipe(recipe, config)
+    check_offline(recipe)
     run_dir = relative_to / Path(recipe.run.dir or "").expanduser()
     tree = recipe.model_dump(mode="json", exclude_defaults=True)
     tree["algorithm"] = {"name": recipe.algorithm.name} | tree.get("algorithm", {})

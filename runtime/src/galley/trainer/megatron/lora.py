@@ -13,6 +13,8 @@ from megatron.core import tensor_parallel
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from galley.errors import InputError
+from galley.family.tensors import ROUTER
 from galley.model.lora import merged_router
 from galley.model.source import SourceModel
 from galley.plan.adapter import AdaptedWeight, Adapter
@@ -79,8 +81,10 @@ def add_adapter(
         added += [binding for part in parts for binding in part.bindings]
         if base.holds_experts:
             module.with_adapter = partial(_adapted_experts, parts[0])
-        elif base.fusion.axis is None:
+        elif (name := base.fusion.sources[0]).endswith(ROUTER):
             module.with_adapter = partial(_adapted_router, parts[0])
+        elif base.fusion.axis is None:
+            raise InputError(f"The megatron backend cannot adapt {name}. Set lora.targets.")
         else:
             update = _add_to_columns if parts[0].splits_outputs else _add_to_rows
             module.register_forward_hook(partial(update, is_sequence_parallel))
