@@ -30,10 +30,10 @@ def calls(monkeypatch):
     passes, gradients = [], []
     compute, step = Trainer._compute, Trainer.step
 
-    def watched_compute(self, tree, loss):
+    def watched_compute(self, tree, loss, *rest):
         if tree.samples:
             passes.append((self.role, "train" if loss else "score", len(tree.samples)))
-        return compute(self, tree, loss)
+        return compute(self, tree, loss, *rest)
 
     def watched_step(self, lr):
         gradients.append(self.gradients())
