@@ -27,6 +27,7 @@ from galley.packing.batch import Sample
 from galley.plan.summary import summarise
 from galley.run.available_hardware import device_named, fit_of
 from galley.run.folder import RunFolder
+from galley.run.loop import _validation_score
 from galley.run.teacher import PADDING_LOG_PROB
 from support.adapters import layout_keys, small_model
 from support.models import VOCABULARY, save_model
@@ -118,7 +119,7 @@ def test_a_teacher_of_another_family_and_layout_verifies_and_rehearses(
     policy, layout, teacher, teacher_layout, capsys
 ):
     keys = [f"algorithm.teacher={teacher}", f"algorithm.teacher_layout={teacher_layout}"]
-    keys += [*layout_keys(layout), "model.trim=null"]
+    keys += [*layout_keys(layout), "model.trim=null", "algorithm.teacher_trim.params=1B"]
     recipe = galley.load_recipe(f"{policy}/tiny-distill", keys)
     verdict = comparison.verify(recipe)
     assert verdict.passed, verdict
@@ -172,6 +173,8 @@ def test_another_tokenizer_is_refused_before_the_weights_are_read(checkpoint, te
     (other / "tokenizer.json").write_text(json.dumps(content))
     with pytest.raises(galley.InputError, match=r"another tokenizer.* 2 of .* 'a' .* 'b'"):
         train(tmp_path / "run", *keys_of(checkpoint, other))
+    with pytest.raises(galley.InputError, match="another tokenizer"):
+        fit_of(small_recipe(tmp_path, *keys_of(checkpoint, other)), device_named("h100"))
 
 
 @pytest.mark.parametrize("reward", [[], full(["reward.function=null"])])
@@ -244,6 +247,8 @@ def test_a_plan_counts_the_teacher():
         (["algorithm.baseline=leave_one_out"], "'baseline' has no effect without reward_coef"),
         (["algorithm.reward_coef=1", "reward.function=null"], "reward.function: null needs"),
         (["algorithm.reward_coef=1", "rollout.samples_per_prompt=1"], "must be 2 or more"),
+        (["model.trim=null", "algorithm.teacher=Qwen/Qwen3.8-27B"], "another tokenizer.* 248,320"),
+        (["algorithm.teacher=/no/such"], "algorithm.teacher: There is no model folder"),
         (["algorithm.teacher_layout.tp=2"], "'tp' has no effect on fsdp"),
         (
             ["algorithm.teacher_layout={backend: megatron, ep: 2}", "cluster.devices_per_node=2"],
@@ -254,3 +259,11 @@ def test_a_plan_counts_the_teacher():
 def test_keys_that_cannot_work_are_refused(keys, message):
     with pytest.raises(galley.InputError, match=message):
         fit_of(galley.load_recipe("qwen3/tiny-distill", keys), device_named("h100"))
+
+
+def test_the_loss_ranks_the_checkpoints_that_a_reward_cannot_tell_apart():
+    scores = [
+        _validation_score({"val/reward": reward, "val/loss": loss})
+        for reward, loss in ((0.0, 5.0), (0.0, 4.0), (0.01, 9.0))
+    ]
+    assert scores[0] < scores[1] < scores[2]

@@ -19,6 +19,7 @@ from galley.ops.verify.reference import (
 )
 from galley.ops.verify.rehearsal import rehearse
 from galley.run.available_hardware import device_named, fit_of
+from galley.run.export import export_run_adapter
 from galley.trainer.backend import PARTS
 from support.adapters import (
     EVERY_LAYER,
@@ -247,11 +248,17 @@ def test_an_adapter_is_exported_from_any_checkpoint_and_written_again_if_lost(tm
     shutil.rmtree(last.adapter_dir)
     train(tmp_path / "run", *LORA, "run.steps=2")
     torch.testing.assert_close(adapter(last.adapter_dir), at_two, rtol=0, atol=0)
+    shutil.rmtree(last.run_dir / "checkpoints")
+    assert export_run_adapter(last.run_dir, tmp_path / "last", None) == 2
+    torch.testing.assert_close(adapter(tmp_path / "last"), at_two, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
     ("name", "keys", "message"),
     [
+        ("qwen3/tiny", ["lora.rank=0"], "set it to null"),
+        ("qwen3/tiny", ["model.lora_rank=8"], "Did you mean 'lora.rank'"),
+        ("qwen3/tiny", [*LORA, "lora.targets=q_proj,v_proj"], "lora.targets: give all-linear or a"),
         ("qwen3/tiny", ["lora.alpha=8"], "'alpha' has no effect without lora.rank"),
         ("qwen3/tiny", [*LORA, "lora.targets=[q_prj]"], "Did you mean 'q_proj'"),
         ("qwen3/tiny", [*LORA, "lora.targets=[q_proj, lm_head]"], "ends in 'lm_head'"),
@@ -270,7 +277,16 @@ def test_a_learning_rate_that_was_meant_for_all_the_weights_gets_a_warning(caplo
     galley.load_recipe("smollm2/quickstart", ["lora.rank=8", "optimizer.lr=1e-4"])
     assert not caplog.text
     galley.load_recipe("smollm2/quickstart", ["lora.rank=8"])
-    assert "optimizer.lr=0.0002" in caplog.text
+    assert "Consider optimizer.lr=0.0002" in caplog.text
+    assert not galley.load_recipe("smollm2/quickstart-lora", ["lora.rank=null"]).lora.is_set
+    assert "Consider optimizer.lr=2e-05" in caplog.text
+    assert galley.load_recipe("qwen3/tiny-agent", LORA).optimizer.lr_scale == {}
+    assert "optimizer.lr_scale is dropped" in caplog.text
+
+
+def test_an_inherited_adapter_outlasts_a_rank_of_null(tmp_path):
+    (tmp_path / "own.yaml").write_text("extends: qwen3/tiny\nlora: {path: /an/adapter, rank: 8}")
+    assert galley.load_recipe(tmp_path / "own.yaml", ["lora.rank=null"]).lora.path == "/an/adapter"
 
 
 def test_a_job_may_name_an_adapter_that_only_the_cluster_has(tmp_path):

@@ -1,6 +1,7 @@
 """PEFT loads the adapters that a run writes, and a run starts from those that PEFT writes."""
 
 import json
+import shutil
 import warnings
 
 import pytest
@@ -9,7 +10,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
 
 import galley
+from galley.ops.evaluate import evaluate_recipe
 from galley.ops.verify.reference import make_samples, plain_model, plain_scores
+from galley.run.export import export_run, export_run_adapter
+from galley.run.folder import RunFolder
 from support.adapters import (
     DELTA_NET,
     EVERY_LAYER,
@@ -18,7 +22,7 @@ from support.adapters import (
     small_model,
     write_random_adapter,
 )
-from support.runs import train
+from support.runs import exported, train
 
 SAMPLES = make_samples((20,), (30,))
 TENSORS = "adapter_model.safetensors"
@@ -145,6 +149,7 @@ FAULTS = {
     "bias='all'": lambda f: edit_config(f, bias="all"),
     "peft_type='IA3'": lambda f: edit_config(f, peft_type="IA3"),
     "init_lora_weights='pissa'": lambda f: edit_config(f, init_lora_weights="pissa"),
+    "'lora_ga'": lambda f: edit_config(f, init_lora_weights="lora_ga"),
     "an alpha of 'big'": lambda f: edit_config(f, lora_alpha="big"),
     "a JSON object": lambda f: (f / "adapter_config.json").write_text("[]"),
     "lm_head.lora_A": lambda f: add_tensor(f, "base_model.model.lm_head.lora_A.weight", 4, 32),
@@ -170,7 +175,7 @@ def test_a_key_that_contradicts_the_adapter_is_refused(key, start, checkpoint, t
 
 
 def test_an_adapter_given_as_the_model_is_explained(start, tmp_path):
-    with pytest.raises(galley.InputError, match=r"Name it as lora\.path"):
+    with pytest.raises(galley.InputError, match=r"name it as lora\.path"):
         run("qwen3", start, tmp_path / "run")
 
 
@@ -182,5 +187,23 @@ def test_dropout_is_announced_and_a_changed_adapter_stops_a_resume(
     train(tmp_path / "run", *keys, "run.steps=1")
     assert "lora_dropout=0.05" in caplog.text
     edit_config(start, lora_alpha=5)
-    with pytest.raises(galley.InputError, match="holds other weights"):
+    with pytest.raises(galley.InputError, match="has changed since the run"):
         train(tmp_path / "run", *keys, "run.steps=2")
+
+
+@pytest.mark.full
+def test_a_run_outlives_its_starting_adapter_but_not_its_base(start, checkpoint, tmp_path):
+    base = shutil.copytree(checkpoint, tmp_path / "base")
+    keys = [f"model.path={base}", f"lora.path={start}", "optimizer.lr=0.01", "algorithm.kl_coef=1"]
+    unbroken = train(tmp_path / "unbroken", *keys, "run.steps=2")
+    folder = RunFolder(train(tmp_path / "run", *keys, "run.steps=1").run_dir)
+    shutil.rmtree(start)
+    resumed = galley.train(galley.load_recipe(folder.recipe_file, ["run.steps=2"]))
+    torch.testing.assert_close(exported(resumed), exported(unbroken), rtol=0, atol=0)
+    assert evaluate_recipe(folder.read_recipe(), folder)["val/rows"] == 8
+    assert export_run_adapter(folder.path, tmp_path / "first", 1) == 1
+    with pytest.raises(galley.InputError, match="would apply it twice"):
+        train(tmp_path / "next", f"model.path={folder.model}", f"lora.path={folder.adapter}")
+    shutil.copy(folder.model / "model.safetensors", base)
+    with pytest.raises(galley.InputError, match="holds other weights"):
+        export_run(folder.path, tmp_path / "merged", 1, "auto")

@@ -9,11 +9,11 @@ def verify(arguments: RecipeArguments = None, family: FamilyOption = None) -> No
     from galley.ops.verify import comparison
 
     verdict = comparison.verify(recipe)
-    typer.echo(f"{verdict.setting}\n\n{'':22}{'error':>9}{'limit':>9}")
+    typer.echo(f"{verdict.setting}\n\n{'':29}{'error':>9}{'limit':>9}")
     for check in verdict.checks:
         result = "ok" if check.passed else "FAILED"
         typer.echo(
-            f"{check.name:22}{check.error:9.1e}{check.limit:9.1e}  {result:8}{check.where}".rstrip()
+            f"{check.name:29}{check.error:9.1e}{check.limit:9.1e}  {result:8}{check.where}".rstrip()
         )
     typer.echo("\nKernels:")
     for operation, kernel in verdict.kernels.items():

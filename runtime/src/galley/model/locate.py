@@ -9,6 +9,7 @@ from galley.family.tensors import Config
 from galley.files import read_json
 from galley.hub import resolve_commit, snapshot
 from galley.recipe.hub_names import is_hub_model
+from galley.recipe.model import Model
 
 COMPANION_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "LICENSE*")
 """Matches a model folder's files other than weights: configs, tokenizer, template, licence."""
@@ -32,10 +33,14 @@ def model_folder(
 
 
 def read_config(folder: Path) -> Config:
-    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
-        raise InputError(
-            f"{folder} holds an adapter. Name it as lora.path, and its base model as model.path."
-        )
+    if not (folder / "config.json").exists():
+        if (folder / "adapter_config.json").exists():
+            raise InputError(
+                f"{folder} holds an adapter, not a whole model. A run's model/ has its adapter "
+                "merged in. To train an adapter further, name it as lora.path."
+            )
+        if (folder / "model" / "config.json").exists():
+            raise InputError(f"{folder} has no config.json. Did you mean {folder / 'model'}?")
     try:
         config: Config = read_json(folder / "config.json")
     except OSError as error:
@@ -50,3 +55,10 @@ def model_config(model: str, revision: str | None = None) -> Config:
     """
     published = None if revision or Path(model).is_dir() else published_config(model)
     return published or read_config(model_folder(model, ["config.json"], revision=revision))
+
+
+def teacher_config(teacher: Model) -> Config:
+    try:
+        return model_config(teacher.path, teacher.revision)
+    except InputError as error:
+        raise InputError(f"algorithm.teacher: {error}") from None

@@ -25,7 +25,7 @@ from galley.session import AttachedSession
 
 def evaluate_recipe(recipe: Recipe, run: RunFolder | None = None) -> Metrics:
     """Returns the metrics of the recipe's starting model, or of the one that `run` trained."""
-    recipe = run.pins.apply(recipe) if run else with_recorded_commits(recipe)
+    recipe = run.as_started(recipe) if run else with_recorded_commits(recipe)
     with ExitStack() as stack:
         recipe = stack.enter_context(with_trained_template(recipe, run)) if run else recipe
         scratch = stack.enter_context(TemporaryDirectory())

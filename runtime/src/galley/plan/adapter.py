@@ -128,10 +128,11 @@ def targeted_weights(settings: Lora, family: ModelFamily, names: Iterable[str]) 
         elif any(hits.values()):
             both = " and ".join(part.rpartition(".")[2] for part in parts)
             raise InputError(f"lora.targets: the experts hold {both} as one matrix. Name both.")
-    for target in (target for target in targets if target not in used):
+    if unused := [target for target in targets if target not in used]:
         raise InputError(
             f"lora.targets: no linear module in the model's layers has a name that ends in "
-            f"'{target}'. {suggest(target, sorted(known))}"
+            f"'{unused[0]}', and the embedding and the head cannot be adapted. "
+            + suggest(unused[0], sorted(known))
         )
     return chosen
 

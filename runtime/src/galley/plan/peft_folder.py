@@ -23,6 +23,7 @@ from galley.plan.adapter import (
 )
 from galley.recipe import Recipe
 from galley.recipe.model import Lora
+from galley.recipe.stored import run_id
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +37,8 @@ OTHER_METHODS = (
     *("layer_replication", "alora_invocation_tokens", "use_qalora", "use_bdlora"),
     *("arrow_config", "kasa_config"),
 )
-INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq")
+# Others, such as PiSSA, also change the base weights.
+PLAIN_INITS = ("true", "false", "gaussian", "eva", "orthogonal")
 
 
 @dataclass(frozen=True)
@@ -90,10 +92,10 @@ class PeftFolder:
     def __init__(self, folder: Path, family: ModelFamily) -> None:
         self.folder, self._family = folder, family
         if not (folder / CONFIG_FILE).is_file():
-            raise InputError(
-                f"lora.path: {folder} is not a folder with {CONFIG_FILE}. For an adapter on the "
-                "Hub, run 'hf download ID --local-dir FOLDER' first."
-            )
+            advice = "For an adapter on the Hub, run 'hf download ID --local-dir FOLDER' first."
+            if (folder / "adapter" / CONFIG_FILE).is_file():
+                advice = f"Did you mean {folder / 'adapter'}?"
+            raise InputError(f"lora.path: {folder} is not a folder with {CONFIG_FILE}. {advice}")
         self.config: dict[str, Any] = read_json(folder / CONFIG_FILE)
         if not isinstance(self.config, dict):
             raise InputError(f"lora.path: {folder / CONFIG_FILE} must hold a JSON object.")
@@ -103,7 +105,8 @@ class PeftFolder:
                 self.shares_a = SHARED_A.items() <= (file.metadata() or {}).items()
         except (OSError, SafetensorError) as error:
             raise InputError(
-                f"lora.path: {folder / TENSOR_FILE} is missing or damaged: {error}"
+                f"lora.path: {folder / TENSOR_FILE} is missing or damaged: {error}. "
+                "Galley reads no pickles, so have PEFT save a .bin file again as safetensors."
             ) from None
 
     def find(self, name: str, shape: tuple[int, ...]) -> tuple[StoredForm, int] | None:
@@ -150,7 +153,7 @@ class PeftFolder:
         keys = [key for key in OTHER_METHODS if config.get(key)]
         keys += ["peft_type"] * (config.get("peft_type") != "LORA")
         keys += ["bias"] * (config.get("bias", "none") != "none")
-        if str(config.get("init_lora_weights")).lower().startswith(INITS_THAT_CHANGE_THE_BASE):
+        if str(config.get("init_lora_weights", True)).lower() not in PLAIN_INITS:
             keys.append("init_lora_weights")
         if keys:
             raise InputError(
@@ -165,7 +168,13 @@ def adapter_of(recipe: Recipe, family: ModelFamily, config: Config) -> Adapter |
     settings = recipe.lora
     if settings.path is None:
         return new_adapter(settings, family, config, recipe.run.seed) if settings.rank else None
-    adapter = PeftFolder(Path(settings.path), family).adapter(config)
+    folder = Path(settings.path)
+    if run_id(folder.parent) and Path(recipe.model.path) == folder.parent / "model":
+        raise InputError(
+            f"{recipe.model.path} has its run's adapter merged in, so lora.path would apply it "
+            "twice. Set model.path to the model that the run started from, or drop lora.path."
+        )
+    adapter = PeftFolder(folder, family).adapter(config)
     _refuse_other_keys(settings, adapter, family, config)
     return adapter
 
@@ -184,14 +193,15 @@ def _refuse_other_keys(
     settings: Lora, adapter: Adapter, family: ModelFamily, config: Config
 ) -> None:
     targets = targeted_weights(settings, family, linear_weights(family, config))
-    agreements = {
-        "rank": settings.rank == adapter.rank,
-        "alpha": math.isclose(settings.alpha or 0, adapter.alpha),
-        "targets": targets == list(adapter.weights),
+    kinds = sorted({weight.kind for weight in adapter.weights.values()})
+    comparisons = {
+        "rank": (settings.rank == adapter.rank, adapter.rank),
+        "alpha": (math.isclose(settings.alpha or 0, adapter.alpha), f"{adapter.alpha:g}"),
+        "targets": (targets == list(adapter.weights), ", ".join(kinds)),
     }
-    for key, agrees in agreements.items():
+    for key, (agrees, theirs) in comparisons.items():
         if getattr(settings, key) and not agrees:
             raise InputError(
                 f"lora.{key}={getattr(settings, key)} differs from that of the adapter in "
-                f"{adapter.folder}. Leave the key out, or set it to null."
+                f"{adapter.folder}, which comes to {theirs}. Leave the key out, or set it to null."
             )

@@ -43,10 +43,9 @@ def describe_adapter(fit: Fit) -> str | None:
     if not (adapter := fit.adapter):
         return None
     start = f", from {adapter.folder}" if adapter.folder else ""
-    text = (
-        f"rank {adapter.rank}, alpha {adapter.alpha:g}{start}; "
-        f"{count_parameters(adapter.tensors):,} parameters train"
-    )
+    ranks = " and ".join(map(str, sorted({weight.rank for weight in adapter.weights.values()})))
+    alpha = f", alpha {adapter.alpha:g}" if adapter.is_uniform else ""
+    text = f"rank {ranks}{alpha}{start}; {count_parameters(adapter.tensors):,} parameters train"
     if reason := fit.why_lora_is_merged:
         return f"{text}; vLLM is sent merged weights, because {reason}"
     return text + "; vLLM is sent the adapter alone" * (fit.recipe.rollout.engine == "vllm")

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from galley.recipe.files import find_recipe, recipe_name
 from galley.recipe.identity import UNNAMED_KEYS, default_run_dir, differences
 from galley.recipe.limits import check_limits
 from galley.recipe.messages import explain
-from galley.recipe.overlays import Overlay, file_overlays, merge, parse_overrides
+from galley.recipe.overlays import Overlay, file_overlays, has_lora, leaves, merge, parse_overrides
 from galley.recipe.paths import COMMAND_KEY, absolute_paths
 from galley.recipe.schema import Recipe
 from galley.recipe.stored import RECIPE_FILE, is_stored_recipe
@@ -37,7 +36,7 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = ()) -
     overlays = [*written, parse_overrides(overrides)]
     loaded = validate(overlays, str(path))
     check_limits(loaded)
-    _warn_of_full_training_rate(loaded, overlays)
+    _warn_of_inherited_rates(loaded, overlays)
     if loaded.run.dir is not None:
         return loaded
     try:
@@ -50,16 +49,21 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = ()) -
     return loaded.with_keys("run", dir=run_dir)
 
 
-def _warn_of_full_training_rate(recipe: Recipe, overlays: Sequence[Overlay]) -> None:
-    """Warns if LoRA is switched on over a recipe whose learning rate was chosen without it."""
-    since_lora = list(dropwhile(lambda overlay: "lora" not in overlay.tree, overlays))
-    if recipe.lora.is_set and not any(overlay.sets("optimizer.lr") for overlay in since_lora):
+def _warn_of_inherited_rates(recipe: Recipe, overlays: Sequence[Overlay]) -> None:
+    """Warns if LoRA is switched on or off over optimizer keys that were chosen before that."""
+    states = [has_lora(dict(leaves(merge(overlays[:n])))) for n in range(len(overlays) + 1)]
+    if not (switches := [n for n in range(len(overlays)) if states[n] != states[n + 1]]):
+        return
+    before, since, lr = overlays[: switches[-1]], overlays[switches[-1] :], recipe.optimizer.lr
+    if not any(overlay.sets("optimizer.lr") for overlay in since):
         logger.warning(
-            "optimizer.lr=%g was chosen for training all the weights. LoRA usually needs about "
-            "ten times that: optimizer.lr=%g.",
-            recipe.optimizer.lr,
-            10 * recipe.optimizer.lr,
+            "LoRA usually needs ten times the learning rate of full training, and optimizer.lr=%g "
+            "is left over from %s. Consider optimizer.lr=%g.",
+            *((lr, "full training", 10 * lr) if recipe.lora.is_set else (lr, "LoRA", lr / 10)),
         )
+    for key in ("lr_scale", "no_weight_decay"):
+        if merge(before).get("optimizer", {}).get(key):
+            logger.warning("The inherited optimizer.%s is dropped, since other tensors train.", key)
 
 
 def _moved_run(default: Path, recipe: Recipe) -> str | None:

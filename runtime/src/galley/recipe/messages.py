@@ -59,6 +59,8 @@ def _suggest_key(key: str) -> str:
     keys = {valid: valid.rpartition(".") for valid, _ in walk_keys()}
     if elsewhere := [valid for valid, parts in keys.items() if parts[2] == name and valid != key]:
         return f"Did you mean {' or '.join(map(repr, elsewhere))}?"
+    if (dotted := name.replace("_", ".", 1)) in keys:  # as verl's model.lora_rank
+        return f"Did you mean '{dotted}'?"
     siblings = {parts[2]: valid for valid, parts in keys.items() if parts[0] == section}
     if nearest := difflib.get_close_matches(name, siblings, n=1):
         return f"Did you mean '{siblings[nearest[0]]}'?"

@@ -9,6 +9,9 @@ from pydantic import (
     NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
     model_validator,
 )
 
@@ -68,6 +71,23 @@ class Lora(Section):
     """The ends of module names, as in PEFT. By default all linear layers but routers and head."""
     path: Text | None = None
     """A folder with a PEFT adapter to start from. It sets the three other keys."""
+
+    @field_validator("rank", mode="before")
+    @classmethod
+    def _rank_is_not_zero(cls, rank: Any) -> Any:
+        if rank == 0:
+            raise ValueError("to train all the weights, set it to null")
+        return rank
+
+    @field_validator("targets", mode="wrap")
+    @classmethod
+    def _targets_are_names(cls, targets: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return validate(targets)
+        except ValidationError:  # its message would name each member of the union
+            raise ValueError(
+                f"give all-linear or a list such as [q_proj, v_proj], not {targets!r}"
+            ) from None
 
     @property
     def is_set(self) -> bool:

@@ -105,10 +105,7 @@ def _outdated_by(values: dict[str, Any], inherited: dict[str, Any]) -> Iterator[
         yield "algorithm.teacher_trim"
         if inherited.get("algorithm.teacher") != values["algorithm.teacher"]:
             yield "algorithm.teacher_revision"
-    if values.get("lora.path") or ("lora.rank", None) in values.items():
-        yield "lora"
-    if ("lora.rank", None) in values.items():
-        yield "rollout.merge_lora"
+    yield from _outdated_by_lora(values, inherited)
     if values.get("agent.function") is not None:  # a program has its own tools and prompts
         yield "data.system_prompt"
         yield from (f"agent.{key}" for key in TOOL_KEYS)
@@ -142,6 +139,20 @@ def _outdated_by(values: dict[str, Any], inherited: dict[str, Any]) -> Iterator[
     ):
         if switch in values and values[switch] == off:
             yield dependent
+
+
+def has_lora(values: dict[str, Any]) -> bool:
+    return bool(values.get("lora.rank") or values.get("lora.path"))
+
+
+def _outdated_by_lora(values: dict[str, Any], inherited: dict[str, Any]) -> Iterator[str]:
+    was_on, is_on = has_lora(inherited), has_lora(inherited | values)
+    if values.get("lora.path"):
+        yield "lora"
+    if was_on and not is_on:
+        yield from ("lora", "rollout.merge_lora")
+    if was_on != is_on:  # these name the tensors that train, which are now others
+        yield from ("optimizer.lr_scale", "optimizer.no_weight_decay")
 
 
 def _without_stale_data_revisions(inherited: Tree, child: Tree) -> Tree:

@@ -272,6 +272,10 @@ class Recipe(Section):
         can_lack_reward = self.agent.reads_rows or self.algorithm.needs.reward_is_optional
         if self.reward.function is None and not can_lack_reward:
             raise ValueError("reward.function: null needs agent.environment or agent.function")
+        if self.reward.function is None and not self.agent.reads_rows:
+            self.reward.refuse_changed(
+                "weight", "arguments", because="in reward without a function"
+            )
         if self.agent.function:
             because = "in data with agent.function, whose program writes its own messages"
             self.data.refuse_changed("system_prompt", because=because)

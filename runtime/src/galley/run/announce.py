@@ -54,6 +54,11 @@ def announce(
     for label, text in (("LoRA", describe_adapter(fit)), ("Teacher", describe_teacher(fit))):
         if text:
             display.say(f"{label}: {text}")
+    if recipe.algorithm.needs.reward_is_optional and recipe.reward.function:
+        display.say(
+            f"The reward {recipe.reward.function} is only logged. If it does not suit these rows, "
+            "set reward.function=null."
+        )
     _warn_of_misfit(fit, workers.platform)
 
 

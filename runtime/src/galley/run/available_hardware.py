@@ -8,9 +8,10 @@ from galley.cluster.ray.address import running_cluster
 from galley.errors import InputError, require_extra
 from galley.family import ModelFamily
 from galley.hardware import HARDWARE, accelerators_here
-from galley.model.locate import model_config
+from galley.model.locate import model_config, teacher_config
 from galley.plan.checks import check_recipe, check_teacher
 from galley.plan.fit import Device, Fit
+from galley.plan.vocabularies import check_known_tokenizers
 from galley.recipe import Recipe, load_recipe
 from galley.run.folder import with_recorded_commits
 
@@ -50,12 +51,18 @@ def device_named(name: str) -> Device:
 def fit_of(recipe: Recipe, device: Device) -> Fit:
     """Returns how the recipe fits the device's memory. It raises if the layout is invalid."""
     pinned = with_recorded_commits(recipe)
-    family, config = check_recipe(recipe, model_config(pinned.model.path, pinned.model.revision))
+    family, config = check_recipe(pinned, model_config(pinned.model.path, pinned.model.revision))
     teacher = None
     if of_teacher := pinned.for_teacher:
-        model = of_teacher.model
-        teacher = check_teacher(of_teacher, model_config(model.path, model.revision))
-    return Fit(recipe, family, config, device.shared_by(recipe), teacher)
+        check_known_tokenizers(recipe.model, of_teacher.model)
+        teacher = check_teacher(of_teacher, teacher_config(of_teacher.model))
+    return Fit(
+        recipe.with_keys("lora", path=pinned.lora.path),
+        family,
+        config,
+        device.shared_by(recipe),
+        teacher,
+    )
 
 
 def default_recipe(family: ModelFamily) -> tuple[str, str]:

@@ -1,6 +1,7 @@
 """Turns a run's weights into a Hugging Face folder, or its adapter into a PEFT one."""
 
 import logging
+import shutil
 from collections.abc import Collection, Mapping
 from contextlib import closing
 from pathlib import Path
@@ -14,11 +15,13 @@ from galley.family import TensorSpec
 from galley.files import building
 from galley.model.source import SourceModel
 from galley.model.tokenizer import ChatTokenizer
+from galley.plan.adapter import Adapter
 from galley.plan.peft_folder import adapter_of
 from galley.platform import detect_platform
 from galley.platform.cpu import CpuPlatform
 from galley.recipe import Recipe
 from galley.run.checkpoints import check_checkpoint, saved_checkpoints
+from galley.run.fingerprints import refuse_other_base
 from galley.run.folder import RunFolder
 from galley.run.inputs import open_source
 from galley.run.resources import POLICY
@@ -59,8 +62,7 @@ def export_run(run: Path, out: Path, step: int | None, dtype_name: str) -> int:
             source = SourceModel.open(str(folder.model.absolute()))
             export_model(source, source.read_all(), partial, dtype)
         else:
-            source = open_source(folder.pins.apply(recipe), folder.base_model)
-            adapter = adapter_of(recipe, source.family, source.text_config)
+            source, adapter = _starting_model(recipe, folder)
             weights = _saved_weights(places[step], adapter.tensors if adapter else source.tensors)
             computed_in = platform.compute_dtype(recipe.trainer.dtype)
             export_trained(
@@ -74,16 +76,29 @@ def export_run(run: Path, out: Path, step: int | None, dtype_name: str) -> int:
 def export_run_adapter(run: Path, out: Path, step: int | None) -> int:
     """Writes the adapter of a checkpoint, by default the newest, to `out`. Returns its step."""
     folder = _begun_run(run)
-    recipe, places = folder.pins.apply(folder.read_recipe()), saved_checkpoints(folder.checkpoints)
+    recipe, places = folder.read_recipe(), saved_checkpoints(folder.checkpoints)
     if not recipe.lora.is_set:
         raise InputError(f"{run} trained all its weights, so it has no adapter.")
-    step, source = _chosen_step(run, places, step), open_source(recipe, folder.base_model)
-    adapter = adapter_of(recipe, source.family, source.text_config)
-    assert adapter is not None
+    if (finished := folder.record.exported_step) is not None and folder.adapter.is_dir():
+        places.setdefault(finished, folder.adapter)
+    step = _chosen_step(run, places, step)
     with building(out) as partial:
-        factors = dict(_saved_weights(places[step], adapter.tensors))
-        export_adapter(source, adapter, factors, partial, base_model_keys(recipe, folder))
+        if places[step] == folder.adapter:
+            shutil.copytree(folder.adapter, partial, dirs_exist_ok=True)
+        else:
+            source, adapter = _starting_model(recipe, folder)
+            assert adapter is not None
+            factors = dict(_saved_weights(places[step], adapter.tensors))
+            export_adapter(source, adapter, factors, partial, base_model_keys(recipe, folder))
     return step
+
+
+def _starting_model(recipe: Recipe, folder: RunFolder) -> tuple[SourceModel, Adapter | None]:
+    recipe = folder.as_started(recipe)
+    source = open_source(recipe, folder.base_model)
+    if adapter := adapter_of(recipe, source.family, source.text_config):
+        refuse_other_base(folder.inputs_file, source)  # the checkpoint has no base of its own
+    return source, adapter
 
 
 def base_model_keys(recipe: Recipe, folder: RunFolder) -> dict[str, str | None]:

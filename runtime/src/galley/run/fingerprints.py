@@ -13,7 +13,6 @@ from galley.data.prompts import PromptSet
 from galley.errors import InputError
 from galley.files import file_digest, read_json, write_text
 from galley.model.source import SourceModel
-from galley.plan.peft_folder import CONFIG_FILE, TENSOR_FILE
 from galley.recipe import Recipe
 from galley.recipe.hub_names import PYTHON_PREFIX
 from galley.recipe.paths import absolute_paths
@@ -51,7 +50,6 @@ def check_and_record_inputs(
         "chat_template": read_template(template) if template else None,
         "rewards": rewards,
         "teacher": teacher and _fingerprint_weights(teacher),
-        "adapter": recipe.lora.path and _fingerprint_adapter(Path(recipe.lora.path)),
         "hub": pins.as_json(),
     }
     if resumes and file.exists():
@@ -66,11 +64,7 @@ def check_and_record_inputs(
         ]
         if before.get("chat_template") != now["chat_template"]:
             changes.append(f"{template}: it is not the same")
-        folders = {
-            "model": source.folder,
-            "teacher": teacher and teacher.folder,
-            "adapter": recipe.lora.path,
-        }
+        folders = {"model": source.folder, "teacher": teacher and teacher.folder}
         changes += [
             f"{folder}: it holds other weights"
             for key, folder in folders.items()
@@ -98,6 +92,15 @@ def check_and_record_inputs(
             kind = "reward" if name.startswith(PYTHON_PREFIX) else f"{owner} file"
             logger.warning("The %s %s has changed since the run last went on.", kind, name)
     write_text(file, json.dumps(now) + "\n")
+
+
+def refuse_other_base(file: Path, source: SourceModel) -> None:
+    """Raises InputError unless these are the weights on which the run trained its adapter."""
+    if read_json(file)["model"] != _fingerprint_weights(source):
+        raise InputError(
+            f"{source.folder} holds other weights than those on which the run in {file.parent} "
+            "trained its adapter. Restore them."
+        )
 
 
 def _tables(parts: Sequence[PromptSet]) -> dict[str, dict[str, PromptSet]]:
@@ -144,7 +147,3 @@ def _fingerprint_weights(source: SourceModel) -> str:
     for name in names[:: -(-len(names) // SAMPLED_TENSORS)]:
         digest.update(source.read(name, slice(1)).float().numpy().tobytes())
     return digest.hexdigest()
-
-
-def _fingerprint_adapter(folder: Path) -> list[str]:
-    return [file_digest(folder / name) for name in (CONFIG_FILE, TENSOR_FILE)]

@@ -32,7 +32,7 @@ FORMAT = 1
 TEACHER_FOLDER = "teacher"
 LATER_SECTIONS = {"agent", "lora"}  # a recipe that an earlier release stored may lack these
 UNFINISHED_RECORD = re.compile(rf"\.run\.json({SCRATCH_SUFFIX}|\.partial)")
-LEFTOVER_FOLDER = re.compile(rf"\.(model|base|adapter|teacher){SCRATCH_SUFFIX}")
+LEFTOVER_FOLDER = re.compile(rf"\.(model|base|teacher|adapter|starting_adapter){SCRATCH_SUFFIX}")
 
 
 def refuse_newer(found: int, path: Path) -> None:
@@ -71,6 +71,7 @@ class RunFolder:
         self.base_model = path / "base"
         self.model = path / "model"
         self.adapter = path / "adapter"
+        self.starting_adapter = path / "starting_adapter"
         self._record_file = path / RECORD_FILE
         self._lock_file = path / ".lock"
 
@@ -209,6 +210,12 @@ class RunFolder:
         is_recorded = self.has_begun and self.inputs_file.exists()
         return Pins.read(self.inputs_file) if is_recorded else Pins()
 
+    def as_started(self, recipe: Recipe) -> Recipe:
+        """Returns the recipe with the run's Hub commits, and its copy of the starting adapter."""
+        if recipe.lora.path and self.has_begun and self.starting_adapter.is_dir():
+            recipe = recipe.with_keys("lora", path=str(self.starting_adapter))
+        return self.pins.apply(recipe)
+
     def read_recipe(self) -> Recipe:
         self.record  # noqa: B018 - a newer format is refused before its recipe confuses us
         return load_recipe(self.recipe_file)
@@ -320,7 +327,7 @@ def _common_ending(one: str, other: str) -> int:
 
 
 def with_recorded_commits(recipe: Recipe) -> Recipe:
-    """Returns the recipe at the Hub commits of the run in its `run.dir`, if there is such a run."""
+    """Returns the recipe as the run in its `run.dir` started, if there is such a run."""
     if recipe.run.dir is None:
         return recipe
-    return RunFolder(Path(recipe.run.dir).expanduser()).pins.apply(recipe)
+    return RunFolder(Path(recipe.run.dir).expanduser()).as_started(recipe)

@@ -26,6 +26,7 @@ from galley.run.fingerprints import check_and_record_inputs, fingerprint_code
 from galley.run.folder import TEACHER_FOLDER, RunFolder
 from galley.run.python_inputs import PythonInputs
 from galley.run.revisions import Pins
+from galley.run.starting_adapter import keep_starting_adapter, refuse_other_starting_adapter
 from galley.run.teacher import open_teacher
 from galley.tools.toolbox import Toolbox, open_toolbox
 
@@ -103,6 +104,9 @@ def open_inputs(
     ):
         if recipe.algorithm.needs.rollouts:
             scorer.start()
+        if folder:
+            refuse_other_starting_adapter(recipe, folder)
+            recipe = recipe.with_keys("lora", path=folder.as_started(recipe).lora.path)
         recorded = folder.pins if folder else Pins()
         if recipe.model.trim and trimmed_folder.exists():  # perhaps trimmed for another layout
             check_recipe(recipe.with_keys("model", trim=None), read_config(trimmed_folder))
@@ -131,6 +135,7 @@ def open_inputs(
             if not resumes:  # it starts again, perhaps from another model
                 folder.reference_file.unlink(missing_ok=True)
             code = fingerprint_code(recipe, scorer.files + toolbox.files, objects.reward_sources)
+            keep_starting_adapter(recipe, folder)
             models = source, teacher
             check_and_record_inputs(folder.inputs_file, resumes, recipe, models, parts, pins, code)
         recipe = with_steps(recipe, train)

@@ -28,6 +28,7 @@ from galley.trainer.schedule import learning_rate
 
 logger = logging.getLogger(__name__)
 
+TIE_BREAK = 1e-9
 BUILT_IN = "built-in"
 """The name under which the recipe's own algorithm runs. A user's may well be called `grpo`."""
 
@@ -174,4 +175,6 @@ def _timed(function: Callable[[int], StepResult], step: int, metric: str) -> Ste
 def _validation_score(metrics: Metrics) -> float | None:
     """Returns the number by which checkpoints are ranked. Higher is better."""
     score = metrics.get("val/reward", -metrics.get("val/loss", math.nan))
+    if "val/reward" in metrics:  # a reward that only measures may be the same at every step
+        score -= TIE_BREAK * metrics.get("val/loss", 0)
     return score if math.isfinite(score) else None

@@ -54,14 +54,14 @@ def open_workers(
 ) -> Iterator[tuple[WorkerGroup, Adaptation]]:
     """Starts the workers, and fits them to the model's family. `here` keeps them on this host."""
     recipe, source = inputs.recipe, inputs.source
-    placement, teacher = Placement.of(recipe), inputs.teacher
+    placement, teacher, of_teacher = Placement.of(recipe), inputs.teacher, recipe.for_teacher
     workers = start_workers(
         placement,
         recipe.trainer,
         source,
         here=here,
         run_folder=run_folder,
-        teacher=(recipe.layouts[1], teacher) if teacher else None,
+        teacher=(of_teacher.trainer, teacher) if teacher and of_teacher else None,
     )
     with closing(workers):
         has_vllm = recipe.rollout.engine == "vllm"
@@ -97,10 +97,10 @@ def training_specs(inputs: Inputs, models: Collection[str]) -> dict[str, Trainer
 
 def teacher_specs(inputs: Inputs) -> dict[str, TrainerSpec]:
     """Returns the teacher's spec under its role, or nothing if there is no teacher."""
-    if inputs.teacher is None:
+    if not (inputs.teacher and (recipe := inputs.recipe.for_teacher)):
         return {}
-    recipe, vocabulary = inputs.recipe, inputs.source.text_config["vocab_size"]
-    layout, temperature = recipe.layouts[1], recipe.rollout.temperature
+    vocabulary = inputs.source.text_config["vocab_size"]
+    layout, temperature = recipe.trainer, recipe.rollout.temperature
     return {TEACHER: TrainerSpec(inputs.teacher, layout, None, temperature, vocabulary=vocabulary)}
 
 

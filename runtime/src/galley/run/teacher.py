@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from galley.errors import InputError
-from galley.model.locate import COMPANION_FILES, model_config, model_folder, read_config
+from galley.model.locate import COMPANION_FILES, model_folder, read_config, teacher_config
 from galley.model.source import SourceModel
 from galley.model.tokenizer import load_tokenizer
 from galley.model.trim import trim_model
 from galley.packing.batch import Sample
 from galley.plan.checks import check_teacher
+from galley.plan.vocabularies import require_same_tokens
 from galley.recipe import Recipe
 from galley.seeds import derive_seed
 from galley.trainer.trainer import Trainer
@@ -29,11 +29,7 @@ def open_teacher(recipe: Recipe, policy: SourceModel, trimmed_folder: Path) -> S
     if model.trim and trimmed_folder.exists():  # perhaps trimmed for another layout
         check_teacher(recipe.with_keys("model", trim=None), read_config(trimmed_folder))
     else:
-        try:
-            config = model_config(model.path, model.revision)
-        except InputError as error:
-            raise InputError(f"algorithm.teacher: {error}") from None
-        check_teacher(recipe, config)
+        check_teacher(recipe, teacher_config(model))
     if model.trim is None:
         files = model_folder(model.path, COMPANION_FILES, revision=model.revision)
         _require_tokenizer_of(policy, files, model.path)
@@ -55,16 +51,8 @@ def open_teacher(recipe: Recipe, policy: SourceModel, trimmed_folder: Path) -> S
 
 
 def _require_tokenizer_of(policy: SourceModel, folder: Path, name: str) -> None:
-    theirs = {id_: token for token, id_ in load_tokenizer(folder).get_vocab().items()}
-    ours = sorted((id_, token) for token, id_ in load_tokenizer(policy.folder).get_vocab().items())
-    if differing := [(id_, token) for id_, token in ours if theirs.get(id_) != token]:
-        id_, token = differing[0]
-        meaning = repr(theirs[id_]) if id_ in theirs else "nothing"
-        raise InputError(
-            f"algorithm.teacher: {name} has another tokenizer than the policy, so it cannot score "
-            f"the policy's tokens. {len(differing):,} of {len(ours):,} ids differ: {id_} is "
-            f"{token!r} to the policy, and {meaning} to the teacher."
-        )
+    ours, theirs = (load_tokenizer(each).get_vocab() for each in (policy.folder, folder))
+    require_same_tokens(ours, theirs, name)
 
 
 def teacher_log_probs(teacher: Trainer, samples: Sequence[Sample]) -> list[Tensor]:

@@ -25,11 +25,11 @@ class FlopCounter:
 
 
 def training_flops(
-    model: Dimensions, tree: PrefixTree, head_rows: int, *, is_frozen: bool = False
+    model: Dimensions, tree: PrefixTree, head_rows: int, *, has_adapter: bool = False
 ) -> float:
     """Returns useful FLOPs: no padding or recomputation, and each shared prefix counts once."""
     pairs = sum(node.length * (node.start + node.end + 1) // 2 for node in tree.nodes)
     head = sum(sample.scored_tokens for sample in tree.samples) * head_rows * model.hidden
     attention = 2 * pairs * model.attention_layers * model.query_heads * model.head_width
-    passes = PASSES_OF_FROZEN_WEIGHTS if is_frozen else PASSES
+    passes = PASSES_OF_FROZEN_WEIGHTS if has_adapter else PASSES
     return 2 * (passes * (tree.tokens * model.active_weights + head) + PASSES * attention)

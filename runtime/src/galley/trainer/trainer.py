@@ -71,7 +71,9 @@ class Trainer:
             result = self._compute(tree := self._tree(samples), loss)
             self._has_partial_gradient = False
         head_rows = 1 if self.spec.source.predicts_values else self._dimensions.vocabulary
-        flops = training_flops(self._dimensions, tree, head_rows, is_frozen=bool(self.spec.adapter))
+        flops = training_flops(
+            self._dimensions, tree, head_rows, has_adapter=bool(self.spec.adapter)
+        )
         self._flop_counter.flops += flops
         self._has_gradient = True
         self._loss_is_finite &= math.isfinite(result.sums.get("loss", 0.0))

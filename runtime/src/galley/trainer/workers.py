@@ -17,7 +17,7 @@ from galley.platform import Platform, detect_platform, named_platform
 from galley.recipe import schema
 
 PRELOAD = ("galley.trainer.trainer", "galley.sampler.builtin.sampler", "torch._dynamo")
-Models = list[tuple[schema.Trainer, SourceModel]]
+ModelLayouts = list[tuple[schema.Trainer, SourceModel]]
 """Lists the layout and the source of the policy, and then of any teacher."""
 
 
@@ -62,7 +62,7 @@ def _this_host(cluster: schema.Cluster, here: Platform | None) -> Platform:
     return platform
 
 
-def _launch(platform: Platform, placement: Placement, models: Models) -> Launch:
+def _launch(platform: Platform, placement: Placement, models: ModelLayouts) -> Launch:
     if placement.rollout.engine == "vllm" and (problem := platform.vllm_problem()):
         raise InputError(f"rollout.engine=vllm cannot run: {problem}")
     layouts, (settings, source) = [layout for layout, _ in models], models[0]
@@ -85,7 +85,7 @@ def _launch(platform: Platform, placement: Placement, models: Models) -> Launch:
 
 def _on_ray(
     placement: Placement,
-    models: Models,
+    models: ModelLayouts,
     here: Platform | None,
     run_folder: Path | None,
 ) -> WorkerPool:

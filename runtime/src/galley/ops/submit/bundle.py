@@ -15,6 +15,7 @@ from galley.family.discovery import published_config
 from galley.hardware import Hardware
 from galley.plan.checks import check_recipe, check_teacher
 from galley.plan.dimensions import Dimensions
+from galley.plan.vocabularies import check_known_tokenizers
 from galley.recipe import Recipe
 from galley.recipe.files import dump_yaml
 from galley.recipe.paths import SCRIPT_ENDINGS
@@ -70,8 +71,10 @@ def check_offline(recipe: Recipe) -> tuple[ModelFamily, Config, Dimensions | Non
     If it knows the policy, it returns its family and config, and the sizes of a known teacher.
     """
     teacher, of_teacher = None, recipe.for_teacher
-    if of_teacher and (config := published_config(of_teacher.model.path)):
-        teacher = check_teacher(of_teacher, config)
+    if of_teacher:
+        check_known_tokenizers(recipe.model, of_teacher.model)
+        if config := published_config(of_teacher.model.path):
+            teacher = check_teacher(of_teacher, config)
     has_adapter = recipe.lora.path is None or Path(recipe.lora.path).exists()
     if has_adapter and (config := published_config(recipe.model.path)):
         return *check_recipe(recipe, config), teacher

@@ -1,9 +1,10 @@
 """Scales a recipe down to a small model and to this host, and keeps its layout."""
 
-from galley.model.locate import model_config
+from galley.model.locate import model_config, teacher_config
 from galley.plan.checks import check_recipe, check_teacher
 from galley.plan.miniature import miniature
 from galley.plan.placement import Placement
+from galley.plan.vocabularies import check_known_tokenizers
 from galley.recipe import Recipe
 from galley.recipe.rollout import ENGINE_KEYS, PLACEMENT_KEYS, Rollout
 from galley.recipe.schema import Cluster
@@ -17,7 +18,8 @@ def scaled_down(recipe: Recipe) -> Recipe:
     check_recipe(recipe, config)
     small = miniature(recipe, config)
     if of_teacher := recipe.for_teacher:
-        config = model_config(of_teacher.model.path, of_teacher.model.revision)
+        config = teacher_config(of_teacher.model)
+        check_known_tokenizers(recipe.model, of_teacher.model)
         check_teacher(of_teacher, config)
         small = small.with_keys("algorithm", teacher_trim=miniature(of_teacher, config).model.trim)
     return small.model_copy(update={"cluster": small.cluster.model_copy(update={"platforms": []})})

@@ -76,7 +76,7 @@ class VllmLoraEngine(VllmEngine):
     def _check_each_kind_of_module(self, prompt_tokens: int) -> None:
         """Proves that each kind of module changes vLLM's output, and a new adapter ends the old.
 
-        Comparing sampler and trainer could not, since B starts at zero.
+        The mismatch metrics cannot show this early in a run, because B starts at zero.
         """
         examples = {weight.kind: weight for weight in self._adapter.weights.values()}
         first = next(iter(examples.values()))

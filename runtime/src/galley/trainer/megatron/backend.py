@@ -17,7 +17,7 @@ from galley.plan.parameter_groups import param_groups
 from galley.trainer.backend import Backend, Part, Stream
 from galley.trainer.megatron.groups import using_layout
 from galley.trainer.megatron.layers import MixerParams, use_platform
-from galley.trainer.megatron.lora import add_adapter
+from galley.trainer.megatron.lora import adapt_stages
 from galley.trainer.megatron.model import build_stages, transformer_config
 from galley.trainer.megatron.optimizer import ShardedOptimizer
 from galley.trainer.megatron.weights import Binding, StageWeights, bind
@@ -41,7 +41,7 @@ class MegatronBackend(Backend):
             self._stages = build_stages(source, self._config, worker.device)
             bindings = bind(source, self._stages)
             if spec.adapter:
-                bindings += add_adapter(source, spec.adapter, self._stages, bindings)
+                bindings += adapt_stages(source, spec.adapter, self._stages, bindings)
             self._trained = [b for b in bindings if b.fusion.sources[0] in trained]
             self._base = [b for b in bindings if b.fusion.sources[0] not in trained]
             for parameter in _parameters(self._base if spec.optimizer else bindings):

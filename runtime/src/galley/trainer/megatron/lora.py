@@ -66,7 +66,7 @@ class Factors(nn.Module):
         return a.index_select(2, self.indices), b
 
 
-def add_adapter(
+def adapt_stages(
     source: SourceModel, adapter: Adapter, stages: Sequence[Stage], bindings: Sequence[Binding]
 ) -> list[Binding]:
     """Adapts the modules that hold these bindings' weights, and returns the factors' bindings."""
