@@ -79,15 +79,18 @@ def test_no_auxiliary_loss_unless_the_recipe_asks(tmp_path):
         {"tokens_per_microbatch": 60, "recompute": True},
         {"packing": False},
         {"devices": 4, "cp": 2},
-        {
-            "backend": "megatron",
-            "devices": 8,
-            "tp": 2,
-            "pp": 2,
-            "cp": 2,
-            "ep": 2,
-            "recompute": True,
-        },
+        pytest.param(
+            {
+                "backend": "megatron",
+                "devices": 8,
+                "tp": 2,
+                "pp": 2,
+                "cp": 2,
+                "ep": 2,
+                "recompute": True,
+            },
+            marks=pytest.mark.full,
+        ),
     ],
     ids=str,
 )
