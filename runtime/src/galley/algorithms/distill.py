@@ -16,7 +16,7 @@ def train_step(session: Session) -> dict[str, float]:
     settings, rollout = cast(Distill, session.recipe.algorithm), session.sample()
     if not (samples := rollout.samples):  # the agent failed in every episode
         return update_policy(session, rollout, advantages={}, minibatches=[[]])
-    # These are the trainer's numbers, since the sampler's may be stale, and are rounded otherwise.
+    # The trainer scores the policy again: the sampler's numbers may be stale, and less exact.
     policy, teacher = session.score(samples), session.score(samples, "teacher")
     divergences = [ours - theirs for ours, theirs in zip(policy, teacher, strict=True)]
     of_reward = episode_advantages(session, rollout) if settings.reward_coef else None

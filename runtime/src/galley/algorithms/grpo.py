@@ -34,10 +34,8 @@ def train_step(session: Session) -> dict[str, float]:
 
 def update(session: Session, rollout: Rollout) -> dict[str, float]:
     """Gives all the tokens of an episode its advantage in the group, and updates the policy."""
-    settings, by_episode = (
-        cast(Grpo, session.recipe.algorithm),
-        episode_advantages(session, rollout),
-    )
+    settings = cast(Grpo, session.recipe.algorithm)
+    by_episode = episode_advantages(session, rollout)
     advantages = {
         index: by_episode[number].repeat(rollout.samples[index].scored_tokens)
         for number in counted_episodes(rollout, settings)

@@ -14,7 +14,7 @@ from galley.platform.kernels.experts import AdaptedExperts
 
 def add_adapter(model: nn.Module, adapter: Adapter, family_blocks: list[nn.Module]) -> None:
     """Gives a model on the meta device each A and B, named as `factor_parameter` says."""
-    stand_ins: dict[nn.Module, list[tuple[nn.Module, str, AdaptedWeight]]] = {}
+    weights_by_block: dict[nn.Module, list[tuple[nn.Module, str, AdaptedWeight]]] = {}
     for weight in adapter.weights.values():
         owner_name, _, attribute = weight.name.rpartition(".")
         owner = model.get_submodule(owner_name)
@@ -27,8 +27,8 @@ def add_adapter(model: nn.Module, adapter: Adapter, family_blocks: list[nn.Modul
             owner.register_forward_hook(partial(_add_update, weight.scale))
         else:  # the family's own code reads this weight, and calls no module
             block = next(block for block in family_blocks if owner in block.modules())
-            stand_ins.setdefault(block, []).append((owner, attribute, weight))
-    for block, weights in stand_ins.items():
+            weights_by_block.setdefault(block, []).append((owner, attribute, weight))
+    for block, weights in weights_by_block.items():
         block.forward = partial(_with_adapted_weights, block.forward, weights)
 
 

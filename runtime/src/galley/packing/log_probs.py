@@ -13,7 +13,7 @@ from galley.platform import Platform
 # Minus infinity would give NaN when it is multiplied by a probability of zero.
 EXCLUDED = -1e30
 BLOCKS = 8
-"""Work on a chunk of logits goes through it in so many blocks, so that it needs no second copy."""
+"""A chunk of logits is processed in this many blocks, so that it needs no second copy."""
 
 
 def scaled_logits(head_output: Tensor, temperature: float) -> Tensor:

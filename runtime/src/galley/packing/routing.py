@@ -71,9 +71,8 @@ class RoutingMonitor:
         assert self._batch.replay is not None
         routes, has_route = (column[self._own_tokens] for column in self._batch.replay)
         device = self._batch.tokens.device
-        return torch.from_numpy(routes.astype(np.int32)).to(device), torch.tensor(has_route).to(
-            device
-        )
+        experts = torch.from_numpy(routes.astype(np.int32))
+        return experts.to(device), torch.tensor(has_route).to(device)
 
     @cached_property
     def _cuts(self) -> list[int]:
