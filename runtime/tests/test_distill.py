@@ -113,13 +113,17 @@ def test_a_model_distilled_from_itself_has_no_gradient(family, layout, tmp_path)
         full("qwen3_moe", "megatron 4 pp=2 vpp=2", "Qwen/Qwen3-8B", "{backend: megatron, tp: 4}"),
         full("qwen3", "megatron 4 tp=4", "Qwen/Qwen3-8B", "{backend: megatron, pp: 2, cp: 2}"),
         full("qwen3", "fsdp 1 dtype=bfloat16", "Qwen/Qwen3-8B", "{offload_params: true}"),
+        # Its head is padded to a multiple of 3, and so is wider than the policy's.
+        full(
+            "smollm2", "fsdp 3", "HuggingFaceTB/SmolLM2-135M-Instruct", "{backend: megatron, tp: 3}"
+        ),
     ],
 )
 def test_a_teacher_of_another_family_and_layout_verifies_and_rehearses(
     policy, layout, teacher, teacher_layout, capsys
 ):
     keys = [f"algorithm.teacher={teacher}", f"algorithm.teacher_layout={teacher_layout}"]
-    keys += [*layout_keys(layout), "model.trim=null", "algorithm.teacher_trim.params=1B"]
+    keys += [*layout_keys(layout), "model.trim=null", "algorithm.teacher_trim=null"]
     recipe = galley.load_recipe(f"{policy}/tiny-distill", keys)
     verdict = comparison.verify(recipe)
     assert verdict.passed, verdict

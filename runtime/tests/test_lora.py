@@ -284,6 +284,13 @@ def test_a_learning_rate_that_was_meant_for_all_the_weights_gets_a_warning(caplo
     assert "optimizer.lr_scale is dropped" in caplog.text
 
 
+def test_writing_out_a_default_names_the_same_run():
+    def folder(*keys):
+        return galley.load_recipe("qwen3/tiny", [*LORA, *keys]).run.dir
+
+    assert folder() == folder("lora.alpha=32", "lora.targets=all-linear") != folder("lora.alpha=8")
+
+
 def test_an_inherited_adapter_outlasts_a_rank_of_null(tmp_path):
     (tmp_path / "own.yaml").write_text("extends: qwen3/tiny\nlora: {path: /an/adapter, rank: 8}")
     assert galley.load_recipe(tmp_path / "own.yaml", ["lora.rank=null"]).lora.path == "/an/adapter"

@@ -27,12 +27,12 @@ class Node(NamedTuple):
     parent: int | None
     start: int
     end: int
-    sequence: Keys
+    keys: Keys
     """Holds all the keys of one of those samples."""
 
     @property
     def tokens(self) -> NDArray[np.int32]:
-        return self.sequence[self.start : self.end].astype(np.int32, copy=False)
+        return self.keys[self.start : self.end].astype(np.int32, copy=False)
 
     @property
     def length(self) -> int:
@@ -86,13 +86,13 @@ class PrefixTree:
         nodes: list[Node] = []
         renumbered: dict[int, int] = {}
         for index in sorted(ends):
-            parent, start, _, sequence = self.nodes[index]
+            parent, start, _, keys = self.nodes[index]
             if parent is not None and children[parent] == 1:
                 parent, start, _, _ = nodes.pop()
             elif parent is not None:
                 parent = renumbered[parent]
             renumbered[index] = len(nodes)
-            nodes.append(Node(parent, start, ends[index], sequence))
+            nodes.append(Node(parent, start, ends[index], keys))
         last_nodes = [renumbered[self.last_nodes[sample]] for sample in samples]
         return type(self)([self.samples[sample] for sample in samples], nodes, last_nodes)
 

@@ -9,9 +9,8 @@ from pathlib import Path
 from galley.errors import InputError, suggest
 from galley.family import Config, ModelFamily, TensorSpec, expert_count
 from galley.family.tensors import ROUTER
-from galley.recipe.model import Lora
+from galley.recipe.model import DEFAULT_ALPHA, Lora
 
-DEFAULT_ALPHA = 32.0
 LAYERS = "model.layers."
 VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 """vLLM makes room for adapters of one of these ranks."""

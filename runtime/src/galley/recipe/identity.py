@@ -5,6 +5,7 @@ import json
 import os
 from typing import Any
 
+from galley.recipe.model import DEFAULT_ALPHA
 from galley.recipe.naming import SHAPE
 from galley.recipe.overlays import leaves
 from galley.recipe.paths import DATA_KEYS, map_paths
@@ -81,6 +82,9 @@ def _comparable(recipe: Recipe) -> dict[str, Any]:
     for key in fields.keys() & HASHED_IF_SET:
         if tree["algorithm"][key] == fields[key].default:
             del tree["algorithm"][key]
+    for key, default in {"alpha": DEFAULT_ALPHA, "targets": "all-linear"}.items():
+        if tree["lora"][key] == default:
+            tree["lora"][key] = None
     mixture = tree["data"]["train"]
     for part in (part for part in mixture if isinstance(part, dict)):
         part["columns"] = {k: v for k, v in part["columns"].items() if v or k in HASHED_COLUMNS}

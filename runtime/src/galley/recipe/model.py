@@ -18,6 +18,8 @@ from pydantic import (
 from galley.recipe.hub_names import is_hub_model
 from galley.recipe.section import Section, Text
 
+DEFAULT_ALPHA = 32.0
+
 
 def parse_count(value: Any) -> Any:
     """Converts a count such as 200K, 135M or 1.5B to an integer."""

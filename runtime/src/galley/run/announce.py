@@ -48,7 +48,7 @@ def announce(
         display.say(f"Quirk {quirk.name}: {quirk.reason}")
     for operation, reason in adaptation.slow.items():
         logger.warning("The %s runs on a slow, portable kernel: %s.", operation, reason)
-    source, teacher = inputs.source, inputs.teacher
+    source, teacher = inputs.source, inputs.teacher and inputs.teacher.source
     sizes = Dimensions.of(teacher.family, teacher.text_config) if teacher else None
     fit = Fit(recipe, source.family, source.text_config, device.shared_by(recipe), sizes)
     for label, text in (("LoRA", describe_adapter(fit)), ("Teacher", describe_teacher(fit))):

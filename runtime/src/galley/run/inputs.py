@@ -29,6 +29,7 @@ from galley.run.revisions import Pins
 from galley.run.starting_adapter import keep_starting_adapter, refuse_other_starting_adapter
 from galley.run.teacher import open_teacher
 from galley.tools.toolbox import Toolbox, open_toolbox
+from galley.trainer.spec import TrainerSpec
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Inputs:
     scorer: Scorer
     toolbox: Toolbox
     adapter: Adapter | None
-    teacher: SourceModel | None
+    teacher: TrainerSpec | None
 
 
 def open_source(recipe: Recipe, trimmed_folder: Path, *, revealing: bool = False) -> SourceModel:
@@ -136,7 +137,7 @@ def open_inputs(
                 folder.reference_file.unlink(missing_ok=True)
             code = fingerprint_code(recipe, scorer.files + toolbox.files, objects.reward_sources)
             keep_starting_adapter(recipe, folder)
-            models = source, teacher
+            models = source, teacher.source if teacher else None
             check_and_record_inputs(folder.inputs_file, resumes, recipe, models, parts, pins, code)
         recipe = with_steps(recipe, train)
         yield Inputs(

@@ -54,14 +54,9 @@ def open_workers(
 ) -> Iterator[tuple[WorkerGroup, Adaptation]]:
     """Starts the workers, and fits them to the model's family. `here` keeps them on this host."""
     recipe, source = inputs.recipe, inputs.source
-    placement, teacher, of_teacher = Placement.of(recipe), inputs.teacher, recipe.for_teacher
+    placement, teacher = Placement.of(recipe), inputs.teacher
     workers = start_workers(
-        placement,
-        recipe.trainer,
-        source,
-        here=here,
-        run_folder=run_folder,
-        teacher=(of_teacher.trainer, teacher) if teacher and of_teacher else None,
+        placement, recipe.trainer, source, here=here, run_folder=run_folder, teacher=teacher
     )
     with closing(workers):
         has_vllm = recipe.rollout.engine == "vllm"
@@ -97,11 +92,7 @@ def training_specs(inputs: Inputs, models: Collection[str]) -> dict[str, Trainer
 
 def teacher_specs(inputs: Inputs) -> dict[str, TrainerSpec]:
     """Returns the teacher's spec under its role, or nothing if there is no teacher."""
-    if not (inputs.teacher and (recipe := inputs.recipe.for_teacher)):
-        return {}
-    vocabulary = inputs.source.text_config["vocab_size"]
-    layout, temperature = recipe.trainer, recipe.rollout.temperature
-    return {TEACHER: TrainerSpec(inputs.teacher, layout, None, temperature, vocabulary=vocabulary)}
+    return {TEACHER: inputs.teacher} if inputs.teacher else {}
 
 
 @contextmanager

@@ -17,14 +17,22 @@ from galley.plan.checks import check_teacher
 from galley.plan.vocabularies import require_same_tokens
 from galley.recipe import Recipe
 from galley.seeds import derive_seed
+from galley.trainer.spec import TrainerSpec
 from galley.trainer.trainer import Trainer
 
 PADDING_LOG_PROB = -20.0
 """The teacher gives this to an id that pads the policy's head, and that its own head lacks."""
 
 
-def open_teacher(recipe: Recipe, policy: SourceModel, trimmed_folder: Path) -> SourceModel:
-    """Opens the model of `Recipe.for_teacher`. Its tokenizer is checked before any weights come."""
+def open_teacher(recipe: Recipe, policy: SourceModel, trimmed_folder: Path) -> TrainerSpec:
+    """Opens the model of `Recipe.for_teacher`, and returns the spec of its frozen trainer."""
+    source, vocabulary = _open(recipe, policy, trimmed_folder), policy.text_config["vocab_size"]
+    temperature = recipe.rollout.temperature
+    return TrainerSpec(source, recipe.trainer, None, temperature, vocabulary=vocabulary)
+
+
+def _open(recipe: Recipe, policy: SourceModel, trimmed_folder: Path) -> SourceModel:
+    """Opens the teacher's checkpoint. Its tokenizer is checked before any weights are fetched."""
     model = recipe.model
     if model.trim and trimmed_folder.exists():  # perhaps trimmed for another layout
         check_teacher(recipe.with_keys("model", trim=None), read_config(trimmed_folder))

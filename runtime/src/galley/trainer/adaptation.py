@@ -8,6 +8,7 @@ from galley.cluster.worker import Worker
 from galley.family import Quirk
 from galley.model.source import SourceModel
 from galley.plan.dimensions import Dimensions
+from galley.trainer.spec import TrainerSpec
 
 
 @dataclass(frozen=True)
@@ -23,10 +24,10 @@ def adapt(
     source: SourceModel,
     dtype: str,
     vllm: bool = False,
-    teacher: SourceModel | None = None,
+    teacher: TrainerSpec | None = None,
 ) -> Adaptation:
     """Chooses on the workers, since the driver's node may lack the devices and libraries."""
-    sources = [source, teacher] if teacher else [source]
+    sources = [source, teacher.source] if teacher else [source]
     return workers.call("applying quirks", partial(_adapt, sources, dtype, vllm))[0]
 
 

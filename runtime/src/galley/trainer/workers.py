@@ -15,6 +15,7 @@ from galley.model.source import SourceModel
 from galley.plan.placement import Placement, needs_process_group
 from galley.platform import Platform, detect_platform, named_platform
 from galley.recipe import schema
+from galley.trainer.spec import TrainerSpec
 
 PRELOAD = ("galley.trainer.trainer", "galley.sampler.builtin.sampler", "torch._dynamo")
 ModelLayouts = list[tuple[schema.Trainer, SourceModel]]
@@ -28,13 +29,15 @@ def start_workers(
     *,
     here: Platform | None = None,
     run_folder: Path | None = None,
-    teacher: tuple[schema.Trainer, SourceModel] | None = None,
+    teacher: TrainerSpec | None = None,
 ) -> WorkerGroup:
     """Starts the ranks and the sampler replicas, and returns the group of the ranks.
 
     With `here`, they run on this host and on that platform, whatever clusters are running.
     """
-    cluster, models = placement.cluster, [(settings, source), *filter(None, [teacher])]
+    cluster, models = placement.cluster, [(settings, source)]
+    if teacher:
+        models.append((teacher.settings, teacher.source))
     if any(layout.backend == "megatron" for layout, _ in models):
         require_extra("megatron", "megatron", "trainer.backend=megatron")
     if cluster.launcher == "ray":

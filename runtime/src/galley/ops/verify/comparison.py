@@ -79,13 +79,11 @@ def verify(recipe: Recipe) -> Verdict:
         source = open_source(recipe, Path(scratch, "model"), revealing=True)
         adapter, teacher = revealing_adapter(recipe, source, Path(scratch, "adapter")), None
         if of_teacher := recipe.for_teacher:
-            teacher = of_teacher.trainer, open_teacher(of_teacher, source, Path(scratch, "teacher"))
+            teacher = open_teacher(of_teacher, source, Path(scratch, "teacher"))
         checks, placement = [], Placement.of(recipe)
         workers = start_workers(placement, settings, source, here=platform, teacher=teacher)
         with closing(workers):
-            kernels = adapt(
-                workers, source, settings.dtype, teacher=teacher[1] if teacher else None
-            ).kernels
+            kernels = adapt(workers, source, settings.dtype, teacher=teacher).kernels
             for case in (all_cases := cases(recipe, source, adapter)):
                 exact = _in_transformers(recipe, case, adapter, torch.float32)
                 actual = _in_layout(recipe, case, adapter, workers)
@@ -95,10 +93,8 @@ def verify(recipe: Recipe) -> Verdict:
                     rounded = _in_transformers(recipe, case, adapter, dtype)
                     checks += _bfloat16_checks(case, actual, exact, rounded)
             if teacher:
-                spec = TrainerSpec(teacher[1], teacher[0], None, recipe.rollout.temperature)
-                checks.append(
-                    _teacher_check(Trainer(workers, "teacher", spec), all_cases[0].samples)
-                )
+                scorer = Trainer(workers, "teacher", teacher)
+                checks.append(_teacher_check(scorer, all_cases[0].samples))
         setting = (
             f"{recipe.algorithm.name.upper()}, {describe_layout(settings, devices)}, {devices} rank"
             f"{'s' * (devices > 1)} on {platform.name}, {str(dtype).removeprefix('torch.')}; "
@@ -133,10 +129,13 @@ def _in_layout(
 @torch.no_grad()
 def _teacher_check(teacher: Trainer, samples: list[Sample]) -> Check:
     spec, samples = teacher.spec, [replace(sample, routes=None) for sample in samples]
-    exact, rounded = (
-        plain_scores(plain_model_of(spec.source, dtype), samples, spec.temperature).outputs
-        for dtype in (torch.float32, teacher.dtype)
-    )
+
+    def in_transformers(dtype: torch.dtype) -> Tensor:
+        model = plain_model_of(spec.source, dtype)
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight[: spec.vocabulary])
+        return plain_scores(model, samples, spec.temperature).outputs
+
+    exact, rounded = in_transformers(torch.float32), in_transformers(teacher.dtype)
     limit = BFLOAT16_ALLOWANCE * largest(rounded - exact).item()
     error = largest(torch.cat(teacher.score(samples).outputs) - exact).item()
     name = "teacher's log-probabilities"
