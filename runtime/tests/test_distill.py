@@ -81,10 +81,28 @@ def test_the_gradient_is_that_of_the_sampled_reverse_kl(reward_coef, checkpoint,
     assert metrics["train/teacher_kl"] == pytest.approx(divergence.mean().item(), abs=1e-5)
 
 
+def test_top_k_cuts_the_loss_but_not_the_divergence(checkpoint, teacher, tmp_path):
+    recipe = small_recipe(tmp_path, *keys_of(checkpoint, teacher), "rollout.top_k=5")
+    with open_session(recipe, tmp_path) as session:
+        rollout, gradient, metrics = step_and_keep(session)
+    model, samples, among_five = plain_model(checkpoint), rollout.samples, []
+    ours, theirs = (plain_scores(m, samples).outputs for m in (model, plain_model(teacher)))
+    for sample in samples:
+        tokens = torch.tensor([*sample.prompt, *sample.response])
+        logits = model(tokens[None]).logits[0, len(sample.prompt) - 1 : -1]
+        chosen = logits.gather(1, tokens[len(sample.prompt) :, None])[:, 0]
+        among_five.append(chosen - logits.topk(5).values.logsumexp(1))
+    divergence = (ours - theirs).detach()
+    (divergence * torch.cat(among_five)).mean().backward()
+    assert worst_relative_error(gradient, plain_gradients(model)) < 1e-4
+    assert metrics["train/teacher_kl"] == pytest.approx(divergence.mean().item(), abs=1e-5)
+
+
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        ("qwen3", "fsdp 1 rollout.temperature=0.7"),
+        ("qwen3", "fsdp 1 rollout.temperature=0.7 rollout.top_k=20"),
+        full("qwen3", "fsdp 1 rollout.top_p=0.8"),
         full("qwen3_moe", "fsdp 1 dtype=bfloat16"),
         full("qwen3_8", "fsdp 2 cp=2 lora.rank=4"),
         full("qwen3_moe", "megatron 2 ep=2 algorithm.teacher_layout={backend:megatron,ep:2}"),
@@ -123,7 +141,8 @@ def test_a_teacher_of_another_family_and_layout_verifies_and_rehearses(
     policy, layout, teacher, teacher_layout, capsys
 ):
     keys = [f"algorithm.teacher={teacher}", f"algorithm.teacher_layout={teacher_layout}"]
-    keys += [*layout_keys(layout), "model.trim=null", "algorithm.teacher_trim=null"]
+    size = "100M" if policy == "smollm2" else "1B"
+    keys += [*layout_keys(layout), "model.trim=null", f"algorithm.teacher_trim.params={size}"]
     recipe = galley.load_recipe(f"{policy}/tiny-distill", keys)
     verdict = comparison.verify(recipe)
     assert verdict.passed, verdict
@@ -197,6 +216,13 @@ def test_prompts_need_no_answers(reward, checkpoint, teacher, tmp_path, caplog):
     assert again["val/loss"] == pytest.approx(last["val/loss"], abs=1e-4)
 
 
+def test_a_reward_that_cannot_read_the_rows_may_be_left_out(checkpoint, teacher, tmp_path):
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": f"Say {n}"} for n in range(40)])
+    keys = [*keys_of(checkpoint, teacher), f"data.train={data}", "reward.function=exact_match"]
+    with pytest.raises(galley.InputError, match=r"reward\.function=null trains without it"):
+        train(tmp_path / "run", *keys)
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tiny_distill_approaches_its_teacher(family, tmp_path):
@@ -249,7 +275,7 @@ def test_a_plan_counts_the_teacher():
     ("keys", "message"),
     [
         (["algorithm.baseline=leave_one_out"], "'baseline' has no effect without reward_coef"),
-        (["algorithm.reward_coef=1", "reward.function=null"], "reward.function: null needs"),
+        (["algorithm.reward_coef=1", "reward.function=null"], "reward_coef needs a reward"),
         (["algorithm.reward_coef=1", "rollout.samples_per_prompt=1"], "must be 2 or more"),
         (["model.trim=null", "algorithm.teacher=Qwen/Qwen3.8-27B"], "another tokenizer.* 248,320"),
         (["algorithm.teacher=/no/such"], "algorithm.teacher: There is no model folder"),

@@ -179,16 +179,22 @@ def test_an_adapter_given_as_the_model_is_explained(start, tmp_path):
         run("qwen3", start, tmp_path / "run")
 
 
-def test_dropout_is_announced_and_a_changed_adapter_stops_a_resume(
+def test_dropout_another_base_and_a_changed_adapter_are_announced(
     start, checkpoint, tmp_path, caplog
 ):
     keys = [f"model.path={checkpoint}", f"lora.path={start}", "lora.rank=4", "optimizer.lr=0.01"]
     edit_config(start, lora_dropout=0.05)
     train(tmp_path / "run", *keys, "run.steps=1")
     assert "lora_dropout=0.05" in caplog.text
-    edit_config(start, lora_alpha=5)
-    with pytest.raises(galley.InputError, match="has changed since the run"):
-        train(tmp_path / "run", *keys, "run.steps=2")
+    assert "was made for" not in caplog.text
+    alpha = json.loads((start / "adapter_config.json").read_text())["lora_alpha"]
+    edit_config(start, lora_alpha=alpha + 1, base_model_name_or_path="Qwen/Qwen3-4B-Base")
+    train(tmp_path / "run", *keys, "run.steps=2")
+    assert "has changed since this run started from it" in caplog.text
+    written = json.loads((tmp_path / "run/adapter/adapter_config.json").read_text())
+    assert written["lora_alpha"] == alpha
+    train(tmp_path / "other", *keys, "run.steps=1")
+    assert "was made for Qwen/Qwen3-4B-Base" in caplog.text
 
 
 @pytest.mark.full

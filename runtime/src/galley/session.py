@@ -133,14 +133,21 @@ class Session:
         """Returns True if the policy's present weights drew every token of these samples."""
         return self._sync is not None and self._sync.is_on_policy(samples)
 
-    def score(self, samples: Sequence[Sample], model: str = POLICY) -> list[Tensor]:
-        """Returns the log-probability of each sample's scored tokens, or the critic's values."""
-        if model == REFERENCE and self._resources.shares_reference:
-            return self._trainer(POLICY).score(self._checked(samples), as_started=True).outputs
+    def score(
+        self, samples: Sequence[Sample], model: str = POLICY, *, whole_vocabulary: bool = False
+    ) -> list[Tensor]:
+        """Returns the log-probability of each sample's scored tokens, or the critic's values.
+
+        `whole_vocabulary` leaves out the recipe's top-k and top-p, as the teacher always does.
+        """
         if model == TEACHER:
             return teacher_log_probs(self._trainer(model), self._checked(samples))
-        result = self._trainer(model).score(self._checked(samples))
-        self._observe(model, samples, result)
+        as_started = model == REFERENCE and self._resources.shares_reference
+        result = self._trainer(POLICY if as_started else model).score(
+            self._checked(samples), as_started=as_started, whole_vocabulary=whole_vocabulary
+        )
+        if not (whole_vocabulary and self.recipe.rollout.has_cutoff):  # unlike what was sampled
+            self._observe(model, samples, result)
         return result.outputs
 
     def reference_log_probs(self, samples: Sequence[Sample]) -> list[float]:

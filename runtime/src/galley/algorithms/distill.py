@@ -17,7 +17,8 @@ def train_step(session: Session) -> dict[str, float]:
     if not (samples := rollout.samples):  # the agent failed in every episode
         return update_policy(session, rollout, advantages={}, minibatches=[[]])
     # The trainer scores the policy again: the sampler's numbers may be stale, and less exact.
-    policy, teacher = session.score(samples), session.score(samples, "teacher")
+    policy = session.score(samples, whole_vocabulary=True)
+    teacher = session.score(samples, "teacher")
     divergences = [ours - theirs for ours, theirs in zip(policy, teacher, strict=True)]
     of_reward = episode_advantages(session, rollout) if settings.reward_coef else None
     advantages = {}
@@ -27,7 +28,9 @@ def train_step(session: Session) -> dict[str, float]:
             if of_reward is not None:
                 row = row + settings.reward_coef * of_reward[number]
             advantages[index] = clipped(row, settings.advantage_clip)
-    metrics = update_policy(session, rollout, advantages, minibatches(session, rollout), policy)
+    # The loss's ratios are between distributions that top-k and top-p have cut.
+    old = None if session.recipe.rollout.has_cutoff else policy
+    metrics = update_policy(session, rollout, advantages, minibatches(session, rollout), old)
     return metrics | {"train/teacher_kl": torch.cat(divergences).mean().item()}
 
 

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 MIN_SAVED_TOKENS = 24
 
 Keys = NDArray[np.int32] | NDArray[np.int64]
-"""Has a key for each input: its token, and under routing replay a hash of its routes above that."""
+"""Inputs with equal keys can be shared. The low 32 bits of a key are the token.
+
+Under routing replay, the high bits are a hash of the token's routes.
+"""
 
 
 class Node(NamedTuple):

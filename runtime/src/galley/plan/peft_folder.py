@@ -22,7 +22,7 @@ from galley.plan.adapter import (
     targeted_weights,
 )
 from galley.recipe import Recipe
-from galley.recipe.model import Lora
+from galley.recipe.model import Lora, Model
 from galley.recipe.stored import run_id
 
 logger = logging.getLogger(__name__)
@@ -186,6 +186,21 @@ def warn_of_dropout(folder: Path) -> None:
             "make the trainer's policy differ from the sampler's.",
             folder,
             dropout,
+        )
+
+
+def warn_of_other_base(folder: Path, model: Model, model_folder: Path) -> None:
+    """Warns if the adapter names another base model, which may still be a copy of this one."""
+    base = read_json(folder / CONFIG_FILE).get("base_model_name_or_path")
+    if not base or (base == model.path and not model.trim):
+        return
+    if Path(str(base)).resolve() != model_folder.resolve():
+        logger.warning(
+            "The adapter in %s was made for %s, and this run's model is %s. Make sure that they "
+            "are the same weights, and that the adapter is not already merged into them.",
+            folder,
+            base,
+            model.describe(),
         )
 
 

@@ -77,6 +77,10 @@ class Rollout(Section):
     vllm_arguments: dict[str, JsonValue] = {}
     """Further engine arguments, passed as they are. Their meaning is your vLLM version's."""
 
+    @property
+    def has_cutoff(self) -> bool:
+        return bool(self.top_k) or self.top_p < 1
+
     @model_validator(mode="after")
     def _keys_suit_the_engine(self) -> Self:
         for engine, keys in ENGINE_KEYS.items():

@@ -271,6 +271,10 @@ class Recipe(Section):
     def _sections_agree(self) -> Self:
         can_lack_reward = self.agent.reads_rows or self.algorithm.needs.reward_is_optional
         if self.reward.function is None and not can_lack_reward:
+            if isinstance(self.algorithm, Distill):
+                raise ValueError(
+                    "algorithm.reward_coef needs a reward, and reward.function is null"
+                )
             raise ValueError("reward.function: null needs agent.environment or agent.function")
         if self.reward.function is None and not self.agent.reads_rows:
             self.reward.refuse_changed(

@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 # These built-in rewards judge what the reply says, without its thinking, against a reference.
 ANSWER_REWARDS = ("math_answer", "exact_match", "multiple_choice")
 MAX_REFERENCES_SCORED = 500
+OPTIONAL_HINT = " This reward is only logged, so reward.function=null trains without it."
 ENVIRONMENT_HINT = " reward.function=null leaves the scoring to the environment."
 NO_AGENT_SCORING = AgentScoring()
 NOT_TRAINING = TrainerState()
@@ -122,6 +123,8 @@ class Scorer:
                 check_reference(self._terms[term].function, prompt.row)
             except InputError as error:
                 hint = ENVIRONMENT_HINT if self.agent_scoring.added and not term else ""
+                if self.is_optional and not (term or hint):
+                    hint = OPTIONAL_HINT
                 raise InputError(f"{prompt.where}: {error}{hint}") from None
 
     async def score(

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from galley.data.audit import audit
@@ -17,7 +17,7 @@ from galley.model.tokenizer import ChatTokenizer
 from galley.model.trim import trim_model
 from galley.plan.adapter import Adapter
 from galley.plan.checks import check_recipe
-from galley.plan.peft_folder import adapter_of, warn_of_dropout
+from galley.plan.peft_folder import adapter_of, warn_of_dropout, warn_of_other_base
 from galley.recipe import Recipe
 from galley.rewards.agent_result import AgentScoring
 from galley.rewards.scorer import Scorer
@@ -26,7 +26,7 @@ from galley.run.fingerprints import check_and_record_inputs, fingerprint_code
 from galley.run.folder import TEACHER_FOLDER, RunFolder
 from galley.run.python_inputs import PythonInputs
 from galley.run.revisions import Pins
-from galley.run.starting_adapter import keep_starting_adapter, refuse_other_starting_adapter
+from galley.run.starting_adapter import keep_starting_adapter, warn_of_other_starting_adapter
 from galley.run.teacher import open_teacher
 from galley.tools.toolbox import Toolbox, open_toolbox
 from galley.trainer.spec import TrainerSpec
@@ -106,7 +106,7 @@ def open_inputs(
         if recipe.algorithm.needs.rollouts:
             scorer.start()
         if folder:
-            refuse_other_starting_adapter(recipe, folder)
+            warn_of_other_starting_adapter(recipe, folder)
             recipe = recipe.with_keys("lora", path=folder.as_started(recipe).lora.path)
         recorded = folder.pins if folder else Pins()
         if recipe.model.trim and trimmed_folder.exists():  # perhaps trimmed for another layout
@@ -121,6 +121,7 @@ def open_inputs(
         adapter, teacher = adapter_of(recipe, source.family, source.text_config), None
         if adapter and adapter.folder:
             warn_of_dropout(adapter.folder)
+            warn_of_other_base(adapter.folder, recipe.model, source.folder)
         if of_teacher := pinned.for_teacher:
             teacher = open_teacher(of_teacher, source, trimmed_folder.with_name(TEACHER_FOLDER))
         bad_rows_file = folder.bad_rows_file if folder else None
@@ -137,6 +138,8 @@ def open_inputs(
                 folder.reference_file.unlink(missing_ok=True)
             code = fingerprint_code(recipe, scorer.files + toolbox.files, objects.reward_sources)
             keep_starting_adapter(recipe, folder)
+            if adapter and adapter.folder:  # every node has the run folder, but maybe not lora.path
+                adapter = replace(adapter, folder=folder.starting_adapter.resolve())
             models = source, teacher.source if teacher else None
             check_and_record_inputs(folder.inputs_file, resumes, recipe, models, parts, pins, code)
         recipe = with_steps(recipe, train)

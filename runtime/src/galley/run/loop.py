@@ -29,6 +29,7 @@ from galley.trainer.schedule import learning_rate
 logger = logging.getLogger(__name__)
 
 TIE_BREAK = 1e-9
+"""The validation loss has this weight beside a reward, so that it only decides between ties."""
 BUILT_IN = "built-in"
 """The name under which the recipe's own algorithm runs. A user's may well be called `grpo`."""
 

@@ -73,7 +73,7 @@ def trainer_spec(
         None if frozen else recipe.optimizer,
         rollout.temperature,
         recipe.model.router_aux_loss_coef,
-        Cutoff(rollout.top_k, rollout.top_p) if rollout.top_k or rollout.top_p < 1 else None,
+        Cutoff(rollout.top_k, rollout.top_p) if rollout.has_cutoff else None,
         adapter,
     )
 

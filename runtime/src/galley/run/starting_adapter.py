@@ -3,15 +3,17 @@
 A checkpoint has the adapter's values, but not its ranks and alphas, nor the reference's values.
 """
 
+import logging
 import shutil
 from pathlib import Path
 
-from galley.errors import InputError
 from galley.files import file_digest
 from galley.plan.peft_folder import CONFIG_FILE, TENSOR_FILE
 from galley.recipe import Recipe
 from galley.run.folder import RunFolder
 from galley.run.written import WrittenFolder
+
+logger = logging.getLogger(__name__)
 
 FILES = (CONFIG_FILE, TENSOR_FILE)
 
@@ -23,14 +25,16 @@ def keep_starting_adapter(recipe: Recipe, folder: RunFolder) -> None:
                 shutil.copyfile(given / name, scratch / name)
 
 
-def refuse_other_starting_adapter(recipe: Recipe, folder: RunFolder) -> None:
-    """Raises InputError if `lora.path` is still there, and no longer what the run started from."""
-    if recipe.lora.path and folder.has_begun and folder.starting_adapter.is_dir():
-        for file in (Path(recipe.lora.path, name) for name in FILES):
-            if file.exists() and file_digest(file) != file_digest(
-                folder.starting_adapter / file.name
-            ):
-                raise InputError(
-                    f"{file} has changed since the run in {folder.path} started from it. Restore "
-                    "it, choose another run.dir, or pass --fresh to set that run aside."
-                )
+def warn_of_other_starting_adapter(recipe: Recipe, folder: RunFolder) -> None:
+    """Warns if `lora.path` is still there, and no longer what the run started from."""
+    if not (recipe.lora.path and folder.has_begun and folder.starting_adapter.is_dir()):
+        return
+    given, kept = Path(recipe.lora.path), folder.starting_adapter
+    present = [name for name in FILES if (given / name).exists()]
+    if any(file_digest(given / name) != file_digest(kept / name) for name in present):
+        logger.warning(
+            "%s has changed since this run started from it. The run goes on with its own copy, "
+            "%s. To start from the new adapter, choose another run.dir or pass --fresh.",
+            given,
+            kept,
+        )

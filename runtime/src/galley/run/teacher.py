@@ -71,13 +71,13 @@ def teacher_log_probs(teacher: Trainer, samples: Sequence[Sample]) -> list[Tenso
             sample,
             prompt=sample.prompt if max(sample.prompt) < width else _within(sample.prompt, width),
             response=np.minimum(sample.response, width - 1),
-            support=None,
         )
         for sample in samples
     ]
+    rows = teacher.score(within_head, whole_vocabulary=True).outputs
     return [
         row.masked_fill(torch.from_numpy(s.response[s.loss_mask] >= width), PADDING_LOG_PROB)
-        for s, row in zip(samples, teacher.score(within_head).outputs, strict=True)
+        for s, row in zip(samples, rows, strict=True)
     ]
 
 

@@ -62,7 +62,7 @@ class Output:
     stays: bool = False
     """True if the request was only paused: it keeps its cache, and is reported again in whole."""
     routes: Routes | None = None
-    """Under routing replay, it has the experts of each input after the request's `known_routes`."""
+    """Has each token's experts under routing replay, without the first `Request.known_routes`."""
 
 
 @dataclass(frozen=True)

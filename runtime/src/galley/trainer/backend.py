@@ -90,14 +90,14 @@ class Backend(ABC):
                 tensor = merged(weight, tensor, factors).to(self.dtype)
             yield name, tensor
 
-    def keep_starting_adapter(self) -> None:
+    def snapshot_adapter(self) -> None:
         self._starting_weights = [
             weight.detach().to("cpu", copy=True) for weight in self.tensors("weights")
         ]
 
     @torch.no_grad()
     def compute_as_started(self, microbatches: list[Microbatch]) -> list[MicrobatchResult]:
-        """Scores with the adapter that `keep_starting_adapter` saw. A new one is off: B is zero."""
+        """Scores with the adapter that `snapshot_adapter` saw. A new one is off: B is zero."""
         weights = self.tensors("weights")
         present = [weight.clone() for weight in weights]
         try:

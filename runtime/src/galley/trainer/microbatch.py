@@ -43,6 +43,8 @@ class Microbatch:
     loss: Loss | None
     """With None, the micro-batch is only scored."""
     router_loss_scale: float = 0.0
+    whole_vocabulary: bool = False
+    """Neither top-k nor top-p cuts the distributions."""
 
     def evaluate(self, token_outputs: TokenOutputs) -> tuple[Tensor, MicrobatchResult]:
         """Returns the loss to differentiate, and the result to send to the driver."""

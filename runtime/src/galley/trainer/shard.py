@@ -67,7 +67,7 @@ class Shard:
                 head,
                 sources,
                 targets,
-                support,
+                None if self._microbatch.whole_vocabulary else support,
                 spec.temperature,
                 group,
                 spec.vocabulary,

@@ -53,14 +53,17 @@ class Trainer:
         self._has_partial_gradient = False
         self._offloaded: set[Part] = set()
         if spec.adapter:
-            self._ranks.call(Backend.keep_starting_adapter)
+            self._ranks.call(Backend.snapshot_adapter)
         self._offload_optimizer()
 
-    def score(self, samples: Sequence[Sample], *, as_started: bool = False) -> BatchResult:
+    def score(
+        self, samples: Sequence[Sample], *, as_started: bool = False, whole_vocabulary: bool = False
+    ) -> BatchResult:
         """Returns the model's outputs. `as_started` uses the adapter that training started from."""
         self.onload("base", "weights")
         compute = Backend.compute_as_started if as_started else Backend.compute
-        return self._compute(self._tree(samples, replays=not as_started), None, compute)
+        tree = self._tree(samples, replays=not as_started)
+        return self._compute(tree, None, compute, whole_vocabulary)
 
     def accumulate(self, samples: Sequence[Sample], loss: Loss) -> BatchResult:
         """Adds the gradient of `loss`, and returns the outputs of its forward pass."""
@@ -184,6 +187,7 @@ class Trainer:
         tree: PrefixTree,
         loss: Loss | None,
         compute: Callable[[Backend, list[Microbatch]], list[MicrobatchResult]] = Backend.compute,
+        whole_vocabulary: bool = False,
     ) -> BatchResult:
         if not tree.samples:
             return BatchResult.gather([], 0)
@@ -207,7 +211,9 @@ class Trainer:
                 batches = [batch.extended(longest) for batch in batches]
             shares.append(
                 [
-                    Microbatch(part, batch, loss and loss.select(part), router_scale)
+                    Microbatch(
+                        part, batch, loss and loss.select(part), router_scale, whole_vocabulary
+                    )
                     for part, batch in zip(parts, batches, strict=True)
                 ]
             )
