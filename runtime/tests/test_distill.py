@@ -232,14 +232,27 @@ def test_tiny_distill_approaches_its_teacher(family, tmp_path):
     assert np.mean(divergences[-3:]) < 0.5 * np.mean(divergences[:3])
 
 
+@pytest.fixture(scope="module")
+def student_and_teacher(tmp_path_factory):
+    """Has a teacher that names the first digit, and a student that mostly names the next higher."""
+    folder = tmp_path_factory.mktemp("taught")
+
+    def taught(name, *keys):
+        recipe = galley.load_recipe("qwen3/tiny-sft", [f"run.dir={folder / name}", *keys])
+        return galley.train(recipe).model_dir
+
+    rows = [
+        {"prompt": f"{n % 1000:03d}", "response": str((n // 100 + (n >= 1000)) % 10)}
+        for n in range(4000)
+    ]
+    data = write_jsonl(folder / "rows.jsonl", rows)
+    return taught("student", f"data.train={data}", "data.validation=null"), taught("teacher")
+
+
 @pytest.mark.full
-@pytest.mark.parametrize(
-    "keys", [[], ["rollout.max_staleness=2"], ["lora.rank=8", "optimizer.lr=3e-3"]], ids=str
-)
-def test_a_student_learns_its_teachers_task_without_the_reward(keys, tmp_path_factory, tmp_path):
-    folder = tmp_path_factory.getbasetemp() / "tiny-teacher"
-    taught = galley.train(galley.load_recipe("qwen3/tiny", [f"run.dir={folder}"]))
-    keys = [f"algorithm.teacher={taught.model_dir}", f"run.dir={tmp_path}", "run.steps=150", *keys]
+@pytest.mark.parametrize("keys", [[], ["rollout.max_staleness=2"], ["lora.rank=8"]], ids=str)
+def test_a_student_learns_its_teachers_task_without_the_reward(keys, student_and_teacher, tmp_path):
+    keys = [*keys_of(*student_and_teacher), f"run.dir={tmp_path}", "run.steps=30", *keys]
     result = galley.train(galley.load_recipe("qwen3/tiny-distill", keys))
     assert result.metrics[0]["val/accuracy"] < 0.3 < 0.8 <= result.metrics[-1]["val/accuracy"]
 

@@ -12,7 +12,7 @@ import torch
 from galley.family import Config, TensorSpec
 from galley.family.discovery import family_serving
 from galley.family.shrink import UNDIVIDED, Division, shrink
-from galley.family.tensors import text_config
+from galley.family.tensors import EMBEDDING, HEAD, text_config
 from galley.files import building, write_json
 from galley.model.chatml import write_chatml_tokenizer
 from galley.model.locate import model_config
@@ -40,7 +40,8 @@ def trim_model(
 ) -> None:
     """Writes a trimmed model. `revealing` draws large weights and norms that expose faults.
 
-    Random weights that are to teach a `student` get its vocabulary and its tokenizer.
+    Random weights that are to teach a `student` get its vocabulary and its tokenizer. Their head
+    and embedding are large, or they would find all tokens equally likely and have nothing to teach.
     """
     source = SourceModel.open(model, revision) if trim.weights == "cut" else None
     full = source.config if source else model_config(model, revision)
@@ -63,7 +64,8 @@ def trim_model(
             if source:
                 tensor = _cut(source.read(name), source.tensors[name], spec)
             else:
-                tensor = _random(spec, derive_seed(seed, "weights", name), revealing)
+                is_large = revealing or (student is not None and name in (EMBEDDING, HEAD))
+                tensor = _random(spec, derive_seed(seed, "weights", name), is_large)
             pieces = weight_map.forms(name, spec.shape)[0]
             for stored_name, part in split_into(pieces, tensor):
                 yield stored_name, part.clone() if len(pieces) > 1 else part
@@ -94,11 +96,11 @@ def _with_token_ids(config: Config, end_of_turn: int, vocabulary: int) -> dict[s
     return updated | {"eos_token_id": end_of_turn}
 
 
-def _random(spec: TensorSpec, seed: int, revealing: bool) -> torch.Tensor:
+def _random(spec: TensorSpec, seed: int, is_large: bool) -> torch.Tensor:
     if spec.fill is None:
-        mean, std = 0.0, spec.shape[-1] ** -0.5 if revealing else INITIAL_STD
+        mean, std = 0.0, spec.shape[-1] ** -0.5 if is_large else INITIAL_STD
     else:
-        mean, std = spec.fill, 0.2 if revealing else 0.0
+        mean, std = spec.fill, 0.2 if is_large else 0.0
     tensor = torch.empty(spec.shape, dtype=torch.bfloat16)
     return tensor.normal_(mean, std, generator=torch.Generator().manual_seed(seed))
 

@@ -24,14 +24,18 @@ PADDING_LOG_PROB = -20.0
 """The teacher gives this to an id that pads the policy's head, and that its own head lacks."""
 
 
-def open_teacher(recipe: Recipe, policy: SourceModel, trimmed_folder: Path) -> TrainerSpec:
+def open_teacher(
+    recipe: Recipe, policy: SourceModel, trimmed_folder: Path, *, revealing: bool = False
+) -> TrainerSpec:
     """Opens the model of `Recipe.for_teacher`, and returns the spec of its frozen trainer."""
-    source, vocabulary = _open(recipe, policy, trimmed_folder), policy.text_config["vocab_size"]
-    temperature = recipe.rollout.temperature
+    source = _open(recipe, policy, trimmed_folder, revealing)
+    temperature, vocabulary = recipe.rollout.temperature, policy.text_config["vocab_size"]
     return TrainerSpec(source, recipe.trainer, None, temperature, vocabulary=vocabulary)
 
 
-def _open(recipe: Recipe, policy: SourceModel, trimmed_folder: Path) -> SourceModel:
+def _open(
+    recipe: Recipe, policy: SourceModel, trimmed_folder: Path, revealing: bool
+) -> SourceModel:
     """Opens the teacher's checkpoint. Its tokenizer is checked before any weights are fetched."""
     model = recipe.model
     if model.trim and trimmed_folder.exists():  # perhaps trimmed for another layout
@@ -43,7 +47,6 @@ def _open(recipe: Recipe, policy: SourceModel, trimmed_folder: Path) -> SourceMo
         _require_tokenizer_of(policy, files, model.path)
         return SourceModel.open(model.path, model.revision)
     if not trimmed_folder.exists():
-        # Ordinary random weights would find all tokens equally likely, and have nothing to teach.
         trim_model(
             model.path,
             model.trim,
@@ -51,7 +54,7 @@ def _open(recipe: Recipe, policy: SourceModel, trimmed_folder: Path) -> SourceMo
             revision=model.revision,
             seed=derive_seed(recipe.run.seed, "teacher"),
             division=recipe.division,
-            revealing=model.trim.weights == "random",
+            revealing=revealing,
             student=policy if model.trim.weights == "random" else None,
         )
     _require_tokenizer_of(policy, trimmed_folder, model.describe())

@@ -79,7 +79,7 @@ def verify(recipe: Recipe) -> Verdict:
         source = open_source(recipe, Path(scratch, "model"), revealing=True)
         adapter, teacher = revealing_adapter(recipe, source, Path(scratch, "adapter")), None
         if of_teacher := recipe.for_teacher:
-            teacher = open_teacher(of_teacher, source, Path(scratch, "teacher"))
+            teacher = open_teacher(of_teacher, source, Path(scratch, "teacher"), revealing=True)
         checks, placement = [], Placement.of(recipe)
         workers = start_workers(placement, settings, source, here=platform, teacher=teacher)
         with closing(workers):
