@@ -1,9 +1,11 @@
 """vLLM's CPU worker, with the kernels replaced, a small memory, and a sleep that forgets."""
 
 import ctypes
+from functools import partial
 from typing import Any
 
 import torch
+from vllm.lora.punica_wrapper import utils as punica_utils
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.v1.attention.backends import cpu_attn
 from vllm.v1.sample.ops import topk_topp_sampler
@@ -86,6 +88,7 @@ def _replace_kernels() -> None:
         cpu_attn._CPU_ARCH_PREFER_MIXED_BATCH = tuple(cpu_attn.CpuArchEnum)  # always paged
         torch.Generator = _RewindableGenerator
         experts.capture_routes()
+        punica_utils.async_tensor_h2d = partial(punica_utils.async_tensor_h2d, pin_memory=False)
     else:
         experts.allow_adapters()
         experts.connect_routes()

@@ -67,7 +67,8 @@ class _AddUpdate(torch.autograd.Function):
         ctx: Any, output: Tensor, rows: Tensor, a: Tensor, b: Tensor, scale: float, made_by: Any
     ) -> Tensor:
         low_rank = linear(rows, a).flatten(0, -2).mul_(scale)
-        output.view(-1, output.shape[-1]).addmm_(low_rank, b.T)
+        # MindSpeed patches `Tensor.view` to copy a slice, such as one of joined projections.
+        torch.ops.aten.view(output, (-1, output.shape[-1])).addmm_(low_rank, b.T)
         ctx.scale, (ctx.make_rows, *inputs) = scale, made_by
         ctx.save_for_backward(low_rank, a, b, *inputs)
         ctx.mark_dirty(output)

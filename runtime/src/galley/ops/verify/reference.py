@@ -50,17 +50,30 @@ def plain_model(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
 def plain_model_of(
     source: SourceModel, dtype: torch.dtype = torch.float32, adapter: Adapter | None = None
 ) -> Any:
-    """Loads the model with any adapter merged in, and with a value head if it is a critic."""
+    """Loads the model with any adapter on, and with a value head if it is a critic.
+
+    The adapter rounds as in PEFT: a linear layer adds its update, and other weights are merged.
+    """
     model = plain_model(source.folder, dtype)
     if adapter:
         factors = dict(starting_values(source, adapter))
         for name, weight in adapter.weights.items():
-            parameter = model.get_parameter(name).detach()
-            parameter.copy_(merged(weight, parameter, factors))
+            if isinstance(owner := model.get_submodule(name.rpartition(".")[0]), torch.nn.Linear):
+                a, b = (factors[factor].to(dtype) for factor in weight.factors)
+                owner.register_forward_hook(partial(_add_update, a, b, weight.scale))
+            else:
+                parameter = model.get_parameter(name).detach()
+                parameter.copy_(merged(weight, parameter, factors))
     if source.predicts_values:
         model.lm_head = torch.nn.Linear(source.tensors[HEAD].shape[1], 1, bias=False, dtype=dtype)
         model.lm_head.weight.detach().copy_(source.read(HEAD))
     return model
+
+
+def _add_update(
+    a: Tensor, b: Tensor, scale: float, layer: Any, inputs: tuple[Tensor], output: Tensor
+) -> Tensor:
+    return output + linear(linear(inputs[0], a), b) * scale
 
 
 def plain_scores(model: Any, samples: Sequence[Sample], temperature: float = 1.0) -> TokenOutputs:
@@ -123,7 +136,7 @@ def with_planted_routes(samples: Sequence[Sample], config: Config) -> list[Sampl
 def adapter_gradients(
     source: SourceModel, adapter: Adapter, of_weights: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
-    """Returns the gradients of each A and B, by the chain rule from the merged weights'."""
+    """Returns the gradients of each A and B, by the chain rule from the adapted weights'."""
     factors, gradients = dict(starting_values(source, adapter)), dict[str, Tensor]()
     for name, weight in adapter.weights.items():
         (a, b), scaled = weight.factors, weight.scale * of_weights[name]

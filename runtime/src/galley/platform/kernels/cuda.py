@@ -69,9 +69,14 @@ def fused_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-    is_aligned = all(width * rows.itemsize % ALIGNMENT_BYTES == 0 for width in weights.shape[1:])
-    if not (len(rows) and is_aligned):
+    if not len(rows):
         return sequential_linear(rows, weights, counts)
+    multiple = ALIGNMENT_BYTES // rows.itemsize
+    more_outputs, more_inputs = (-width % multiple for width in weights.shape[1:])
+    if more_outputs or more_inputs:  # as for a LoRA rank of 4. A CUDA graph could not hold a loop.
+        padded = nn.functional.pad(weights, (0, more_inputs, 0, more_outputs))
+        product = grouped_linear(nn.functional.pad(rows, (0, more_inputs)), padded, counts)
+        return product[:, : weights.shape[1]]
     ends = counts.to(rows.device).cumsum(0, dtype=torch.int32)
     return nn.functional.grouped_mm(rows, weights.mT, offs=ends)
 
