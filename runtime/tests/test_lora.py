@@ -284,6 +284,22 @@ def test_a_learning_rate_that_was_meant_for_all_the_weights_gets_a_warning(caplo
     assert "optimizer.lr_scale is dropped" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("family", "device", "tp", "is_merged"),
+    [
+        ("qwen3", "h100", 2, False),
+        ("qwen3", "ascend-a2", 1, False),
+        ("qwen3", "ascend-a2", 2, True),
+        ("qwen3_moe", "h100", 1, False),
+        ("qwen3_moe", "ascend-a2", 1, True),
+    ],
+)
+def test_vllm_is_sent_merged_weights_only_where_an_adapter_fails(family, device, tp, is_merged):
+    keys = [*LORA, "rollout.engine=vllm", f"rollout.tp={tp}", "cluster.devices_per_node=2"]
+    fit = fit_of(galley.load_recipe(f"{family}/tiny", keys), device_named(device))
+    assert bool(fit.why_lora_is_merged) == is_merged
+
+
 def test_writing_out_a_default_names_the_same_run():
     def folder(*keys):
         return galley.load_recipe("qwen3/tiny", [*LORA, *keys]).run.dir

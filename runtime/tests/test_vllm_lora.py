@@ -94,6 +94,8 @@ def test_vllm_serves_a_runs_adapter_as_its_merged_model(family, tmp_path):
 def test_every_token_has_the_trainers_log_probability(family, keys, sent, tmp_path, capsys):
     if sent == "the adapter alone":
         skip_without_adapted_experts(family)
+        if TP2 in keys and metadata.version("vllm").startswith("0.23"):
+            pytest.skip("this version's LoRA layers fail under TP, so Ascend merges")
     steps = train(tmp_path, *LORA, *keys.split(), recipe=f"{family}/tiny").metrics[1:]
     assert f"vLLM is sent {sent}" in capsys.readouterr().out
     print("largest gaps:", [step["train/max_logprob_error"] for step in steps])

@@ -81,6 +81,10 @@ class Fit:
             f"it takes no rank above {VLLM_RANKS[-1]}": adapter.rank > VLLM_RANKS[-1],
             "the adapter has several ranks or alphas": not adapter.is_uniform,
             "the adapter covers a router": any(w.is_router for w in adapter.weights.values()),
+            # vllm-ascend 0.23 gathers the low-rank product over ranks that each have all of it.
+            "on Ascend its LoRA layers fail with rollout.tp": (
+                self.device.platform == "ascend" and self.recipe.rollout.tp > 1
+            ),
             **{f"of the quirk {quirk.name}": quirk.merges_lora for quirk in quirks},
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
