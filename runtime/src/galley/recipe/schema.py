@@ -271,7 +271,7 @@ class Recipe(Section):
     def _sections_agree(self) -> Self:
         can_lack_reward = self.agent.reads_rows or self.algorithm.needs.reward_is_optional
         if self.reward.function is None and not can_lack_reward:
-            if isinstance(self.algorithm, Distill):
+            if "teacher" in self.algorithm.needs.models:
                 raise ValueError(
                     "algorithm.reward_coef needs a reward, and reward.function is null"
                 )
