@@ -10,6 +10,7 @@ from beside_trl import GENERATION_MODES, compare_with_trl
 from driver_work import time_the_driver
 from galley.data.sources import open_rows
 from galley.errors import InputError
+from large_report import time_large_report
 from lora import compare_lora
 from overheads import compare_backends, time_start_up
 from processes import ENVIRONMENT, Failed, measure
@@ -37,6 +38,7 @@ ALL_WORKLOADS = (
     "lora",
     "traffic",
     "export",
+    "report",
 )
 SCALE = 10
 
@@ -91,6 +93,7 @@ def main() -> None:
         "lora": compare_lora,
         "traffic": count_traffic,
         "export": measure_export,
+        "report": time_large_report,
     }
     try:
         for name in options.workloads:

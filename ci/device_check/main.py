@@ -27,7 +27,7 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 LIMIT_SECONDS, MAX_AT_ONCE, LINES_SHOWN = 8 * 60 - 10, 6, 40
 ERROR_END = 200
-REQUIRED = ("torch", "transformers", "pebble", "pydantic", "ruamel.yaml")
+REQUIRED = ("torch", "transformers", "bokeh", "pebble", "pydantic", "ruamel.yaml")
 OPTIONAL = ("triton", "flash-linear-attention", "torch-npu", "megatron-core", "vllm")
 
 

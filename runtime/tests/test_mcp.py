@@ -23,6 +23,7 @@ from galley.ops.submit.bundle import bundle
 from galley.tools.mcp import McpTools
 from galley.tools.results import ToolResult
 from support import agents
+from support.reports import embedded
 
 pytestmark = pytest.mark.slow
 SERVER = str(Path(__file__).parent / "support" / "mcp_server.py")
@@ -184,7 +185,8 @@ def test_a_servers_tools_train_and_the_run_resumes_when_moved_or_submitted(
     runs = [run for line in samples for sequence in line["sequences"] for run in sequence]
     assert {run["trained"] for run in runs if "56088" in run["text"]} == {False}
     assert any("Multiplies two numbers." in run["text"] for run in runs)
-    assert "<mark>&lt;tool_call&gt;" in (home / "run/report.html").read_text()
+    (group, *_) = embedded((home / "run/report.html").read_text(), "groups-0-train")
+    assert group["samples"][0]["sequences"] in [line["sequences"] for line in samples]
 
     monkeypatch.chdir(tmp_path)
     moved = home.rename(tmp_path / "moved")

@@ -15,7 +15,7 @@ def read_journal(path: Path) -> list[dict[str, Any]]:
         return []
     with path.open("rb") as file:
         lines = [line for line in file if line.endswith(b"\n")]
-    return [_parse(line, f"{path}, line {number}") for number, line in enumerate(lines, 1)]
+    return [parse_line(line, f"{path}, line {number}") for number, line in enumerate(lines, 1)]
 
 
 def append_to_journal(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
@@ -37,13 +37,14 @@ def rewind_journal(path: Path, first_step: int) -> None:
         for number, line in enumerate(file, 1):
             if (
                 not line.endswith(b"\n")
-                or _parse(line, f"{path}, line {number}")["step"] >= first_step
+                or parse_line(line, f"{path}, line {number}")["step"] >= first_step
             ):
                 break
             kept.write(line)
 
 
-def _parse(line: bytes, where: str) -> dict[str, Any]:
+def parse_line(line: bytes, where: str) -> dict[str, Any]:
+    """Returns the record on a line of a journal. `where` names the line in an error."""
     try:
         record = json.loads(line)
         return {"step": record["step"]} | {

@@ -10,7 +10,7 @@ def report(
     runs: Annotated[list[Path], typer.Argument(help="Run folders. Several are overlaid.")],
     out: Annotated[Path, typer.Option(help="An .html or a .png file.")] = Path("report.html"),
 ) -> None:
-    """Draw the curves, times and answers of runs."""
+    """Write a report of runs: their diagnoses, curves, samples and timeline."""
     from galley.ops.report.history import read_histories
     from galley.ops.report.saving import is_free_or_report, write_page
 

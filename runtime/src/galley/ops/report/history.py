@@ -1,40 +1,32 @@
-"""Reads the metrics and samples that a report shows."""
+"""Reads the metrics and recipes of the runs that a report shows."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from galley.errors import InputError
 from galley.journal import read_journal
+from galley.ops.report.labels import label_runs
+from galley.recipe.files import parse_yaml
 
 # Okabe and Ito's palette can be told apart with any kind of colour vision.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
-HEADLINE = (
-    "train/reward",
-    "val/accuracy",
-    "train/loss",
-    "val/loss",
-    "train/grad_norm",
-    "train/entropy",
-    "train/kl",
-    "train/gen_kl_error",
-    "train/response_tokens",
-    "train/turns",
-    "train/tool_calls",
-    "train/tool_errors",
-    "time/step",
-)
 
 
 @dataclass(frozen=True)
 class History:
+    """A run as a report sees it. `name` is its folder's, and `label` tells it from the others."""
+
+    folder: Path
     name: str
+    label: str
     colour: str
+    recipe: dict[str, Any]
     steps: list[dict[str, Any]]
-    samples: list[dict[str, Any]]
 
     def curve(self, metric: str) -> list[tuple[int, float]]:
         return [
@@ -59,18 +51,24 @@ class History:
 
 
 def read_histories(runs: Sequence[Path]) -> list[History]:
-    histories, names = [], [run.resolve().name for run in runs]
-    for number, run in enumerate(runs):
+    for run in runs:
         if not (run / "metrics.jsonl").is_file():
             raise InputError(f"{run} has no metrics.jsonl. Name a run folder.")
-        name = names[number] if len(set(names)) == len(names) else str(run)
-        journals = (read_journal(run / file) for file in ("metrics.jsonl", "samples.jsonl"))
-        histories.append(History(name, COLOURS[number % len(COLOURS)], *journals))
-    return histories
+    names = [run.resolve().name for run in runs]
+    if len(set(names)) < len(names):
+        names = list(map(str, runs))
+    recipes = [_read_recipe(run / "recipe.yaml") for run in runs]
+    return [
+        History(run, name, label, colour, recipe, read_journal(run / "metrics.jsonl"))
+        for run, name, label, colour, recipe in zip(
+            runs, names, label_runs(names, recipes), cycle(COLOURS), recipes
+        )
+    ]
 
 
-def metrics_in(histories: Sequence[History]) -> tuple[list[str], list[str]]:
-    """Returns the names of the headline metrics that have values, and of the others."""
-    names = {name for history in histories for step in history.steps for name in step} - {"step"}
-    drawn = {name for name in names if any(history.curve(name) for history in histories)}
-    return [name for name in HEADLINE if name in drawn], sorted(drawn - set(HEADLINE))
+def _read_recipe(path: Path) -> dict[str, Any]:
+    """Reads a recipe without validating it, since its family and files may not be here."""
+    recipe = parse_yaml(path, str(path)) if path.is_file() else {}
+    if not isinstance(recipe, dict):
+        raise InputError(f"{path} is not a recipe. Mend it, or move it out of the run folder.")
+    return recipe

@@ -1,89 +1,130 @@
-"""Renders a report as one HTML file, with no script and no outside resource."""
+"""Renders a report as one HTML file, which holds its data and scripts and requests nothing."""
 
-import json
+import hashlib
+import math
+from base64 import b64encode
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict
+from functools import cache
 from importlib.resources import files
-from statistics import fmean
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment
+from jinja2 import Environment, Template
 
-from galley.ops.report.history import History, metrics_in
+from galley.errors import InputError
+from galley.ops.report.curves import Point, curves_of, encoded, longest_allowed, thinned
+from galley.ops.report.diagnoses import diagnose
+from galley.ops.report.embedding import pack
+from galley.ops.report.history import COLOURS, History
+from galley.ops.report.labels import compare_recipes
+from galley.ops.report.layout import arrange
+from galley.ops.report.samples import choose_samples
+from galley.ops.report.timeline import read_timeline
 
-LEFT, TOP, WIDTH, HEIGHT = 62, 10, 288, 150
-MAX_POINTS, MAX_MARKED_POINTS = 600, 30
-SAMPLED_STEPS, SAMPLES_PER_STEP = 3, 4
-
-
-@dataclass(frozen=True)
-class Chart:
-    metric: str
-    lines: list[tuple[History, list[tuple[float, float]]]]
-    levels: list[tuple[float, str]]
-    steps: list[tuple[float, int]]
+MAX_BYTES = 9_500_000
+# Curves and timelines of these sizes take about half of the page. The samples get the rest.
+MAX_POINTS, MAX_SPANS = 800_000, 120_000
+STYLES = ("page.css", "curves.css", "samples.css", "timeline.css")
+# The scripts share one scope, and each uses only those before it.
+SCRIPTS = (
+    "elements.js",
+    "data.js",
+    "series.js",
+    "chart.js",
+    "curves.js",
+    "answers.js",
+    "samples.js",
+    "prompts.js",
+    "timeline.js",
+    "recipe.js",
+    "summary.js",
+    "main.js",
+)
+BOKEH_SCRIPTS = ("bokeh.min.js", "bokeh-api.min.js")
 
 
 def render_page(histories: Sequence[History]) -> str:
-    template = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    headline, others = (
-        [_chart(name, histories) for name in part] for part in metrics_in(histories)
-    )
-    longest = max(sum(history.seconds_by_phase.values()) for history in histories)
-    environment = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["as_text"] = _as_text
-    return environment.from_string(template).render(
-        histories=histories,
-        headline=headline,
-        others=others,
-        longest=longest,
-        samples=[(history, _some_samples(history)) for history in histories if history.samples],
-        plot={"left": LEFT, "right": LEFT + WIDTH, "bottom": TOP + HEIGHT},
-        most_marked=MAX_MARKED_POINTS,
-    )
-
-
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _chart(metric: str, histories: Sequence[History]) -> Chart:
-    curves = [(history, _thinned(history.curve(metric))) for history in histories]
-    steps, values = zip(*(point for _, curve in curves for point in curve), strict=True)
-    last, low, high = max(1, int(max(steps))), float(min(values)), float(max(values))
-    if high - low <= 1e-9 * abs(high):
-        low, high = low - (abs(low) or 1), high + (abs(high) or 1)
-
-    def x(step: float) -> float:
-        return round(LEFT + WIDTH * step / last, 1)
-
-    def y(value: float) -> float:
-        return round(TOP + HEIGHT * (high - value) / (high - low), 1)
-
-    levels = (low, (low + high) / 2, high)
-    digits = next((n for n in range(3, 7) if len({f"{v:.{n}g}" for v in levels}) == 3), 7)
-    return Chart(
-        metric,
-        [(history, [(x(step), y(value)) for step, value in curve]) for history, curve in curves],
-        [(y(value), f"{value:.{digits}g}") for value in levels],
-        [(x(step), step) for step in sorted({0, last // 2, last})],
-    )
-
-
-def _thinned(curve: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
-    """Averages neighbouring steps, where there are more steps than pixels."""
-    size = -(-len(curve) // MAX_POINTS) or 1
-    runs = (curve[start : start + size] for start in range(0, len(curve), size))
-    return [(run[-1][0], fmean(value for _, value in run)) for run in runs]
-
-
-def _some_samples(history: History) -> list[dict[str, Any]]:
-    """Returns samples of the first, middle and last step, from validation if there are any."""
-    samples = [sample for sample in history.samples if sample["split"] == "val"] or history.samples
-    steps = sorted({sample["step"] for sample in samples})
-    shown = sorted(
-        {steps[n * (len(steps) - 1) // (SAMPLED_STEPS - 1)] for n in range(SAMPLED_STEPS)}
-    )
-    return [
-        s for step in shown for s in [s for s in samples if s["step"] == step][:SAMPLES_PER_STEP]
+    curves = [curves_of(history.steps) for history in histories]
+    most_points = longest_allowed([len(c) for run in curves for c in run.values()], MAX_POINTS)
+    runs = [
+        _describe(history, own, most_points, MAX_SPANS // len(histories))
+        for history, own in zip(histories, curves, strict=True)
     ]
+    sections = arrange({metric for run in curves for metric in run})
+    report = {
+        "runs": runs,
+        "sections": [
+            {"title": title, "charts": [asdict(chart) for chart in charts]}
+            for title, charts in sections.items()
+        ],
+        "settings": [asdict(s) for s in compare_recipes([h.recipe for h in histories])],
+        "colours": COLOURS,
+    }
+    data = {"report": pack([report])}
+
+    code_size = sum(len(text.encode()) for text in (*_scripts(), *map(_asset, STYLES)))
+    room = (MAX_BYTES - code_size) * 3 // 4 - data["report"].size  # base64 makes 4 bytes of 3
+    for number, (history, run) in enumerate(zip(histories, runs, strict=True)):
+        diagnosed = {d[end] for d in run["diagnoses"] for end in ("first_step", "last_step")}
+        share = room // (len(histories) - number)
+        splits = choose_samples(history.folder / "samples.jsonl", share, diagnosed)
+        logged = {name: list(split.logged.items()) for name, split in splits.items()}
+        added = {f"groups-{number}-{name}": split.groups for name, split in splits.items()}
+        added[f"logged-{number}"] = pack([logged])
+        room -= sum(packed.size for packed in added.values())
+        data |= added
+
+    return _template().render(
+        names=[history.name for history in histories],
+        styles=map(_asset, STYLES),
+        scripts=_scripts(),
+        script_hashes=map(_policy_hash, _scripts()),
+        data={name: packed.as_base64() for name, packed in data.items()},
+    )
+
+
+def _describe(
+    history: History, curves: dict[str, list[Point]], most_points: int, most_spans: int
+) -> dict[str, Any]:
+    phases = history.seconds_by_phase
+    return {
+        "name": history.name,
+        "label": history.label,
+        "colour": history.colour,
+        "has_recipe": bool(history.recipe),
+        "last_step": history.steps[-1]["step"] if history.steps else 0,
+        "curves": {name: encoded(thinned(curve, most_points)) for name, curve in curves.items()},
+        "is_thinned": any(len(curve) > most_points for curve in curves.values()),
+        "phases": phases if all(map(math.isfinite, phases.values())) else {},
+        "diagnoses": [asdict(diagnosis) for diagnosis in diagnose(history.steps, history.recipe)],
+        "timeline": read_timeline(history.folder / "timeline.jsonl", most_spans),
+    }
+
+
+@cache
+def _template() -> Template:
+    environment = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    return environment.from_string(_asset("page.html"))
+
+
+@cache
+def _asset(name: str) -> str:
+    return files(__package__).joinpath("assets", name).read_text(encoding="utf-8")
+
+
+@cache
+def _scripts() -> list[str]:
+    """Returns BokehJS and the page's own scripts. Importing bokeh would take about a second."""
+    if not ((bokeh := find_spec("bokeh")) and bokeh.origin):
+        raise InputError("A report needs bokeh. In Galley's checkout, run: pip install ./runtime")
+    folder = Path(bokeh.origin).parent / "server/static/js"
+    library = [(folder / name).read_text(encoding="utf-8") for name in BOKEH_SCRIPTS]
+    return [*library, *map(_asset, SCRIPTS)]
+
+
+@cache
+def _policy_hash(script: str) -> str:
+    """Returns the term by which a Content-Security-Policy lets exactly this script run."""
+    return f"'sha256-{b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"

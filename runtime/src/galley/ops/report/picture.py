@@ -8,14 +8,17 @@ from matplotlib.ticker import MaxNLocator
 
 from galley.errors import InputError
 from galley.files import replacing_file
-from galley.ops.report.history import History, metrics_in
+from galley.ops.report.history import History
+from galley.ops.report.layout import HEADLINE
 from galley.ops.report.saving import PICTURE_SOFTWARE
 
 COLUMNS, MAX_CHARTS = 3, 6
+LEGEND_CHARACTERS = 120  # about what fits across the picture
 
 
 def draw_picture(histories: Sequence[History], path: Path) -> None:
-    if not (metrics := metrics_in(histories)[0][:MAX_CHARTS]):
+    drawn = [name for name in HEADLINE if any(history.curve(name) for history in histories)]
+    if not (metrics := drawn[:MAX_CHARTS]):
         raise InputError("These runs have no metrics to draw yet.")
     rows = -(-len(metrics) // COLUMNS)
     figure = Figure((4 * COLUMNS, 2.6 * rows + 0.4), layout="constrained")
@@ -27,8 +30,11 @@ def draw_picture(histories: Sequence[History], path: Path) -> None:
         for history in (history for history in histories if history.curve(metric)):
             steps, values = zip(*history.curve(metric), strict=True)
             marker = "." if len(steps) < 30 else None
-            (lines[history.name],) = axes.plot(steps, values, color=history.colour, marker=marker)
-    labels = [name.replace("$", r"\$") for name in lines]
-    figure.legend(list(lines.values()), labels, loc="outside upper center", ncols=3, frameon=False)
+            (lines[history.label],) = axes.plot(steps, values, color=history.colour, marker=marker)
+    labels = [label.replace("$", r"\$") for label in lines]
+    columns = max(1, min(COLUMNS, LEGEND_CHARACTERS // max(map(len, labels))))
+    figure.legend(
+        list(lines.values()), labels, loc="outside upper center", ncols=columns, frameon=False
+    )
     with replacing_file(path) as scratch:
         figure.savefig(scratch, dpi=90, format="png", metadata={"Software": PICTURE_SOFTWARE})
