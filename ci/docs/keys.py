@@ -10,7 +10,10 @@ from galley.recipe.algorithms import ALGORITHMS
 from galley.recipe.keys import walk_keys
 
 HEADER = "# Recipe keys\n\n<!-- Generated from the schema by `hatch run generate`. -->\n"
-REPEATED_KEYS = ("data.train.columns.", "data.validation.")
+REPEATED_KEYS = (
+    "data.train.columns.",
+    *(f"data.validation.{key}" for key in ("source", "weight", "columns", "reward.")),
+)
 
 
 def key_reference() -> str:
@@ -22,7 +25,8 @@ def key_reference() -> str:
                 lines.append(f"| `algorithm.name` | `grpo` | {_one_of(ALGORITHMS)} |\n")
         elif key != "algorithm.name" and not key.startswith(REPEATED_KEYS):
             default = "required" if field.is_required() else f"`{_as_yaml(field.default)}`"
-            lines.append(f"| `{key}` | {default} | {_meaning(key, field)} |\n")
+            shown = key.replace("data.validation.", "data.validation.NAME.")
+            lines.append(f"| `{shown}` | {default} | {_meaning(key, field)} |\n")
     return "".join(lines)
 
 

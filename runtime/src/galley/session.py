@@ -27,6 +27,7 @@ from galley.run.rollouts import Rollouts, sampling_params
 from galley.run.step_log import Metrics, Split, StepLog, StepResult
 from galley.run.teacher import teacher_log_probs
 from galley.run.training_run import TrainingRun, TrainResult
+from galley.run.validation import combine_sets, rows_by_set
 from galley.sampler.base import Trajectory
 from galley.seeds import derive_seed
 from galley.trainer.batch_result import BatchResult
@@ -48,6 +49,7 @@ class Session:
     """
 
     _step_log: StepLog | None = None
+    _set_rows: list[Prompt] | None = None
     _has_unsaved_training = _has_warned = False
 
     def __init__(
@@ -100,7 +102,8 @@ class Session:
 
     @property
     def validation_rows(self) -> list[Prompt]:
-        return list(self._resources.inputs.validation)
+        """The held-out rows. In a validation, they are those of the set that is under way."""
+        return list(self._set_rows or self._resources.inputs.validation)
 
     def next_rows(self, count: int | None = None) -> list[Prompt]:
         """Returns the next training rows: by default, as many as the recipe gives a step."""
@@ -114,9 +117,7 @@ class Session:
         `rows` may be a count of training rows, and is by default as many as the recipe gives a
         step. Only those can be stale. `greedy` takes only the likeliest answer to each.
         """
-        resources, log, recipe = self._resources, self._log, self.recipe
-        if not (rollouts := resources.rollouts):
-            raise InputError("This recipe's algorithm has no rollouts, so there is no sampler.")
+        rollouts, log, recipe = self._rollouts, self._log, self.recipe
         rows = recipe.rows_per_step if rows is None else rows
         if (rows if isinstance(rows, int) else len(rows)) < 1:
             raise InputError("There are no rows to sample from.")
@@ -128,6 +129,36 @@ class Session:
         seconds = time.perf_counter() - started
         log.add_rollout(rollout, rollouts.sync.version, seconds, sync_seconds)
         return rollout
+
+    def sample_validation(self) -> Rollout:
+        """Samples and scores `validation_rows` as the recipe's `validation` keys say.
+
+        Every step has the same seeds, so that its result differs by the policy alone.
+        """
+        rollouts, rows, log = self._rollouts, self.validation_rows, self._log
+        if not rows:
+            raise InputError("There are no validation rows. Set data.validation.")
+        rollouts.player_of(rows)  # it refuses rows of several sets
+        name, started = rows[0].set_name, time.perf_counter()
+        keys = self.recipe.for_validation[name]
+        rollout, sync_seconds = rollouts.groups_of(
+            rollouts.validation_players[name],
+            rows,
+            keys.rollout.samples_per_prompt,
+            sampling_params(keys, self._resources.inputs.tokenizer.stop_ids),
+            derive_seed(keys.run.seed, "validation"),
+            self._trainer_state,
+            training=False,
+        )
+        log.add_rollout(rollout, rollouts.sync.version, time.perf_counter() - started, sync_seconds)
+        return rollout
+
+    def log_advantages(self, samples: Sequence[Sample], advantages: Iterable[Any]) -> None:
+        """Notes each sample's advantage for samples.jsonl: a number, or one for each token."""
+        means = [torch.as_tensor(each, dtype=torch.float64).mean().item() for each in advantages]
+        if len(means) != len(samples):
+            raise InputError(f"There are {len(means)} advantages for {len(samples)} samples.")
+        self._log.advantages |= zip(samples, means, strict=True)
 
     def is_on_policy(self, samples: Sequence[Sample]) -> bool:
         """Returns True if the policy's present weights drew every token of these samples."""
@@ -214,13 +245,24 @@ class Session:
         algorithm = AlgorithmSteps(
             name or getattr(train_step, "__name__", type(train_step).__name__),
             partial(self._perform, train_step, "train"),
-            partial(self._perform, validate or default_validation, "val"),
+            partial(self._validate, validate or default_validation),
         )
         return self._run.train(algorithm)
 
     @property
     def _resources(self) -> Resources:
         return self._run.resources
+
+    @property
+    def _rollouts(self) -> Rollouts:
+        if not (rollouts := self._resources.rollouts):
+            raise InputError("This recipe's algorithm has no rollouts, so there is no sampler.")
+        return rollouts
+
+    @property
+    def _trainer_state(self) -> TrainerState:
+        steps_done = self._log.number - (self._log.split == "train")
+        return TrainerState(steps_done, self.recipe.run.steps, self._resources.stream.epochs)
 
     @property
     def _sync(self) -> WeightSync | None:
@@ -248,13 +290,24 @@ class Session:
             logger.warning("rollout.max_staleness does not apply to rows that sample() is given.")
             self._has_warned = True
         return rollouts.groups_of(
+            rollouts.player_of(rows),
             rows,
             1 if greedy else recipe.rollout.samples_per_prompt,
-            sampling_params(resources.inputs, greedy=greedy),
+            sampling_params(recipe, resources.inputs.tokenizer.stop_ids, greedy=greedy),
             derive_seed(recipe.run.seed, *place),
-            TrainerState(log.number - training, recipe.run.steps, resources.stream.epochs),
+            self._trainer_state,
             training=training,
         )
+
+    def _validate(self, function: StepFunction, number: int) -> StepResult:
+        """Calls an algorithm's validation once for each set, and puts the results together."""
+        sets, results = rows_by_set(self._resources.inputs.validation), {}
+        try:
+            for name, self._set_rows in sets.items():
+                results[name] = self._perform(function, "val", number)
+        finally:
+            self._set_rows = None
+        return combine_sets(results, {name: len(rows) for name, rows in sets.items()})
 
     def _perform(self, function: StepFunction, split: Split, number: int) -> StepResult:
         """Calls one of an algorithm's functions, and returns all that is to be logged of it."""
@@ -312,11 +365,11 @@ class Session:
 
 
 def default_validation(session: Session) -> Metrics | None:
-    """Scores the greedy answer to each held-out prompt, or the likelihood of held-out answers."""
-    rows = session.validation_rows
+    """Scores the policy's answers to the held-out prompts, or the likelihood of held-out ones."""
     if session.recipe.algorithm.needs.rollouts:
-        session.sample(rows, greedy=True)
+        session.sample_validation()
         return None
+    rows = session.validation_rows
     log_probs = session.score([sample for row in rows for sample in row.samples])
     return {"val/loss": -torch.cat(log_probs).mean().item()}
 
@@ -337,6 +390,9 @@ class AttachedSession(Session):
 
     def perform(self, function: StepFunction, split: Split, number: int) -> StepResult:
         """Calls one of an algorithm's functions as `run` would at that step."""
-        result = self._perform(function, split, number)
+        if split == "val":
+            result = self._validate(function, number)
+        else:
+            result = self._perform(function, split, number)
         self._step_log = StepLog("train", number + 1)
         return result

@@ -35,7 +35,7 @@ def train_step(session: Session) -> dict[str, float]:
 
 
 def validate(session: Session) -> dict[str, float] | None:
-    """Scores the greedy answers. Their loss is how unlikely the teacher finds their tokens."""
-    if samples := session.sample(session.validation_rows, greedy=True).samples:
+    """Scores the policy's answers. Their loss is how unlikely the teacher finds their tokens."""
+    if samples := session.sample_validation().samples:
         return {"val/loss": -torch.cat(session.score(samples, "teacher")).mean().item()}
     return None

@@ -56,6 +56,7 @@ def update_policy(
     """
     recipe, samples, episode_of = session.recipe, rollout.samples, rollout.episode_of
     settings = cast(PolicyGradient, recipe.algorithm)
+    session.log_advantages([samples[index] for index in advantages], advantages.values())
     # A sample without advantage adds nothing to the gradient, unless the loss has other terms.
     keeps_all = settings.kl_loss_coef or settings.entropy_coef or recipe.model.router_aux_loss_coef
     kept = [index for index, row in advantages.items() if keeps_all or row.any()]

@@ -7,7 +7,6 @@ from galley.data.bad_rows import check_bad_share
 from galley.data.encoding import Prompt
 from galley.data.prompts import PromptSet, RowSummary
 from galley.errors import InputError
-from galley.recipe.hub_names import HOLDOUT
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +24,7 @@ def audit(train: Sequence[PromptSet], validation: Sequence[PromptSet]) -> list[P
                 raise InputError(f"{problem}\n{part.source.name} has no row to train on.")
             raise InputError(f"Every training row of {part.name} is longer than {part.limits}.")
 
+    first = [*train, *validation][0]
     trained = [row for sample in samples for row in sample]
     total = sum(map(len, train))
     among = f", among the {len(trained)} of {total} training rows read" * (len(trained) < total)
@@ -32,25 +32,43 @@ def audit(train: Sequence[PromptSet], validation: Sequence[PromptSet]) -> list[P
         logger.warning("Bad rows, which are skipped%s: %d.%s", among, len(bad), _lines(bad))
     _warn(
         [row for row in trained + validated if not row.fits],
-        f"Rows longer than {train[0].limits}, which are left out{among}",
+        f"Rows longer than {first.limits}, which are left out{among}",
     )
     _warn(repeated(trained), f"Rows that repeat an earlier one{among}")
-    if train[0].recipe.data.validation == HOLDOUT:
+    if first.recipe.data.has_holdout:
         _warn(
-            withheld(trained, train[0]),
+            withheld(trained, first),
             f"Training rows that are left out since the holdout has their prompt{among}",
         )
-    elif overlap := seen_in_training(validated, trained):
+    kept = [row for row in trained if row.prompt_hash not in first.withheld]
+    if overlap := seen_in_training(validated, kept):
         partly = f" Only {len(trained)} of {total} training rows were compared." * bool(among)
         logger.warning(
             "Validation rows also in training: %s%d (%s).%s",
             *("at least " * bool(among), len(overlap), _places(overlap), partly),
         )
+    usable = [prompt for prompt in prompts if prompt and first.fits(prompt)]
     if validation and not validated:
         is_small = all(len(part.rows) < 10 for part in train)
         reason = "fewer than 10 rows are too few" if is_small else "the prompts are too much alike"
         logger.warning("No validation: %s to hold one out.", reason)
-    return [prompt for prompt in prompts if prompt and train[0].fits(prompt)]
+    elif first.recipe.data.named_sets:
+        _warn_of_partial_sets(validation, usable)
+    return usable
+
+
+def _warn_of_partial_sets(parts: Sequence[PromptSet], usable: Sequence[Prompt]) -> None:
+    """Warns of each named set that has no row, or fewer than its source, as a benchmark may."""
+    data, used = parts[0].recipe.data, {prompt.set_name for prompt in usable}
+    for name in (name for name in data.named_sets if name not in used):
+        logger.warning("The validation set %s has no usable row, so it is left out.", name)
+    for part in (part for part in parts if data.sources_of_set(part.set_name)):
+        has_own_limit = data.named_sets[str(part.set_name)].rows or part.source.is_task
+        if len(part) < len(part.rows) and not has_own_limit:
+            logger.warning(
+                "The validation set %s uses %d of its %d rows. Raise validation.rows to use all.",
+                *(part.set_name, len(part), len(part.rows)),
+            )
 
 
 def repeated(rows: Sequence[RowSummary]) -> list[RowSummary]:

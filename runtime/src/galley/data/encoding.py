@@ -44,6 +44,12 @@ class Prompt:
     """The row's own arguments of the chat template, with the tools that it is offered."""
     task: str = ""
     """The whole row as text, if an environment or a program makes the task from it."""
+    source: str = ""
+    """The name of the file, folder or dataset that the row is from."""
+    index: int = 0
+    """The row's place in its source, from 0."""
+    set_name: str | None = None
+    """The name of its validation set, if it is in a named one."""
 
     @property
     def task_hash(self) -> int:

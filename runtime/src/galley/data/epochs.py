@@ -12,7 +12,7 @@ def with_steps(recipe: Recipe, train: Sequence[PromptSet]) -> Recipe:
 
     An epoch draws as many rows as the sources hold together. Rows that are skipped fill no step.
     """
-    if recipe.run.epochs is None:
+    if recipe.run.epochs is None or not train:
         return recipe
     weights = sum(part.source.weight for part in train)
     usable = sum(part.source.weight * _usable_share(part) for part in train) / weights

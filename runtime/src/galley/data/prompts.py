@@ -57,6 +57,8 @@ class PromptSet:
     withheld: frozenset[int] = frozenset()
     """The hashes of the holdout's prompts, which training skips."""
     summaries: dict[int, RowSummary] = field(default_factory=dict)
+    set_name: str | None = None
+    """The name of the validation set that these rows are, or are a part of."""
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -78,6 +80,7 @@ class PromptSet:
             prompt = self.encoder.encode(row, where)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
+        prompt = replace(prompt, source=self.name, index=index, set_name=self.set_name)
         if self.check:
             self.check(prompt)
         return prompt
@@ -152,13 +155,15 @@ def open_prompts(
     bad_rows_file: Path | None = None,
     tables: Mapping[str, Rows] | None = None,
     agent_tools: AgentTools | None = None,
+    *,
+    with_training: bool = True,
 ) -> tuple[list[PromptSet], list[PromptSet]]:
     """Opens the parts of the training mixture, and those of the validation set.
 
     `check` raises InputError for a row that the reward cannot use, which makes it a bad row.
     `tables` holds the rows that a program passed, by their name in the recipe.
     """
-    recipe.data.require_python_tables(tables or ())
+    recipe.data.require_python_tables(tables or (), with_training=with_training)
     data, bad_rows = recipe.data, BadRowLog(bad_rows_file)
 
     def opened(source: Source, *, held_out: bool) -> PromptSet:
@@ -176,23 +181,31 @@ def open_prompts(
     def some(whole: PromptSet, count: int) -> PromptSet:
         return replace(whole, indices=np.sort(permutation(len(whole), HOLDOUT)[:count]))
 
-    train = [opened(source, held_out=False) for source in data.sources]
-    if data.validation != HOLDOUT:
-        sources = data.validation_sources
+    train = [opened(source, held_out=False) for source in data.sources if with_training]
+
+    def holdout(rows: int) -> list[PromptSet]:
+        share = math.ceil(rows / len(train))
+        candidates = [
+            some(opened(part.source, held_out=True), share)
+            if part.source.is_task
+            else some(part, min(share, len(part) // 10))
+            for part in train
+        ]
+        if not all(part.source.is_task for part in train):  # a task's splits share no prompt
+            train[:], candidates = _hold_out(train, candidates)
+        return candidates
+
+    def mixture(sources: Sequence[Source], rows: int) -> list[PromptSet]:
         total = sum(source.weight for source in sources)
-        counts = [math.ceil(recipe.validation.rows * (source.weight / total)) for source in sources]
-        wholes = [opened(source, held_out=True) for source in sources]
-        return train, list(map(some, wholes, counts))
-    share = math.ceil(recipe.validation.rows / len(train))
-    candidates = [
-        some(opened(part.source, held_out=True), share)
-        if part.source.is_task
-        else some(part, min(share, len(part) // 10))
-        for part in train
-    ]
-    if all(part.source.is_task for part in train):  # their splits share no prompt
-        return train, candidates
-    return _hold_out(train, candidates)
+        counts = [math.ceil(rows * (source.weight / total)) for source in sources]
+        return list(map(some, (opened(source, held_out=True) for source in sources), counts))
+
+    validation = []
+    for name, keys in recipe.for_validation.items():
+        sources, rows = data.sources_of_set(name), keys.validation.rows
+        parts = mixture(sources, rows) if sources else holdout(rows)
+        validation += [replace(part, set_name=name) for part in parts]
+    return train, validation
 
 
 def _hold_out(

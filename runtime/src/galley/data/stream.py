@@ -60,7 +60,7 @@ class PromptStream:
 
     @property
     def epochs(self) -> float:
-        return self.position / self._rows
+        return self.position / max(self._rows, 1)  # an evaluation may have no training rows
 
     @property
     def metrics(self) -> dict[str, float]:

@@ -40,6 +40,10 @@ def survey(
         "rows read": len(trained),
         "validation rows": len(validated),
     }
+    if names := recipe.data.named_sets:
+        found["validation sets"] = {
+            name: sum(len(part) for part in validation if part.set_name == name) for name in names
+        }
     if recipe.run.epochs:
         found["steps"] = with_steps(recipe, train).run.steps
     for name, lengths in (("prompt tokens", prompt_tokens), ("response tokens", response_tokens)):

@@ -65,7 +65,8 @@ def _checked_text_model(recipe: Recipe, full_config: Config) -> tuple[ModelFamil
 
 def _check_text_model(recipe: Recipe, config: Config) -> None:
     check_layout(Placement.of(recipe), recipe.trainer, config)
-    prompt, response = recipe.data.max_prompt_tokens, recipe.longest_response
+    prompt = recipe.data.max_prompt_tokens
+    response = recipe.longest_sequence - prompt
     context = context_length(config)
     if context and prompt + response > context:
         raise InputError(

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from galley.plan.dimensions import Dimensions
 from galley.plan.placement import Placement
@@ -18,6 +19,13 @@ MIN_BATCH_TOKENS = 4096
 # Resizing the built-in sampler's cache copies it and discards the captured graphs, so each of its
 # dimensions grows by this factor at least.
 CACHE_GROWTH = 1.5
+
+
+class _Batch(NamedTuple):
+    prompts: int
+    size: int
+    """The samples of each prompt."""
+    max_new_tokens: int
 
 
 @dataclass(frozen=True)
@@ -61,13 +69,13 @@ class SamplerMemory:
         rounds = dynamic.max_rounds if dynamic else 1
         shares_prompts = not (self.recipe.agent.is_set or rollout.max_staleness)
         needs = self._groups_cache if shares_prompts else self._episodes_cache
-        wanted = max(needs(prompts, size, rounds) for prompts, size in self._batches)
+        wanted = max(needs(batch, rounds) for batch in self._batches)
         return min(rollout.cache_gib * 2**30, wanted)
 
     @property
     def full_cache(self) -> float:
         """The cache with which vLLM runs all of a replica's samples at once, at full length."""
-        return max(prompts * size for prompts, size in self._batches) * self.least_cache
+        return max(batch.prompts * batch.size for batch in self._batches) * self.least_cache
 
     @property
     def max_states(self) -> int | None:
@@ -89,48 +97,51 @@ class SamplerMemory:
 
         Further samples wait in vLLM's queue.
         """
-        samples = max(prompts * size for prompts, size in self._batches)
+        samples = max(batch.prompts * batch.size for batch in self._batches)
         wanted = max(samples, math.ceil(MIN_BATCH_TOKENS / self._longest))
         limits = (MAX_SEQUENCES, self.max_states, self._given("max_num_batched_tokens"))
         return self._given("max_num_seqs") or min(wanted, *filter(None, limits))
 
-    @property
-    def _batches(self) -> list[tuple[int, int]]:
-        """The prompts that one engine gets at once, and the samples of each.
+    @cached_property
+    def _batches(self) -> list[_Batch]:
+        """What one engine gets at once: a step's groups, or those of a validation set.
 
         Each further round of dynamic sampling is a batch like the step's first.
         """
         recipe, placement = self.recipe, Placement.of(self.recipe)
         engines = max(placement.sampler_devices // recipe.rollout.tp, 1)
-        batches = [(recipe.max_rows_in_flight, recipe.rollout.samples_per_prompt)]
-        if recipe.data.validation:
-            batches.append((recipe.validation.rows, 1))
-        return [(math.ceil(prompts / engines), size) for prompts, size in batches]
+        batches = [(recipe.max_rows_in_flight, recipe.rollout)]
+        batches += [(each.validation.rows, each.rollout) for each in recipe.for_validation.values()]
+        return [
+            _Batch(math.ceil(prompts / engines), keys.samples_per_prompt, keys.max_new_tokens)
+            for prompts, keys in batches
+        ]
 
-    @property
+    @cached_property
     def _longest(self) -> int:
-        return self.recipe.data.max_prompt_tokens + self.recipe.longest_response
+        return self.recipe.longest_sequence
 
     @property
     def _token_bytes(self) -> int:
         return self.width * self.model.cache_values(self.recipe.rollout.tp)
 
-    def _groups_cache(self, prompts: int, size: int, rounds: int) -> float:
+    def _groups_cache(self, batch: _Batch, rounds: int) -> float:
         """Returns the cache of these groups. Each shares its prompt's keys, but not its state."""
-        own_tokens = self.recipe.rollout.max_new_tokens - 1  # the last token is never read
+        prompts, size, new_tokens = batch
+        own_tokens = new_tokens - 1  # the last token is never read
         tokens = self.recipe.data.max_prompt_tokens + size * own_tokens
         in_use = prompts * (tokens * self._token_bytes + (1 + size) * self.state)
         # Each round leaves a copy of its cache as prefixes, with a state where two prompts part.
         return (1 + rounds) * in_use + rounds * prompts * self.state
 
-    def _episodes_cache(self, prompts: int, size: int, rounds: int) -> float:
+    def _episodes_cache(self, batch: _Batch, rounds: int) -> float:
         """Returns the cache of episodes whose later turns, or paused samples, are new prompts."""
-        tokens = CACHE_GROWTH * (self._longest + self.recipe.rollout.max_new_tokens)
+        tokens = CACHE_GROWTH * (self._longest + batch.max_new_tokens)
         in_use = CACHE_GROWTH * (tokens * self._token_bytes + 2 * self.state)
         # The prefixes have a state before and after each turn, and one where two episodes part.
         states = 2 * (self.recipe.agent.max_turns if self.recipe.agent.is_set else 1) + 1
         kept = self._longest * self._token_bytes + states * self.state
-        return prompts * size * (in_use + rounds * kept)
+        return batch.prompts * batch.size * (in_use + rounds * kept)
 
     def _given(self, argument: str) -> int | None:
         value = self.recipe.rollout.vllm_arguments.get(argument)

@@ -1,5 +1,6 @@
 """Defines the `data` section of a recipe."""
 
+import re
 from collections.abc import Collection
 from typing import Annotated, Any, Self
 
@@ -24,6 +25,7 @@ from galley.recipe.hub_names import (
     hub_dataset_names,
     parse_hub_dataset,
 )
+from galley.recipe.reward import SetReward
 from galley.recipe.section import Fraction, Section, Text
 
 
@@ -31,6 +33,10 @@ def _kind_of_data(value: Any) -> str:
     if not isinstance(value, list):
         return "[one]"
     return "[mixture]" if any(isinstance(item, dict | Source) for item in value) else "[list]"
+
+
+def _kind_of_validation(value: Any) -> str:
+    return "[named]" if isinstance(value, dict) else _kind_of_data(value)
 
 
 def _kind_of_source(value: Any) -> str:
@@ -42,10 +48,11 @@ def _kind_of_revision(value: Any) -> str:
 
 
 NameList = Annotated[list[Text], Field(min_length=1), Tag("[list]")]
+Names = Annotated[Annotated[Text, Tag("[one]")] | NameList, Discriminator(_kind_of_source)]
 
 
 class Source(Section):
-    source: Annotated[Annotated[Text, Tag("[one]")] | NameList, Discriminator(_kind_of_source)]
+    source: Names
     """In a mixture: a file, a folder, a glob, a Hub dataset, a built-in task or a list of them."""
     weight: PositiveFloat = 1.0
     """The source's share of the rows that are drawn, whatever its size."""
@@ -65,7 +72,39 @@ class Source(Section):
         return self.name in TASK_NAMES
 
 
+class ValidationSet(Section):
+    source: Names
+    """A file, a folder, a glob, a Hub dataset, a built-in task, a list of them, or `holdout`."""
+    columns: Columns = Columns()
+    """Works as `data.columns` does, for this set alone."""
+    reward: SetReward | None = None
+    """The set's own reward: a function's name, or `{function, weight, arguments, extra}`."""
+    samples: PositiveInt | None = None
+    """Takes the place of `validation.samples` for this set."""
+    rows: PositiveInt | None = None
+    """Takes the place of `validation.rows` for this set."""
+
+    @model_validator(mode="after")
+    def _holdout_is_like_training(self) -> Self:
+        if self.source == HOLDOUT:
+            because = "on a holdout, whose rows are read and scored as the training rows are"
+            self.refuse_changed("columns", "reward", because=because)
+        return self
+
+
+def spelt_out(validation: Any) -> Any:
+    """Expands the short forms in named sets: `name: FILE`, and `reward: FUNCTION`."""
+    if not isinstance(validation, dict):
+        return validation
+    sets = {n: {"source": s} if isinstance(s, str | list) else s for n, s in validation.items()}
+    for name, keys in sets.items():
+        if isinstance(keys, dict) and isinstance(keys.get("reward"), str):
+            sets[name] = keys | {"reward": {"function": keys["reward"]}}
+    return sets
+
+
 Mixture = Annotated[list[Source], Tag("[mixture]")]
+NamedSets = Annotated[dict[str, ValidationSet], Tag("[named]")]
 
 
 class Data(Section):
@@ -83,9 +122,11 @@ class Data(Section):
     columns: Columns = Columns()
     """Names the fields to read, for rows that do not have a usual layout."""
     validation: Annotated[
-        Annotated[Text | None, Tag("[one]")] | NameList | Mixture, Discriminator(_kind_of_data)
+        Annotated[Text | None, Tag("[one]")] | NameList | Mixture | NamedSets,
+        Discriminator(_kind_of_validation),
     ] = HOLDOUT
-    """Takes what `train` takes. `holdout` keeps some training rows out, and `null` turns it off."""
+    """Takes what `train` takes, or `{NAME: set, ...}` for [named sets](evaluation.md#named-sets).
+    `holdout` keeps some training rows out, and `null` turns validation off."""
     system_prompt: Text | None = None
     """This text goes before every prompt that has no system message."""
     chat_template: Text | None = None
@@ -107,9 +148,24 @@ class Data(Section):
     @property
     def validation_sources(self) -> list[Source]:
         """The parts of the validation data. A holdout has none of its own."""
-        if self.validation is None or self.validation == HOLDOUT:
-            return []
-        return self._parts(self.validation)
+        names: list[str | None] = [*self.named_sets] or [None]
+        return [source for name in names for source in self.sources_of_set(name)]
+
+    def sources_of_set(self, name: str | None) -> list[Source]:
+        """Returns the parts of a validation set, which for data without names is None's."""
+        if isinstance(value := self.validation, dict):
+            keys = value[str(name)]
+            own = Source(source=keys.source, columns=keys.columns)
+            return [] if keys.source == HOLDOUT else self._parts([own])
+        return [] if value is None or value == HOLDOUT else self._parts(value)
+
+    @property
+    def named_sets(self) -> dict[str, ValidationSet]:
+        return self.validation if isinstance(self.validation, dict) else {}
+
+    @property
+    def has_holdout(self) -> bool:
+        return HOLDOUT in (self.validation, *(keys.source for keys in self.named_sets.values()))
 
     @property
     def local_paths(self) -> list[tuple[str, str]]:
@@ -123,9 +179,12 @@ class Data(Section):
             if name not in (*TASK_NAMES, *PYTHON_TABLES) and not parse_hub_dataset(name)
         ]
 
-    def require_python_tables(self, passed: Collection[str] = ()) -> None:
+    def require_python_tables(
+        self, passed: Collection[str] = (), *, with_training: bool = True
+    ) -> None:
         """Raises InputError if the recipe takes rows from Python that were not `passed`."""
-        for key, parts in (("train", self.sources), ("validation", self.validation_sources)):
+        trained = self.sources if with_training else []
+        for key, parts in (("train", trained), ("validation", self.validation_sources)):
             for name in (name for part in parts for name in part.names):
                 if name in PYTHON_TABLES and name not in passed:
                     raise InputError(
@@ -160,6 +219,32 @@ class Data(Section):
                 "which are mixed by weight, but not both"
             )
         return value
+
+    @field_validator("validation", mode="before")
+    @classmethod
+    def _read_named_sets(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        sets = {name: keys for name, keys in spelt_out(value).items() if keys is not None}
+        for name in sets:
+            if name in {*ValidationSet.model_fields, *Source.model_fields}:
+                raise ValueError(
+                    f"'{name}' is a key of a set, so it cannot name one. Give the set a name, as "
+                    f"in {{aime: {{{name}: ...}}}}"
+                )
+            if not (isinstance(name, str) and re.fullmatch(r"[\w-]+", name)):
+                raise ValueError(
+                    f"{name!r} cannot name a set. A name is text of letters, digits, _ and -"
+                )
+        if not sets:
+            raise ValueError("no set is left. To turn validation off, write data.validation=null")
+        return sets
+
+    @model_validator(mode="after")
+    def _has_one_holdout(self) -> Self:
+        if sum(keys.source == HOLDOUT for keys in self.named_sets.values()) > 1:
+            raise ValueError("only one set of 'validation' can be the holdout")
+        return self
 
     @model_validator(mode="after")
     def _revisions_are_of_hub_datasets(self) -> Self:

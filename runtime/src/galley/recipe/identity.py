@@ -8,7 +8,7 @@ from typing import Any
 from galley.recipe.model import DEFAULT_ALPHA
 from galley.recipe.naming import SHAPE
 from galley.recipe.overlays import leaves
-from galley.recipe.paths import DATA_KEYS, map_paths
+from galley.recipe.paths import CODE_KEYS, COMMAND_KEY, DATA_KEYS, map_paths
 from galley.recipe.rollout import ENGINE_KEYS, PLACEMENT_KEYS
 from galley.recipe.schema import Recipe, Trainer
 
@@ -74,10 +74,12 @@ def without_ignored_columns(recipe: Recipe) -> Recipe:
 
 
 def _comparable(recipe: Recipe) -> dict[str, Any]:
-    tree = _with_real_paths(recipe.model_dump(mode="json"))
+    real = _with_real_paths(recipe.model_dump(mode="json"))
     # A file of code counts by its name, since each submission unpacks it in a new folder.
-    code = {section: tree[section] for section in ("agent", "reward")}
-    tree |= map_paths(code, lambda key, path: path.rpartition("/")[2])
+    code = {*CODE_KEYS, COMMAND_KEY}
+    tree: dict[str, Any] = map_paths(
+        real, lambda key, path: path.rpartition("/")[2] if key in code else path
+    )
     fields = type(recipe.algorithm).model_fields
     for key in fields.keys() & HASHED_IF_SET:
         if tree["algorithm"][key] == fields[key].default:

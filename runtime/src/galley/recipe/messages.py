@@ -12,6 +12,9 @@ from galley.recipe.algorithms import ALGORITHMS
 from galley.recipe.keys import walk_keys
 from galley.recipe.overlays import Overlay
 
+# The schema's keys have neither a validation set's name nor a place in a list.
+NAME_OR_PLACE = r"(?<=^data\.validation)\.[^.]+|\.\d+"
+
 
 def explain(error: ValidationError, overlays: Sequence[Overlay], recipe_origin: str) -> str:
     lines = []
@@ -55,13 +58,14 @@ def _describe(problem: ErrorDetails, key: str, algorithm: str | None) -> str:
 
 
 def _suggest_key(key: str) -> str:
-    section, _, name = re.sub(r"\.\d+", "", key).rpartition(".")
+    section, _, name = re.sub(NAME_OR_PLACE, "", key).rpartition(".")
     keys = {valid: valid.rpartition(".") for valid, _ in walk_keys()}
-    if elsewhere := [valid for valid, parts in keys.items() if parts[2] == name and valid != key]:
+    alike = (valid for valid, parts in keys.items() if parts[2] == name and valid != key)
+    if elsewhere := [valid for valid in alike if not valid.startswith("data.validation.")]:
         return f"Did you mean {' or '.join(map(repr, elsewhere))}?"
     if (dotted := name.replace("_", ".", 1)) in keys:  # as verl's model.lora_rank
         return f"Did you mean '{dotted}'?"
-    siblings = {parts[2]: valid for valid, parts in keys.items() if parts[0] == section}
+    siblings = [parts[2] for parts in keys.values() if parts[0] == section]
     if nearest := difflib.get_close_matches(name, siblings, n=1):
-        return f"Did you mean '{siblings[nearest[0]]}'?"
+        return f"Did you mean '{key.removesuffix(name)}{nearest[0]}'?"
     return f"Choose from: {', '.join(siblings)}."

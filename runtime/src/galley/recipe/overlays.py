@@ -8,12 +8,14 @@ from typing import Any
 from galley.errors import InputError
 from galley.recipe.agent import TOOL_KEYS
 from galley.recipe.algorithms import ALGORITHMS, DEFAULT_ALGORITHM
+from galley.recipe.data import spelt_out
 from galley.recipe.files import MAX_LEVELS, find_recipe, parse_yaml
 from galley.recipe.hub_names import hub_dataset_names
 from galley.recipe.overrides import parse_value
 from galley.recipe.paths import anchor_paths
 from galley.recipe.rollout import ENGINE_KEYS, PLACEMENT_KEYS
 from galley.recipe.stored import StoredRecipe, is_stored_recipe
+from galley.recipe.validation import SAMPLING_KEYS
 
 Tree = dict[str, Any]
 
@@ -34,7 +36,7 @@ class Overlay:
 def file_overlay(tree: Any, path: Path) -> Overlay:
     if not isinstance(tree, dict):
         raise InputError(f"{path} must hold sections such as 'model:' and 'data:'.")
-    return Overlay(str(path), anchor_paths(_without(tree, "extends"), path.parent))
+    return Overlay(str(path), anchor_paths(_spelt_out(_without(tree, "extends")), path.parent))
 
 
 def file_overlays(path: Path, children: Sequence[Path] = ()) -> list[Overlay]:
@@ -72,8 +74,15 @@ def parse_overrides(overrides: Sequence[str]) -> Overlay:
         value = parse_value(text, key)
         for part in reversed(key.split(".")):
             value = {part: value}
-        tree = _merge_trees(tree, value)
+        tree = _merge_trees(tree, _spelt_out(value))
     return Overlay(COMMAND_LINE, anchor_paths(tree, Path()))
+
+
+def _spelt_out(tree: Tree) -> Tree:
+    """Expands the short forms of named sets, so that a later overlay can add a key to a set."""
+    if not (isinstance(data := tree.get("data"), dict) and "validation" in data):
+        return tree
+    return tree | {"data": data | {"validation": spelt_out(data["validation"])}}
 
 
 def merge(overlays: Sequence[Overlay]) -> Tree:
@@ -113,6 +122,9 @@ def _outdated_by(values: dict[str, Any], inherited: dict[str, Any]) -> Iterator[
         yield "agent.max_stall_seconds"
     if "reward.function" in values:
         yield "reward.arguments"
+    for key in values:
+        if key.startswith("data.validation.") and key.endswith(".reward.function"):
+            yield f"{key.removesuffix('function')}arguments"
     if values.get("run.epochs") is not None:
         yield "run.steps"
     if "run.steps" in values:
@@ -122,6 +134,7 @@ def _outdated_by(values: dict[str, Any], inherited: dict[str, Any]) -> Iterator[
         yield "algorithm"
         if (section := ALGORITHMS.get(str(name))) and not section.model_construct().needs.rollouts:
             yield from ("rollout", "agent", "reward", "trainer.routing_replay")
+            yield from (f"validation.{key}" for key in SAMPLING_KEYS)
     for engine, keys in ENGINE_KEYS.items():
         if values.get("rollout.engine", engine) != engine:
             yield from (f"rollout.{key}" for key in keys)
@@ -163,7 +176,7 @@ def _without_stale_data_revisions(inherited: Tree, child: Tree) -> Tree:
     before, changes = inherited.get("data"), child.get("data")
     if not (isinstance(before, dict) and isinstance(changes, dict) and before.get("revision")):
         return inherited
-    revision, after = before["revision"], before | changes
+    revision, after = before["revision"], _merge_trees(before, changes)
     if isinstance(revision, dict):
         keys = ("train", "validation")
         replaced = _hub_datasets(before, *keys) - _hub_datasets(after, *keys)
@@ -178,6 +191,7 @@ def _without_stale_data_revisions(inherited: Tree, child: Tree) -> Tree:
 def _hub_datasets(data: Tree, *keys: str) -> set[str]:
     """Names the Hub datasets under these keys of a data section that is not yet validated."""
     values = [data.get(key) for key in keys]
+    values = [list(value.values()) if isinstance(value, dict) else value for value in values]
     parts = [part for value in values for part in (value if isinstance(value, list) else [value])]
     return set(hub_dataset_names(p.get("source") if isinstance(p, dict) else p for p in parts))
 

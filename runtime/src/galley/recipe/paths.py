@@ -11,6 +11,7 @@ from galley.recipe.hub_names import BUILT_IN_NAMES, glob_matches, is_glob
 DATA_KEYS = {"data.train", "data.train.source", "data.validation", "data.validation.source"}
 CODE_KEYS = {
     *("reward.function", "reward.extra.function"),
+    *("data.validation.reward.function", "data.validation.reward.extra.function"),
     *("agent.tools", "agent.environment", "agent.function"),
 }
 COMMAND_KEY = "agent.mcp_servers"
@@ -24,6 +25,8 @@ def map_paths(value: Any, change: Callable[[str, str], str], key: str = "") -> A
 
     The path of `file.py:name` is that of its file. In a command, only a script is a path.
     """
+    if isinstance(value, dict) and key == "data.validation" and "source" not in value:
+        return {name: map_paths(keys, change, key) for name, keys in value.items()}  # named sets
     if isinstance(value, dict):
         return {k: map_paths(v, change, f"{key}.{k}".lstrip(".")) for k, v in value.items()}
     if isinstance(value, list):

@@ -31,6 +31,16 @@ class RewardTerm(Section):
         return self.function.startswith(PYTHON_PREFIX)
 
 
+class SetReward(RewardTerm):
+    extra: list[RewardTerm] = []
+    """Further rewards, as in `reward.extra`."""
+
+    @model_validator(mode="after")
+    def _labels_differ(self) -> Self:
+        _refuse_equal_labels([self, *self.extra])
+        return self
+
+
 class Reward(Section):
     function: Text | None = DEFAULT_FUNCTION
     """A built-in name, or `file.py:name`: a function of `(response, row)`, verl's or TRL's.
@@ -62,7 +72,11 @@ class Reward(Section):
 
     @model_validator(mode="after")
     def _labels_differ(self) -> Self:
-        labels = [term.label for term in self.terms]
-        if twice := [label for label in labels if labels.count(label) > 1]:
-            raise ValueError(f"two rewards are named '{twice[0]}', so their metrics would collide")
+        _refuse_equal_labels(self.terms)
         return self
+
+
+def _refuse_equal_labels(terms: list[RewardTerm]) -> None:
+    labels = [term.label for term in terms]
+    if twice := [label for label in labels if labels.count(label) > 1]:
+        raise ValueError(f"two rewards are named '{twice[0]}', so their metrics would collide")

@@ -26,11 +26,13 @@ from galley.recipe.algorithms import (
     PolicyGradient,
 )
 from galley.recipe.columns import UNREAD_COLUMNS
-from galley.recipe.data import Data
+from galley.recipe.data import Data, ValidationSet
+from galley.recipe.logging import Logging
 from galley.recipe.model import Lora, Model
 from galley.recipe.reward import Reward
 from galley.recipe.rollout import Rollout
 from galley.recipe.section import Section, Text
+from galley.recipe.validation import SAMPLING_KEYS, Validation
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -175,13 +177,6 @@ class Optimizer(Section):
         return self
 
 
-class Validation(Section):
-    every: PositiveInt = 10
-    """Steps between validations. There is always one before the first step and after the last."""
-    rows: PositiveInt = 200
-    """Validation uses at most this many rows. `holdout` takes at most a tenth of a file."""
-
-
 class Run(Section):
     dir: Text | None = None
     """The run folder. By default under `runs/`, named for the recipe and its overrides."""
@@ -232,15 +227,6 @@ class Checkpoint(Section):
         return self
 
 
-class Logging(Section):
-    samples: NonNegativeInt = 8
-    """This many answers are written to `samples.jsonl` at each step and each validation."""
-    tensorboard: bool = False
-    """Write event files to `tensorboard/` in the run folder."""
-    wandb_project: Text | None = None
-    """Log to this Weights & Biases project."""
-
-
 class Recipe(Section):
     """A whole, validated training job. Make one with `galley.load_recipe`."""
 
@@ -284,7 +270,7 @@ class Recipe(Section):
             because = "in data with agent.function, whose program writes its own messages"
             self.data.refuse_changed("system_prompt", because=because)
         if self.data.validation is None:
-            self.validation.refuse_changed("every", "rows", because="with data.validation: null")
+            self.validation.refuse_changed(because="with data.validation: null")
             self.checkpoint.refuse_changed("keep_best", because="with data.validation: null")
         algorithm, rollout = self.algorithm, self.rollout
         if not self.lora.is_set:
@@ -300,13 +286,29 @@ class Recipe(Section):
             cast(PolicyGradient, algorithm).check_rollout(
                 rollout.prompts_per_step, rollout.samples_per_prompt, self.longest_response
             )
+            self._check_validation_sampling()
             return self
         for name, section in (("rollout", rollout), ("agent", self.agent), ("reward", self.reward)):
             section.refuse_changed(because=f"in {name}: {algorithm.name} samples nothing")
         because = f"{algorithm.name} samples nothing"
         self.logging.refuse_changed("samples", because=f"in logging: {because}")
         self.trainer.refuse_changed("routing_replay", because=f"in trainer: {because}")
+        self.validation.refuse_changed(*SAMPLING_KEYS, because=f"in validation: {because}")
+        for name, own in self.data.named_sets.items():
+            own.refuse_changed("reward", "samples", because=f"in the set {name}: {because}")
         return self
+
+    def _check_validation_sampling(self) -> None:
+        rollouts = [recipe.rollout for recipe in self.for_validation.values()]
+        if greedy := [rollout for rollout in rollouts if not rollout.temperature]:
+            # An agent's environment may be random, so its greedy episodes can differ.
+            if not self.agent.is_set and any(each.samples_per_prompt > 1 for each in greedy):
+                raise ValueError(
+                    "validation.temperature=0 is greedy, so several samples would be the same"
+                )
+            if len(greedy) == len(rollouts):
+                because = "in a greedy validation: set validation.samples or validation.temperature"
+                self.validation.refuse_changed("top_k", "top_p", because=because)
 
     def with_keys(self, section: str, **keys: Any) -> Self:
         """Returns a copy with other values for these keys of a section. They are not validated."""
@@ -327,6 +329,36 @@ class Recipe(Section):
         }
         unsampled = self.with_keys("rollout", tp=1)  # vLLM's layout need not suit the teacher
         return unsampled.model_copy(update=sections)
+
+    @property
+    def for_validation(self) -> dict[str | None, Self]:
+        """For each validation set, this recipe with that set's rows, sampling and reward.
+
+        Validation data without names is one set, whose name is None.
+        """
+        if sets := self.data.named_sets:
+            return {name: self._for_set(keys) for name, keys in sets.items()}
+        return {None: self._for_set(None)} if self.data.validation else {}
+
+    def _for_set(self, own: ValidationSet | None) -> Self:
+        keys = self.validation
+        samples, rows = (own and own.samples) or keys.samples, (own and own.rows) or keys.rows
+        by_default = self.rollout.temperature if samples > 1 else 0.0
+        sampled = self.with_keys(
+            "rollout",
+            samples_per_prompt=samples,
+            temperature=by_default if keys.temperature is None else keys.temperature,
+            top_k=keys.top_k,
+            top_p=keys.top_p,
+            max_new_tokens=keys.max_new_tokens or self.rollout.max_new_tokens,
+        ).with_keys("validation", rows=rows)
+        return sampled.with_keys("reward", **dict(own.reward)) if own and own.reward else sampled
+
+    @property
+    def rewards(self) -> list[Reward]:
+        """The reward of training, and then each other one that a validation set has."""
+        every = [recipe.reward for recipe in (self, *self.for_validation.values())]
+        return [reward for place, reward in enumerate(every) if reward not in every[:place]]
 
     @property
     def layouts(self) -> list[Trainer]:
@@ -367,3 +399,9 @@ class Recipe(Section):
         if self.algorithm.needs.rollouts:
             return self.rollout.max_new_tokens
         return cast(Offline, self.algorithm).max_response_tokens
+
+    @property
+    def longest_sequence(self) -> int:
+        """The most tokens of a prompt and its response, in training or in validation."""
+        responses = (recipe.longest_response for recipe in (self, *self.for_validation.values()))
+        return self.data.max_prompt_tokens + max(responses)

@@ -128,7 +128,8 @@ def fingerprint_code(
 
     `sources` holds the code of the functions that a program passed, by their name in the recipe.
     """
-    rewards = [term.function for term in recipe.reward.terms if not term.is_from_python]
+    terms = (term for reward in recipe.rewards for term in reward.terms)
+    rewards = [term.function for term in terms if not term.is_from_python]
     named = (Path(name.rpartition(":")[0]) for name in rewards + recipe.agent.references)
     scripts = map(Path, absolute_paths({"agent": {"mcp_servers": recipe.agent.mcp_servers}}))
     files = [path.resolve() for path in (*named, *scripts) if path.is_file()]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from galley.data.audit import audit
@@ -19,8 +20,10 @@ from galley.plan.adapter import Adapter
 from galley.plan.checks import check_recipe
 from galley.plan.peft_folder import adapter_of, warn_of_dropout, warn_of_other_base
 from galley.recipe import Recipe
+from galley.recipe.reward import Reward
 from galley.rewards.agent_result import AgentScoring
 from galley.rewards.scorer import Scorer
+from galley.rewards.scorers import Scorers
 from galley.run.checkpoints import saved_checkpoints
 from galley.run.fingerprints import check_and_record_inputs, fingerprint_code
 from galley.run.folder import TEACHER_FOLDER, RunFolder
@@ -40,10 +43,14 @@ class Inputs:
     tokenizer: ChatTokenizer
     train: list[PromptSet]
     validation: list[Prompt]
-    scorer: Scorer
+    scorers: Scorers
     toolbox: Toolbox
     adapter: Adapter | None
     teacher: TrainerSpec | None
+
+    @property
+    def scorer(self) -> Scorer:
+        return self.scorers.training
 
 
 def open_source(recipe: Recipe, trimmed_folder: Path, *, revealing: bool = False) -> SourceModel:
@@ -72,20 +79,28 @@ def tokenizer_for(source: SourceModel, recipe: Recipe, toolbox: Toolbox) -> Chat
     return tokenizer
 
 
-def scorer_for(recipe: Recipe, toolbox: Toolbox, pickled: bytes | None = None) -> Scorer:
-    """Makes the scorer, with the part that the agent's own rewards play in it."""
+def scorers_for(recipe: Recipe, toolbox: Toolbox, pickled: bytes | None = None) -> Scorers:
+    return Scorers(recipe, partial(_scorer, recipe, toolbox, pickled))
+
+
+def start_scorers(recipe: Recipe, scorers: Scorers) -> None:
+    """Loads the rewards, if the algorithm samples, so that a fault in one shows early."""
+    for scorer in scorers if recipe.algorithm.needs.rollouts else ():
+        scorer.start()
+
+
+def _scorer(recipe: Recipe, toolbox: Toolbox, pickled: bytes | None, reward: Reward) -> Scorer:
+    """Makes a scorer, with the part that the agent's own rewards play in it."""
     has_reward = {each.class_name: each.has_reward for each in toolbox.environments.values()}
     scoring = tuple(name for name, scores in has_reward.items() if scores)
-    replaces = bool(recipe.agent.function or (scoring and recipe.reward.function is None))
+    replaces = bool(recipe.agent.function or (scoring and reward.function is None))
     if replaces and (others := [name for name in has_reward if name not in scoring]):
         raise InputError(
             f"agent.environment: {others[0]} has no get_reward, so nothing would score its "
             "episodes. Give it one, or set reward.function."
         )
     by_agent = AgentScoring(replaces, () if replaces else scoring)
-    return Scorer(
-        recipe.reward, pickled, by_agent, is_optional=recipe.algorithm.needs.reward_is_optional
-    )
+    return Scorer(reward, pickled, by_agent, is_optional=recipe.algorithm.needs.reward_is_optional)
 
 
 @contextmanager
@@ -94,17 +109,18 @@ def open_inputs(
     trimmed_folder: Path,
     folder: RunFolder | None = None,
     objects: PythonInputs | None = None,
+    *,
+    with_training: bool = True,
 ) -> Iterator[Inputs]:
     """Opens the inputs, the cheapest checks first. With a `folder`, it checks them against it."""
     objects = objects or PythonInputs()
-    recipe.data.require_python_tables(objects.tables)
+    recipe.data.require_python_tables(objects.tables, with_training=with_training)
     episodes = recipe.max_rows_in_flight * recipe.samples_per_row
     with (
         open_toolbox(recipe.agent, episodes) as toolbox,
-        closing(scorer_for(recipe, toolbox, objects.pickled_rewards)) as scorer,
+        closing(scorers_for(recipe, toolbox, objects.pickled_rewards)) as scorers,
     ):
-        if recipe.algorithm.needs.rollouts:
-            scorer.start()
+        start_scorers(recipe, scorers)
         if folder:
             warn_of_other_starting_adapter(recipe, folder)
             recipe = recipe.with_keys("lora", path=folder.as_started(recipe).lora.path)
@@ -126,17 +142,26 @@ def open_inputs(
             teacher = open_teacher(of_teacher, source, trimmed_folder.with_name(TEACHER_FOLDER))
         bad_rows_file = folder.bad_rows_file if folder else None
         train, held_out = open_prompts(
-            pinned, tokenizer, scorer.check, bad_rows_file, objects.tables, toolbox.schemas
+            pinned,
+            tokenizer,
+            scorers.check,
+            bad_rows_file,
+            objects.tables,
+            toolbox.schemas,
+            with_training=with_training,
         )
-        if not toolbox.environments:
-            scorer.refuse_rewards_of_environments()
         parts, validation = [*train, *held_out], audit(train, held_out)
-        scorer.warn_of_failing_references(_spread_prompts(parts))
+        for scorer in scorers:
+            if not toolbox.environments:
+                scorer.refuse_rewards_of_environments()
+            own = [part for part in parts if scorers.of_set(part.set_name) is scorer]
+            scorer.warn_of_failing_references(_spread_prompts(own))
         if folder:
             resumes = bool(saved_checkpoints(folder.checkpoints))
             if not resumes:  # it starts again, perhaps from another model
                 folder.reference_file.unlink(missing_ok=True)
-            code = fingerprint_code(recipe, scorer.files + toolbox.files, objects.reward_sources)
+            modules = [file for scorer in scorers for file in scorer.files] + toolbox.files
+            code = fingerprint_code(recipe, modules, objects.reward_sources)
             keep_starting_adapter(recipe, folder)
             if adapter and adapter.folder:  # every node has the run folder, but maybe not lora.path
                 adapter = replace(adapter, folder=folder.starting_adapter.resolve())
@@ -144,7 +169,7 @@ def open_inputs(
             check_and_record_inputs(folder.inputs_file, resumes, recipe, models, parts, pins, code)
         recipe = with_steps(recipe, train)
         yield Inputs(
-            recipe, source, tokenizer, train, validation, scorer, toolbox, adapter, teacher
+            recipe, source, tokenizer, train, validation, scorers, toolbox, adapter, teacher
         )
 
 

@@ -17,7 +17,7 @@ from galley.run.export import base_model_keys, export_dtype
 from galley.run.folder import RunFolder
 from galley.run.profiling import prepare_traces, traced
 from galley.run.resources import POLICY, Resources
-from galley.run.samples import sample_line
+from galley.run.samples import sample_lines
 from galley.run.saving import Saver
 from galley.run.step_log import Metrics, StepResult
 from galley.run.stopping import Stopping
@@ -105,11 +105,9 @@ class Loop:
         tokenizer = self._resources.inputs.tokenizer
         for split, result in results.items():
             metrics |= result.metrics
-            lines = (
-                {"step": step, "split": split, **sample_line(episode, reward, tokenizer)}
-                for episode, reward in result.episodes[: self._recipe.logging.samples]
-            )
-            append_to_journal(self._folder.samples_file, lines)
+            lines = sample_lines(result.groups, self._recipe.logging.samples, tokenizer)
+            place = {"step": step, "split": split}
+            append_to_journal(self._folder.samples_file, (place | line for line in lines))
         if metrics:
             append_to_journal(self._folder.metrics_file, [{"step": step, **metrics}])
         return metrics

@@ -7,8 +7,12 @@ from dataclasses import dataclass, replace
 from galley.cluster.group import WorkerGroup
 from galley.data.encoding import Prompt
 from galley.data.stream import PromptStream
+from galley.errors import InputError
 from galley.family import Quirk
+from galley.recipe import Recipe
 from galley.rewards.loading import TrainerState
+from galley.rewards.scorer import Scorer
+from galley.rollout.agents import Agent
 from galley.rollout.buffer import BufferSettings, RolloutBuffer
 from galley.rollout.episode import Rollout
 from galley.rollout.groups import GroupPlayer
@@ -29,6 +33,8 @@ class Rollouts:
 
     sampler: Sampler
     player: GroupPlayer
+    validation_players: dict[str | None, GroupPlayer]
+    """For each validation set, a player with its reward and its limits."""
     buffer: RolloutBuffer
     sync: WeightSync
 
@@ -47,6 +53,7 @@ class Rollouts:
 
     def groups_of(
         self,
+        player: GroupPlayer,
         rows: Sequence[Prompt],
         group_size: int,
         params: SamplingParams,
@@ -57,16 +64,25 @@ class Rollouts:
     ) -> tuple[Rollout, float]:
         """Returns a group for each of these rows, all drawn by the policy's present weights."""
         sync_seconds = self.sync.wake_sampler()
-        groups = self.player.start(rows, group_size, params, seed, state)
-        return self.player.collect(groups, training=training), sync_seconds
+        groups = player.start(rows, group_size, params, seed, state)
+        return player.collect(groups, training=training), sync_seconds
+
+    def player_of(self, rows: Sequence[Prompt]) -> GroupPlayer:
+        """Returns the player that has the reward of these rows."""
+        if len(names := {row.set_name for row in rows}) > 1:
+            raise InputError(
+                "These rows are of several validation sets, and each has its own reward. Sample "
+                "one set at a time, as session.run() does."
+            )
+        return self.player if (name := names.pop()) is None else self.validation_players[name]
 
 
-def sampling_params(inputs: Inputs, *, greedy: bool = False) -> SamplingParams:
-    rollout = inputs.recipe.rollout
-    params = SamplingParams(
-        rollout.max_new_tokens, inputs.tokenizer.stop_ids, stop=tuple(rollout.stop)
-    )
-    if greedy:
+def sampling_params(
+    recipe: Recipe, stop_ids: frozenset[int], *, greedy: bool = False
+) -> SamplingParams:
+    rollout = recipe.rollout
+    params = SamplingParams(rollout.max_new_tokens, stop_ids, stop=tuple(rollout.stop))
+    if greedy or not rollout.temperature:
         return replace(params, temperature=0.0)
     return replace(
         params, temperature=rollout.temperature, top_k=rollout.top_k, top_p=rollout.top_p
@@ -82,7 +98,8 @@ def open_rollouts(
     trainers: Collection[Trainer],
     quirks: Sequence[Quirk],
 ) -> Iterator[Rollouts]:
-    recipe, rollout, params = inputs.recipe, inputs.recipe.rollout, sampling_params(inputs)
+    recipe, rollout, tokenizer = inputs.recipe, inputs.recipe.rollout, inputs.tokenizer
+    params = sampling_params(recipe, tokenizer.stop_ids)
     is_split = rollout.placement == "split"
     if not is_split and (rollout.engine == "vllm" or workers.distributed):
         for trainer in trainers:  # the sampler's own weights need the room
@@ -90,9 +107,18 @@ def open_rollouts(
     with ExitStack() as stack:
         sampler = start_sampler(workers, policy, recipe, quirks)
         stack.callback(sampler.close)
-        agent = stack.enter_context(open_agent(inputs, sampler.loop))
-        limits = episode_limits(inputs)
-        player = GroupPlayer(agent, limits, sampler, workers.pool, inputs.scorer, inputs.tokenizer)
+        agents: dict[Scorer, Agent] = {}
+
+        def player_for(keys: Recipe, set_name: str | None = None) -> GroupPlayer:
+            scorer = inputs.scorers.of_set(set_name)
+            if scorer not in agents:
+                opening = open_agent(keys, inputs.toolbox, scorer, sampler.loop)
+                agents[scorer] = stack.enter_context(opening)
+            limits = episode_limits(keys, inputs.source.text_config["vocab_size"])
+            return GroupPlayer(agents[scorer], limits, sampler, workers.pool, scorer, tokenizer)
+
+        player = player_for(recipe)
+        validating = {name: player_for(keys, name) for name, keys in recipe.for_validation.items()}
         pacing = Pacing(rollout.prompts_per_step, rollout.max_staleness)
         settings = BufferSettings(
             pacing, rollout.samples_per_prompt, params, recipe.run.seed, recipe.run.steps
@@ -108,4 +134,4 @@ def open_rollouts(
             )
         overlaps = is_split and rollout.max_staleness > 0
         sync = WeightSync(sampler, policy, trainers, probe, overlaps=overlaps)
-        yield Rollouts(sampler, player, buffer, sync)
+        yield Rollouts(sampler, player, validating, buffer, sync)

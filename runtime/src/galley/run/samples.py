@@ -1,28 +1,76 @@
 """Writes out episodes as the lines of samples.jsonl."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from itertools import groupby
-from typing import Any
+from typing import Any, Literal
+
+from pydantic_core import to_jsonable_python
 
 from galley.credentials import redacted
 from galley.model.tokenizer import ChatTokenizer
 from galley.packing.batch import Sample
+from galley.rewards.results import RewardResult
 from galley.rollout.episode import Episode
+from galley.run.step_log import LoggedEpisode, LoggedGroup
 
 
-def sample_line(episode: Episode, reward: float, tokenizer: ChatTokenizer) -> dict[str, Any]:
-    """Returns an episode's line. Its reward is NaN if it was left out."""
-    texts: dict[str, Any] = {"prompt": episode.prompt.question, "response": episode.response}
+def sample_lines(
+    groups: Iterable[LoggedGroup], limit: int | Literal["all"], tokenizer: ChatTokenizer
+) -> Iterator[dict[str, Any]]:
+    """Yields the lines of the first groups of each set, until that set has `limit` lines."""
+    written: Counter[str | None] = Counter()
+    for number, group in enumerate(groups):
+        prompt = group[0].episode.prompt
+        if limit == "all" or written[prompt.set_name] < limit:
+            written[prompt.set_name] += len(group)
+            place = {"set": prompt.set_name, "source": redacted(prompt.source), "row": prompt.index}
+            for logged in group:
+                yield place | {"group": number} | _sample_line(logged, tokenizer)
+
+
+def _sample_line(logged: LoggedEpisode, tokenizer: ChatTokenizer) -> dict[str, Any]:
+    episode, result = logged.episode, logged.episode.reward
+    line: dict[str, Any] = {
+        "prompt": episode.prompt.question,
+        "answer": _as_json(episode.prompt.row.get("answer")),
+        "response": episode.response,
+        "reward": logged.reward,
+        "reward_parts": _as_json(result.parts),
+        "correct": result.correct,
+        "advantage": logged.advantage,
+        "response_tokens": episode.scored_tokens + episode.context_growth,
+        "stop_reason": episode.stop_reason,
+        "failure": _failure(episode, result),
+        "extra": result.extra,
+    }
     if agent := episode.agent:
         asked = agent.messages[: agent.prompt_length]
-        texts["prompt"] = asked[-1]["content"] if asked else texts["prompt"]
-        texts["messages"] = episode.messages
-        texts["sequences"] = [
+        line["prompt"] = asked[-1]["content"] if asked else line["prompt"]
+        line["messages"] = episode.messages
+        line["sequences"] = [
             [{"text": text, "trained": trained} for text, trained in text_runs(sample, tokenizer)]
             for sample in episode.samples
         ]
-    outcome = {"reward": reward, "stop_reason": episode.stop_reason, "extra": episode.reward.extra}
-    return {key: _redacted(value) for key, value in texts.items()} | outcome
+    return {key: _redacted(value) for key, value in line.items()}
+
+
+def _failure(episode: Episode, result: RewardResult) -> str | None:
+    """Says why an episode has no score of its own, or returns None if it has one."""
+    if result.failure:
+        return result.failure
+    if not result.is_unfinished:
+        return "no reward applies to it" if result.is_left_out else None
+    if episode.limit:
+        return f"it is unfinished, since it reached agent.{episode.limit}"
+    if episode.is_truncated:
+        return "it is unfinished, since it was cut off at max_new_tokens"
+    return "it is unfinished, since it never ended its thinking"
+
+
+def _as_json(value: Any) -> Any:
+    """Converts what a table may hold and JSON may not, such as dates, decimals and NaN."""
+    return to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="null", fallback=str)
 
 
 def text_runs(sample: Sample, tokenizer: ChatTokenizer) -> Iterator[tuple[str, bool]]:

@@ -4,9 +4,10 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from numbers import Real
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from galley.errors import InputError
 from galley.packing.batch import Sample
@@ -19,11 +20,23 @@ Metrics = dict[str, float]
 Split = Literal["train", "val"]
 
 
+class LoggedEpisode(NamedTuple):
+    episode: Episode
+    reward: float
+    """The reward that it counted for, which is NaN if it was left out."""
+    advantage: float
+    """The mean over its tokens, or NaN if the algorithm logged none."""
+
+
+LoggedGroup = list[LoggedEpisode]
+
+
 @dataclass(frozen=True)
 class StepResult:
     metrics: Metrics
-    episodes: list[tuple[Episode, float]]
-    """Each of the step's episodes comes with the reward that it counted for."""
+    groups: list[LoggedGroup]
+    returned: frozenset[str] = frozenset()
+    """The names of the metrics that the algorithm gave itself."""
 
 
 @dataclass
@@ -39,6 +52,8 @@ class StepLog:
     """The metrics that only a training step reports."""
     pending: dict[str, Metrics] = field(default_factory=dict)
     """For each model with a gradient, the sums of its loss's terms since its last update."""
+    advantages: dict[Sample, float] = field(default_factory=dict)
+    """The mean advantage of each sample's tokens."""
     _updates: dict[str, list[Metrics]] = field(default_factory=lambda: defaultdict(list))
     _trained: set[Sample] = field(default_factory=set)
     _trained_tokens: int = 0
@@ -94,7 +109,8 @@ class StepLog:
         reward_is_optional: bool = False,
     ) -> StepResult:
         """Puts together the step's metrics, with those that the algorithm `returned`."""
-        metrics, rewarded = {}, []
+        metrics: Metrics = {}
+        groups: list[LoggedGroup] = []
         if self.rollouts:
             episodes = [episode for rollout in self.rollouts for episode in rollout.episodes]
             whole = replace(self.rollouts[-1], episodes=episodes, group_size=1)
@@ -104,7 +120,9 @@ class StepLog:
                     k: v for k, v in found.items() if k not in ("reward", "accuracy", "left_out")
                 }
             metrics = {f"{self.split}/{k}": v for k, v in found.items()}
-            rewarded = list(zip(episodes, whole.rewards.flatten().tolist(), strict=True))
+            logged = map(self._logged, episodes, whole.rewards.flatten().tolist())
+            sizes = (each.group_size for each in self.rollouts for _ in each.rewards)
+            groups = [list(islice(logged, size)) for size in sizes]
         for model, updates in self._updates.items():
             prefix = "train" if model == POLICY else model
             for name in dict.fromkeys(name for update in updates for name in update):
@@ -114,7 +132,16 @@ class StepLog:
             metrics["train/computed_tokens"] = self._computed_tokens
             if math.isfinite(lowest_reward):  # a resumed run reads it back
                 metrics["train/lowest_reward"] = lowest_reward
-        return StepResult(metrics | _as_metrics(returned, self.split), rewarded)
+        own = _as_metrics(returned, self.split)
+        return StepResult(metrics | own, groups, frozenset(own))
+
+    def _logged(self, episode: Episode, reward: float) -> LoggedEpisode:
+        known = [sample for sample in episode.samples if sample in self.advantages]
+        if not any(tokens := [sample.scored_tokens for sample in known]):
+            return LoggedEpisode(episode, reward, math.nan)
+        return LoggedEpisode(
+            episode, reward, fmean(map(self.advantages.__getitem__, known), tokens)
+        )
 
 
 def _add(totals: Metrics, more: Metrics) -> None:

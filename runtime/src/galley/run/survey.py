@@ -23,20 +23,20 @@ from galley.packing.microbatches import plan_microbatches
 from galley.packing.tree import PrefixTree
 from galley.plan.placement import Placement
 from galley.recipe import Recipe
-from galley.rewards.scorer import Scorer
+from galley.rewards.scorers import Scorers
 from galley.run.folder import with_recorded_commits
-from galley.run.inputs import scorer_for, tokenizer_for
+from galley.run.inputs import scorers_for, start_scorers, tokenizer_for
 from galley.tools.toolbox import Toolbox, open_toolbox
 
 
 def survey_data(recipe: Recipe) -> dict[str, Any]:
     recipe = with_recorded_commits(recipe)
-    train, validation, scorer = open_rows(recipe)
-    with closing(scorer):
-        if recipe.algorithm.needs.rollouts:
-            scorer.start()
-            if not recipe.agent.environment:
-                scorer.refuse_rewards_of_environments()
+    train, validation, scorers = open_rows(recipe)
+    with closing(scorers):
+        start_scorers(recipe, scorers)
+        for each in scorers if not recipe.agent.environment else ():
+            each.refuse_rewards_of_environments()
+        scorer = scorers.training
 
         def score(prompts: list[Prompt]) -> list[bool]:
             failing = {id(prompt) for prompt in scorer.failing_references(prompts)}
@@ -55,11 +55,11 @@ def survey_data(recipe: Recipe) -> dict[str, Any]:
         return found
 
 
-def open_rows(recipe: Recipe) -> tuple[list[PromptSet], list[PromptSet], Scorer]:
-    """Opens the training and validation rows as a run would, with the scorer that checks them."""
+def open_rows(recipe: Recipe) -> tuple[list[PromptSet], list[PromptSet], Scorers]:
+    """Opens the training and validation rows as a run would, with the scorers that check them."""
     with open_toolbox(recipe.agent) as toolbox:
-        tokenizer, scorer = _open_tokenizer(recipe, toolbox), scorer_for(recipe, toolbox)
-    return *open_prompts(recipe, tokenizer, scorer.check, agent_tools=toolbox.schemas), scorer
+        tokenizer, scorers = _open_tokenizer(recipe, toolbox), scorers_for(recipe, toolbox)
+    return *open_prompts(recipe, tokenizer, scorers.check, agent_tools=toolbox.schemas), scorers
 
 
 def _tool_tokens(part: PromptSet) -> dict[str, Any]:

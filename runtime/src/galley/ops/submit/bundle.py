@@ -127,8 +127,10 @@ def _add_code(tree: dict[str, Any]) -> dict[str, str]:
         file, marker, name = reference.rpartition(":")
         return f"{add(file)}:{name}" if marker else reference
 
-    reward, agent = tree.get("reward", {}), tree.get("agent", {})
-    for section in (reward, *reward.get("extra", ()), agent):
+    agent, validation = tree.get("agent", {}), tree["data"].get("validation")
+    owners = (tree, *(validation.values() if isinstance(validation, dict) else ()))
+    rewards = [owner["reward"] for owner in owners if "reward" in owner]
+    for section in (*rewards, *(term for each in rewards for term in each.get("extra", ())), agent):
         for key in ("function", "environment"):
             if section.get(key):
                 section[key] = sent(section[key])

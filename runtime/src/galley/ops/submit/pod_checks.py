@@ -53,7 +53,8 @@ def _local_paths(recipe: Recipe) -> Iterator[tuple[str, str]]:
         yield "lora.path", recipe.lora.path
     yield from recipe.data.local_paths
     # These are free-form, so only a text that names something on this host counts as a path.
-    arguments = {f"the reward {term.label}'s ": term.arguments for term in recipe.reward.terms}
+    terms = (term for reward in recipe.rewards for term in reward.terms)
+    arguments = {f"the reward {term.label}'s ": term.arguments for term in terms}
     arguments["rollout.vllm_arguments."] = recipe.rollout.vllm_arguments
     for prefix, tree in arguments.items():
         for key, value in leaves(tree, prefix):

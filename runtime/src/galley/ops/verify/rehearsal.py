@@ -20,7 +20,9 @@ from galley.recipe import Recipe, schema
 from galley.recipe.agent import Agent
 from galley.recipe.algorithms import DynamicSampling
 from galley.recipe.data import Data
+from galley.recipe.logging import Logging
 from galley.recipe.reward import Reward
+from galley.recipe.validation import Validation
 from galley.rewards.pool import RewardPool
 from galley.run.display import Display
 from galley.run.folder import RunFolder
@@ -51,7 +53,8 @@ def rehearse(recipe: Recipe) -> list[dict[str, float]]:
             f"The rehearsal needs {small.cluster.devices} devices on this host, which has "
             f"{platform.device_count()} of {platform.name}. Unset {PLATFORM_VARIABLE} for the CPU."
         )
-    RewardPool(recipe.reward).close()  # it is not called, but it must load
+    for reward in recipe.rewards:  # they are not called, but they must load
+        RewardPool(reward).close()
     with open_toolbox(recipe.agent):  # and so must the agent's code and servers
         pass
     if recipe.data.chat_template:
@@ -99,10 +102,10 @@ def _shortened(recipe: Recipe, folder: Path, steps: int) -> Recipe:
     rows = 2 * Placement.of(recipe).trainer_devices // recipe.trainer.replica_size
     changes: dict[str, Any] = {
         "data": Data(train="first_digit", max_prompt_tokens=64),
-        "validation": schema.Validation(rows=4),
+        "validation": _shortened_validation(recipe),
         "run": schema.Run(dir=str(folder), steps=steps, seed=recipe.run.seed),
         "checkpoint": schema.Checkpoint(background=recipe.checkpoint.background),
-        "logging": schema.Logging(),
+        "logging": Logging(),
     }
     keys = dict(algorithm)
     oversampling = keys.get("dynamic_sampling")
@@ -127,6 +130,13 @@ def _shortened(recipe: Recipe, folder: Path, steps: int) -> Recipe:
         environment = f"{dialogue.__file__}:{dialogue.Dialogue.__name__}"
         changes["agent"] = Agent(environment=environment, max_tokens=EPISODE_TOKENS)
     return recipe.model_copy(update=changes)
+
+
+def _shortened_validation(recipe: Recipe) -> Validation:
+    sizes = (each.rollout.samples_per_prompt for each in recipe.for_validation.values())
+    samples = min(max(sizes, default=1), MAX_SAMPLES)
+    kept = recipe.validation.model_dump(include={"temperature", "top_k", "top_p"})
+    return Validation(rows=4, samples=samples, **kept)
 
 
 def _check_metrics(metrics: list[dict[str, float]]) -> None:

@@ -48,7 +48,7 @@ def _from_recipe(recipe: Recipe, policy: Trainer) -> dict[str, Any]:
         "gpu_memory_utilization": rollout.memory_fraction,
         "enforce_eager": rollout.eager,
         "enable_sleep_mode": rollout.placement == "colocated",
-        "max_model_len": recipe.data.max_prompt_tokens + recipe.longest_response,
+        "max_model_len": recipe.longest_sequence,
         "logprobs_mode": "processed_logprobs",  # the default ignores the temperature
         "generation_config": "vllm",  # not the checkpoint's own sampling settings
         "skip_tokenizer_init": True,
