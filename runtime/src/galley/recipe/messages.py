@@ -12,8 +12,7 @@ from galley.recipe.algorithms import ALGORITHMS
 from galley.recipe.keys import walk_keys
 from galley.recipe.overlays import Overlay
 
-# The schema's keys have neither a validation set's name nor a place in a list.
-NAME_OR_PLACE = r"(?<=^data\.validation)\.[^.]+|\.\d+"
+SET_NAME = r"(?<=^data\.validation)\.[^.]+"
 
 
 def explain(error: ValidationError, overlays: Sequence[Overlay], recipe_origin: str) -> str:
@@ -58,7 +57,8 @@ def _describe(problem: ErrorDetails, key: str, algorithm: str | None) -> str:
 
 
 def _suggest_key(key: str) -> str:
-    section, _, name = re.sub(NAME_OR_PLACE, "", key).rpartition(".")
+    parent, _, name = re.sub(r"\.\d+(?=\.)", "", key).rpartition(".")
+    section = re.sub(SET_NAME, "", parent)  # the schema's keys have no name of a set
     keys = {valid: valid.rpartition(".") for valid, _ in walk_keys()}
     alike = (valid for valid, parts in keys.items() if parts[2] == name and valid != key)
     if elsewhere := [valid for valid in alike if not valid.startswith("data.validation.")]:
@@ -67,5 +67,5 @@ def _suggest_key(key: str) -> str:
         return f"Did you mean '{dotted}'?"
     siblings = [parts[2] for parts in keys.values() if parts[0] == section]
     if nearest := difflib.get_close_matches(name, siblings, n=1):
-        return f"Did you mean '{key.removesuffix(name)}{nearest[0]}'?"
+        return f"Did you mean '{parent}{'.' * bool(parent)}{nearest[0]}'?"
     return f"Choose from: {', '.join(siblings)}."
