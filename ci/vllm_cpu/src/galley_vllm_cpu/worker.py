@@ -43,7 +43,8 @@ class PlainTorchWorker(CPUWorker):
         # vLLM tells from the count of devices which workers share the first one's node.
         type(current_platform).devices = vllm_config.parallel_config.local_world_size
         cache = vllm_config.cache_config
-        cache.kv_cache_memory_bytes = int(cache.gpu_memory_utilization * DEVICE_BYTES)
+        share = cache.gpu_memory_utilization or 1.0  # `vllm serve` leaves it unset
+        cache.kv_cache_memory_bytes = int(share * DEVICE_BYTES)
         self._asleep: set[str] = set()
         super().__init__(vllm_config, *args, **kwargs)
 
