@@ -21,7 +21,9 @@ def train_step(session):
         ratio = (log_probs - log_probs.detach()).exp()
         return -(advantage * ratio).sum() / tokens
 
-    session.accumulate(rollout.samples, loss, advantages.flatten()[rollout.episode_of])
+    per_sample = advantages.flatten()[rollout.episode_of]
+    session.log_advantages(rollout.samples, per_sample)  # for samples.jsonl and the report
+    session.accumulate(rollout.samples, loss, per_sample)
     session.step()
     return {"largest_advantage": advantages.max()}  # logged as train/largest_advantage
 

@@ -63,6 +63,10 @@ def run_and_resume(script, folder, keys, updates, monkeypatch):
     return metrics
 
 
+def is_first_step(line):
+    return (line["step"], line["split"]) == (1, "train")
+
+
 def error_from_definition(update, folder, loss_of):
     model = plain_model(folder / "base")
     model.load_state_dict(update.weights, strict=False)
@@ -92,6 +96,12 @@ def test_grpo_by_hand_has_the_built_in_gradient(layout, updates, tmp_path, monke
         "train/clip_fraction",
         "train/skipped_groups",
     }
+    by_hand, expected = (
+        [line["advantage"] for line in read_journal(run / "samples.jsonl") if is_first_step(line)]
+        for run in (folder, tmp_path / "built in")
+    )
+    assert any(expected)
+    assert by_hand == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
