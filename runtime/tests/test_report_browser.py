@@ -255,6 +255,8 @@ def test_a_validation_prompt_is_followed_through_the_run(browser, two_runs, scre
         expect(page.locator(".change")).to_have_text(["1 → 0", "0 → 0", "0 → 1"])
         page.locator(".change").first.click()
         expect(followed.locator(".facts .badge")).to_have_text(["✓ 1", "✓ 1", "✗ 0"])
+        page.get_by_label("Validations shown").select_option("Only where the reward changed")
+        expect(followed.locator(".when b")).to_have_text(["Step 0", "Step 3,000"])
 
 
 @on_both_screens

@@ -84,7 +84,9 @@ def samples_of_a_run():
             # Row 1 is learnt, row 2 is forgotten, and row 0 is never solved.
             reward = [0, step > 0, step < STEPS][row] * 1.0
             for draw in range(2):
-                yield sample(step, row, f"try {draw} at {step}", reward, "val", "quiz")
+                line = sample(step, row, f"try {draw} at {step}", reward, "val", "quiz")
+                # The run began under an earlier release, which recorded no rows.
+                yield {k: v for k, v in line.items() if step or k not in ("set", "source", "row")}
     for step in SAMPLED_STEPS:
         yield sample(step, 0, f"It is 0, says step {step}.", 1.0)
         yield sample(step, 0, "Perhaps a (banana)?" if step == 1 else "No idea.", 0.0)

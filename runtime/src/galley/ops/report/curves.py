@@ -59,4 +59,4 @@ def _rounded(value: float) -> float | None:
     """Keeps whole numbers exact, and seven significant digits of others, as float32 does."""
     if not math.isfinite(value):
         return None
-    return value if value == int(value) else float(f"{value:.7g}")
+    return int(value) if value == int(value) else float(f"{value:.7g}")

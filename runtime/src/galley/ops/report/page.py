@@ -70,7 +70,7 @@ def render_page(histories: Sequence[History]) -> str:
         diagnosed = {d[end] for d in run["diagnoses"] for end in ("first_step", "last_step")}
         share = room // (len(histories) - number)
         splits = choose_samples(history.folder / "samples.jsonl", share, diagnosed)
-        logged = {name: list(split.logged.items()) for name, split in splits.items()}
+        logged = {name: encoded(list(split.logged.items())) for name, split in splits.items()}
         added = {f"groups-{number}-{name}": split.groups for name, split in splits.items()}
         added[f"logged-{number}"] = pack([logged])
         room -= sum(packed.size for packed in added.values())

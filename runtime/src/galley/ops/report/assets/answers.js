@@ -126,7 +126,7 @@ function tokens(sequences) {
 /** Says how much of a split the page holds, if that is not all of it. */
 function omissionNotice(run, split, groups) {
   const logged = run.logged.get(split);
-  const [held, all] = [sum(groups.map((group) => group.samples.length)), sum([...logged.values()])];
+  const [held, all] = [sum(groups.map((group) => group.samples.length)), sum(logged.values)];
   const steps = new Set(groups.map((group) => group.step)).size;
   return (
     held < all &&
@@ -134,7 +134,7 @@ function omissionNotice(run, split, groups) {
       "p.notice",
       `This page has room for ${formatNumber(held)} of the ${count(all, "sample")} of ` +
         `${SPLIT_NAMES[split].toLowerCase()}: whole groups, from ${formatNumber(steps)} of ` +
-        `${count(logged.size, "step")}. All of them are in ${run.name}/samples.jsonl.`,
+        `${count(logged.steps.length, "step")}. All of them are in ${run.name}/samples.jsonl.`,
     )
   );
 }

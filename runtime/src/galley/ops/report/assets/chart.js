@@ -7,16 +7,18 @@ const HOVER_PIXELS = 4;
 const DASHES = ["solid", "dashed", "dotted", "dashdot", "dotdash"];
 const ALARM_COLOUR = "#d92d20";
 
-/** Labels an axis with the fewest digits that tell its ticks apart. */
+/** Labels an axis briefly, as in 0.25, 1e-6 and 20K. */
 class ShortTicks extends Bokeh.TickFormatter {
   doFormat(ticks) {
     const span = Math.abs(ticks.at(-1) - ticks[0]);
     const isZero = (tick) => ticks[0] <= 0 && Math.abs(tick) < span * 1e-9;
+    const isLarge = ticks.some((tick) => Math.abs(tick) >= 1e4);
     const compact = new Intl.NumberFormat("en-US", {
       notation: "compact",
       maximumSignificantDigits: 8,
     });
-    const label = (tick) => (Math.abs(tick) >= 1e4 ? compact.format(tick) : formatNumber(tick, 8));
+    const label = (tick) =>
+      isLarge && Math.abs(tick) >= 1e3 ? compact.format(tick) : formatNumber(tick, 8);
     return ticks.map((tick) => (isZero(tick) ? "0" : label(tick)));
   }
 }

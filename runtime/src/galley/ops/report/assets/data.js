@@ -12,19 +12,24 @@ async function unpack(id) {
   return lines.slice(0, -1).map((line) => JSON.parse(line));
 }
 
-/** Returns all but the samples. A run's `curves` becomes a Map from a metric to {steps, values}. */
+/** Returns a Map from each name to its curve, {steps, values}. */
+function decodeCurves(encoded) {
+  const curves = Object.entries(encoded).map(([name, { gaps, values }]) => {
+    let step = 0;
+    return [name, { steps: gaps.map((gap) => (step += gap)), values }];
+  });
+  return new Map(curves);
+}
+
+/** Returns all but the samples, which are unpacked when a view first needs them. */
 async function loadReport() {
   const [report] = await unpack("report");
   for (const [number, run] of report.runs.entries()) {
-    const curves = Object.entries(run.curves).map(([metric, { gaps, values }]) => {
-      let step = 0;
-      return [metric, { steps: gaps.map((gap) => (step += gap)), values }];
-    });
-    run.curves = new Map(curves);
+    run.curves = decodeCurves(run.curves);
     run.number = number;
     // For each split, how many samples of each step are in samples.jsonl.
     const [logged] = await unpack(`logged-${number}`);
-    run.logged = new Map(Object.entries(logged).map(([split, pairs]) => [split, new Map(pairs)]));
+    run.logged = decodeCurves(logged);
   }
   return report;
 }
@@ -52,9 +57,4 @@ function meanReward(...groups) {
   const samples = groups.flatMap((group) => group.samples);
   const rewards = samples.map((sample) => sample.reward).filter((reward) => reward != null);
   return rewards.length ? sum(rewards) / rewards.length : null;
-}
-
-/** Identifies a validation prompt through a run. Earlier releases did not record its row. */
-function promptKey(group) {
-  return JSON.stringify(group.row == null ? [group.prompt] : [group.set, group.source, group.row]);
 }

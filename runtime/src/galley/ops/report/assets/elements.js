@@ -26,9 +26,10 @@ function labelled(text, ...controls) {
   return el("label", el("span", text), controls);
 }
 
-/** Makes a drop-down list of [value, text] pairs. */
+/** Makes a drop-down list of [value, text] pairs, or of an object's keys. */
 function dropDown(name, options, onchange) {
-  const items = options.map(([value, text]) => el("option", { value }, text));
+  const pairs = Array.isArray(options) ? options : Object.keys(options).map((key) => [key, key]);
+  const items = pairs.map(([value, text]) => el("option", { value }, text));
   return el("select", { "aria-label": name, onchange }, items);
 }
 

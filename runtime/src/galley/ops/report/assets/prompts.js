@@ -9,11 +9,22 @@ const PROMPT_ORDERS = {
   "Lowest last reward first": (a, b) => (a.rewards.at(-1) ?? 0) - (b.rewards.at(-1) ?? 0),
 };
 
+const VALIDATION_CHOICES = {
+  "Oldest first": ({ groups }) => groups,
+  "Newest first": ({ groups }) => [...groups].reverse(),
+  "Only where the reward changed": ({ groups, rewards }) =>
+    groups.filter((_, at) => rewards[at] !== rewards[at - 1]),
+};
+
 /** Returns each prompt with its groups by step, and their mean rewards. */
 function promptsIn(groups) {
+  const rowKey = ({ set, source, row }) => JSON.stringify([set, source, row]);
+  // Earlier releases did not record the row, so their lines are matched by the prompt's text.
+  const withRows = groups.filter((group) => group.row !== null);
+  const keyByText = new Map(withRows.map((group) => [group.prompt, rowKey(group)]));
   const byKey = new Map();
   for (const group of groups) {
-    const key = promptKey(group);
+    const key = group.row === null ? (keyByText.get(group.prompt) ?? group.prompt) : rowKey(group);
     if (!byKey.has(key)) byKey.set(key, []);
     byKey.get(key).push(group);
   }
@@ -36,11 +47,11 @@ class PromptsView {
       () => this.load(),
     );
     this.runList.hidden = runs.length < 2;
-    this.orderList = dropDown(
-      "Order",
-      Object.keys(PROMPT_ORDERS).map((k) => [k, k]),
-      drawList,
-    );
+    this.orderList = dropDown("Order", PROMPT_ORDERS, drawList);
+    this.choiceList = dropDown("Validations shown", VALIDATION_CHOICES, () => {
+      this.follow(this.prompts.find(({ key }) => key === this.key));
+      this.choiceList.focus();
+    });
     const searching = { "aria-label": "Find a prompt", placeholder: "Find a prompt" };
     this.search = el("input.grows", { type: "search", oninput: drawList, ...searching });
     [this.notice, this.list, this.detail] = [el("div"), el(".card.prompt-list"), el(".followed")];
@@ -52,13 +63,13 @@ class PromptsView {
     );
   }
 
-  async show({ run, key }) {
+  async show({ run, group }) {
     this.runList.value = run.number;
-    this.key = key;
-    await this.load();
+    await this.load(group);
   }
 
-  async load() {
+  /** Follows the prompt of `wantedGroup`, or else the one that was being followed. */
+  async load(wantedGroup) {
     const run = this.runs[this.runList.value];
     const groups = await loadGroups(run, "val");
     if (run !== this.runs[this.runList.value]) return;
@@ -68,7 +79,9 @@ class PromptsView {
     this.highest = rewards.reduce((a, b) => Math.max(a, b ?? a), this.lowest + 1e-9);
     fill(this.notice, omissionNotice(run, "val", groups));
     this.drawList();
-    this.follow(this.prompts.find(({ key }) => key === this.key) ?? this.prompts[0]);
+    const isWanted = ({ key, groups }) =>
+      wantedGroup ? groups.includes(wantedGroup) : key === this.key;
+    this.follow(this.prompts.find(isWanted) ?? this.prompts[0]);
   }
 
   /** Draws the mean reward at each validation as a row of cells, darker for a higher reward. */
@@ -125,14 +138,20 @@ class PromptsView {
       const rest = others.length > 0 && disclosure(summary, () => answers(others, null));
       return el(".validation", when, el("div", answer(first, null), rest));
     };
-    const [first] = prompt.groups;
+    const last = prompt.groups.at(-1);
+    const shown = VALIDATION_CHOICES[this.choiceList.value](prompt);
     fill(
       this.detail,
       el(
         "article.card",
-        el(".heading", el("b", "Through the run"), el("span.muted", originOf(first))),
-        question(first, null),
-        paged(prompt.groups, VALIDATIONS_AT_ONCE, "validation", validation),
+        el(
+          ".heading",
+          el("b", "Through the run"),
+          el("span.muted.grows", originOf(last)),
+          this.choiceList,
+        ),
+        question(last, null),
+        paged(shown, VALIDATIONS_AT_ONCE, "validation", validation),
       ),
     );
   }

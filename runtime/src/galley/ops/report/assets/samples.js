@@ -40,11 +40,7 @@ class SamplesView {
       onchange: () => this.goToStep(numberIn(this.stepBox, Infinity)),
     });
     this.everyStep = el("input", { type: "checkbox", onchange: draw });
-    this.kindList = dropDown(
-      "Kind of answer",
-      Object.keys(SAMPLE_KINDS).map((k) => [k, k]),
-      draw,
-    );
+    this.kindList = dropDown("Kind of answer", SAMPLE_KINDS, draw);
     this.lowest = numberBox("Lowest reward", "min", { oninput: draw });
     this.highest = numberBox("Highest reward", "max", { oninput: draw });
     const searching = { "aria-label": "Search", placeholder: "Search prompts and answers" };
@@ -166,7 +162,9 @@ class SamplesView {
       this.everyStep.checked || !this.steps.length
         ? "in this page"
         : `at step ${formatNumber(this.step)}`;
-    const logged = this.everyStep.checked ? held : this.run.logged.get(this.split).get(this.step);
+    const logged = this.everyStep.checked
+      ? held
+      : valueAt(this.run.logged.get(this.split), this.step);
     const showEverywhere = () => {
       this.everyStep.checked = true;
       this.draw();
@@ -189,7 +187,7 @@ class SamplesView {
 
   card({ group, samples }, query) {
     const mean = meanReward(group);
-    const follow = () => this.go("prompts", { run: this.run, key: promptKey(group) });
+    const follow = () => this.go("prompts", { run: this.run, group });
     const heading = el(
       ".heading",
       el("b", `Step ${formatNumber(group.step)}`),

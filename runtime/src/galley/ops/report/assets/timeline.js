@@ -3,20 +3,26 @@
 
 const LANES = ["sampler", "trainer"];
 const WINDOW_SIZES = [1, 2, 5, 10, 20, 50];
-const ACTIVITY_COLOURS = [
-  "#56b4e9",
-  "#e69f00",
-  "#009e73",
-  "#cc79a7",
-  "#0072b2",
-  "#d55e00",
-  "#f0e442",
-];
 const IDLE = "idle";
+// The usual activities and phases have the same colour in every report. Others take a spare one.
+const USUAL_COLOURS = {
+  [IDLE]: "var(--rule)",
+  generate: "#56b4e9",
+  "sampling and scoring": "#56b4e9",
+  update: "#e69f00",
+  sync: "#cc79a7",
+  "weight sync": "#cc79a7",
+  score: "#2fbf95",
+  validation: "#a9a1f0",
+  save: "#9aa7b8",
+  offload: "#d9b99b",
+};
+const SPARE_COLOURS = ["#e3d84a", "#f08a5d", "#b5d98a"];
 
 class TimelineView {
   constructor({ runs }) {
-    this.colours = new Map([[IDLE, "var(--rule)"]]);
+    this.colours = new Map(Object.entries(USUAL_COLOURS));
+    this.sparesUsed = 0;
     const timed = runs.filter((run) => Object.keys(run.phases).length);
     this.element = el(
       "section",
@@ -35,10 +41,7 @@ class TimelineView {
 
   colourOf(activity) {
     if (!this.colours.has(activity)) {
-      this.colours.set(
-        activity,
-        ACTIVITY_COLOURS[(this.colours.size - 1) % ACTIVITY_COLOURS.length],
-      );
+      this.colours.set(activity, SPARE_COLOURS[this.sparesUsed++ % SPARE_COLOURS.length]);
     }
     return this.colours.get(activity);
   }
