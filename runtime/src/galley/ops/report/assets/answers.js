@@ -38,7 +38,8 @@ function captioned(caption, ...content) {
 
 /** Says where a prompt comes from. Rows count from 0, as in samples.jsonl. */
 function originOf({ set, source, row }) {
-  return [set, source, row != null && `row ${row}`].filter(Boolean).join(" · ");
+  const name = source?.startsWith("/") ? source.split("/").at(-1) : source;
+  return [set, name, row != null && `row ${row}`].filter(Boolean).join(" · ");
 }
 
 function question(group, query) {

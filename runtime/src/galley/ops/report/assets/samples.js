@@ -191,7 +191,7 @@ class SamplesView {
     const heading = el(
       ".heading",
       el("b", `Step ${formatNumber(group.step)}`),
-      el("span.muted.grows", originOf(group)),
+      el("span.muted.grows", { title: group.source }, originOf(group)),
       samples.length < group.samples.length &&
         el("span.muted", `${samples.length} of ${group.samples.length} match`),
       this.split === "train" && hasEqualRewards(group) && el("span.badge", "equal rewards"),
