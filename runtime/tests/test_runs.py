@@ -143,7 +143,7 @@ def test_export_writes_any_saved_step(tmp_path):
 def test_eval_measures_a_recipe_before_and_a_run_after_training(checkpoint, tmp_path):
     first, *_, last = train(tmp_path, f"model.path={checkpoint}", "optimizer.lr=0.01").metrics
     before = evaluate_recipe(small_recipe(tmp_path, f"model.path={checkpoint}"))
-    after = json.loads(cli("eval", tmp_path, "--json").stdout)
+    after = json.loads(cli("eval", tmp_path, "--json", cwd=tmp_path).stdout)
     assert before["val/reward"] == first["val/reward"] != last["val/reward"] == after["val/reward"]
 
 
