@@ -50,16 +50,18 @@ class WeightSync:
             self.probe.start(self.version)
         sent: list[Part] = ["base", "weights"] if sampler.takes_merged_weights else ["weights"]
         if sampler.shares_devices:
-            for trainer in self._trainers:
-                trainer.offload(*(p for p in PARTS if trainer is not policy or p not in sent))
-        policy.onload(*sent)
-        sampler.wake_weights()
-        started = time.perf_counter()
-        sampler.load_weights(self.version)
-        seconds += time.perf_counter() - started
-        if sampler.shares_devices:
-            policy.offload(*sent)
-        sampler.wake_cache()
+            with policy.activities.doing("offload"):
+                for trainer in self._trainers:
+                    trainer.offload(*(p for p in PARTS if trainer is not policy or p not in sent))
+        with policy.activities.doing("sync"), sampler.activities.doing("sync"):
+            policy.onload(*sent)
+            sampler.wake_weights()
+            started = time.perf_counter()
+            sampler.load_weights(self.version)
+            seconds += time.perf_counter() - started
+            if sampler.shares_devices:
+                policy.offload(*sent)
+            sampler.wake_cache()
         self._serving_version = self.version
         return seconds
 

@@ -61,6 +61,7 @@ class RunFolder:
         self.recipe_file = path / RECIPE_FILE
         self.metrics_file = path / "metrics.jsonl"
         self.samples_file = path / "samples.jsonl"
+        self.timeline_file = path / "timeline.jsonl"
         self.bad_rows_file = path / "bad_rows.jsonl"
         self.inputs_file = path / "inputs.json"
         self.report_file = path / "report.html"

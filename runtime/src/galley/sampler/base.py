@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from galley.activities import Activities
 from galley.cluster.event_loop import EventLoop
 from galley.cluster.group import RemoteObject
 from galley.errors import InputError
@@ -54,8 +55,8 @@ class Sampler(ABC):
     def __init__(self, engines: RemoteObject[Any], *, shares_devices: bool) -> None:
         self.shares_devices = shares_devices
         """True if the sampler and the trainers must take turns with the devices' memory."""
-        self.loop = EventLoop()
-        self._pool, self._router = engines.workers.pool, Router(engines)
+        self.loop, self.activities = EventLoop(), Activities()
+        self._pool, self._router = engines.workers.pool, Router(engines, self.activities)
         self._replicas = engines.workers.size
         self._version: int | None = None
         self._is_asleep = shares_devices
@@ -173,7 +174,8 @@ class Sampler(ABC):
         self._is_asleep = True
         if self.shares_devices:
             self._version = None
-            self._free_memory()
+            with self.activities.doing("offload"):
+                self._free_memory()
 
     def wake_weights(self) -> None:
         """Allocates memory for the weights again, which `load_weights` then fills."""

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from galley.activities import Activities
 from galley.cluster.group import RemoteObject
 from galley.sampler.engine import Changes, Engine, Output, Request
 from galley.sampler.lockstep import STEPS_PER_CALL, Lockstep
@@ -78,9 +79,8 @@ class Replica:
         seconds = SECONDS_PER_CALL * max(now - self._last_arrival, 1)
         return min(max(seconds, self.least_call_seconds), SECONDS_PER_CALL * MAX_CALL_STRETCH)
 
-    def count_call(self, change: int) -> None:
+    def count_call(self, change: int, now: float) -> None:
         """Notes that a call of the engine has begun or ended. It is busy while it has one."""
-        now = time.perf_counter()
         self.busy_seconds += now - self._busy_since if self._calls else 0
         self._calls, self._busy_since = self._calls + change, now
         self.changed.set()
@@ -114,8 +114,8 @@ class OpenRequest:
 class Router:
     """Connects coroutines to engines. All its methods must be called on one event loop."""
 
-    def __init__(self, engines: RemoteObject[Any]) -> None:
-        self._engines, self.ids = engines, itertools.count()
+    def __init__(self, engines: RemoteObject[Any], activities: Activities) -> None:
+        self._engines, self._activities, self.ids = engines, activities, itertools.count()
         self._replicas = [Replica(number) for number in range(engines.workers.size)]
         self._routes: dict[RequestGroup, GroupRoute] = {}
         self._arrivals: list[tuple[Request, Replica, Hashable, bool]] = []
@@ -249,9 +249,14 @@ class Router:
         call = asyncio.wrap_future(
             self._engines.scatter(Engine.generate, {replica.number: changes})
         )
-        replica.count_call(+1)
-        call.add_done_callback(lambda _: replica.count_call(-1))
+        self._count_call(replica, +1)
+        call.add_done_callback(lambda _: self._count_call(replica, -1))
         return call
+
+    def _count_call(self, replica: Replica, change: int) -> None:
+        now = time.perf_counter()
+        replica.count_call(change, now)
+        self._activities.count("generate", change, now)
 
     def _deliver(self, replica: Replica, outputs: list[Output]) -> None:
         for output in outputs:

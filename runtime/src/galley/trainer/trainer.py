@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from galley.activities import Activities
 from galley.cluster.group import RemoteObject, WorkerGroup
 from galley.cluster.worker import Worker
 from galley.errors import RunError
@@ -44,7 +45,7 @@ def _make_backend(spec: TrainerSpec, worker: Worker) -> Backend:
 
 class Trainer:
     def __init__(self, workers: WorkerGroup, role: str, spec: TrainerSpec) -> None:
-        self.role, self.spec = role, spec
+        self.role, self.spec, self.activities = role, spec, Activities()
         self.dtype = workers.platform.compute_dtype(spec.settings.dtype)
         self._ranks = RemoteObject(workers, role, partial(_make_backend, spec))
         self._data_ranks = self._ranks.call(Backend.data_rank)
@@ -61,15 +62,16 @@ class Trainer:
         self, samples: Sequence[Sample], *, as_started: bool = False, whole_vocabulary: bool = False
     ) -> BatchResult:
         """Returns the model's outputs. `as_started` uses the adapter that training started from."""
-        self.onload("base", "weights")
-        compute = Backend.compute_as_started if as_started else Backend.compute
-        tree = self._tree(samples, replays=not as_started)
-        return self._compute(tree, None, compute, whole_vocabulary)
+        with self.activities.doing("score"):
+            self.onload("base", "weights")
+            compute = Backend.compute_as_started if as_started else Backend.compute
+            tree = self._tree(samples, replays=not as_started)
+            return self._compute(tree, None, compute, whole_vocabulary)
 
     def accumulate(self, samples: Sequence[Sample], loss: Loss) -> BatchResult:
         """Adds the gradient of `loss`, and returns the outputs of its forward pass."""
         self._discard_partial_gradient()
-        with self._flop_counter.timing():
+        with self._flop_counter.timing(), self.activities.doing("update"):
             self.onload("base", "weights", "gradients")
             self._has_partial_gradient = True
             result = self._compute(tree := self._tree(samples), loss)
@@ -89,7 +91,7 @@ class Trainer:
         If the loss or the gradient is not finite, every rank skips the update, and this is NaN.
         """
         self._discard_partial_gradient()
-        with self._flop_counter.timing():
+        with self._flop_counter.timing(), self.activities.doing("update"):
             self.onload(*PARTS)
             norm = self._ranks.call(Backend.step, lr if self._loss_is_finite else None)[0]
             self._has_gradient = False
@@ -136,9 +138,10 @@ class Trainer:
     def save(self, folder: Path, *, background: bool) -> None:
         """Starts writing a checkpoint. `finish_writing` waits for it, and raises if it failed."""
         folder.mkdir()
-        self._onload_masters()
-        self._ranks.call(Backend.save, folder.resolve(), background)
-        self._offload_optimizer()
+        with self.activities.doing("save"):
+            self._onload_masters()
+            self._ranks.call(Backend.save, folder.resolve(), background)
+            self._offload_optimizer()
 
     @property
     def is_writing(self) -> bool:
@@ -146,7 +149,8 @@ class Trainer:
 
     def finish_writing(self) -> None:
         """Waits until every rank has written its file of the last checkpoint."""
-        self._ranks.call(Backend.finish_writing)
+        with self.activities.doing("save"):
+            self._ranks.call(Backend.finish_writing)
 
     def load(self, folder: Path) -> dict[str, str]:
         """Loads a checkpoint of any layout, and returns the SHA-256 of each of its files."""
