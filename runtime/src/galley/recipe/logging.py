@@ -1,8 +1,8 @@
 """Defines the `logging` section of a recipe."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, NonNegativeInt, Tag
+from pydantic import Discriminator, Field, NonNegativeInt, Tag, model_validator
 
 from galley.recipe.section import Section, Text
 
@@ -22,3 +22,16 @@ class Logging(Section):
     """Write event files to `tensorboard/` in the run folder."""
     wandb_project: Text | None = None
     """Log to this Weights & Biases project."""
+    wandb_name: Text | None = None
+    """The run's name in Weights & Biases. By default it is the run folder's."""
+    wandb_group: Text | None = None
+    """The group of runs that it belongs to in Weights & Biases."""
+    wandb_tags: list[Annotated[Text, Field(max_length=64)]] = []
+    """The run's tags in Weights & Biases, each of up to 64 characters."""
+
+    @model_validator(mode="after")
+    def _wandb_keys_have_a_project(self) -> Self:
+        if not self.wandb_project:
+            keys = ("wandb_name", "wandb_group", "wandb_tags")
+            self.refuse_changed(*keys, because="without logging.wandb_project")
+        return self

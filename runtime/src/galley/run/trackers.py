@@ -1,4 +1,4 @@
-"""Copies the metrics to TensorBoard and Weights & Biases."""
+"""Copies the metrics to TensorBoard and Weights & Biases, and some samples to the latter."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -11,6 +11,7 @@ from galley.files import write_text
 from galley.journal import read_journal
 from galley.recipe import Recipe
 from galley.run.folder import RunFolder
+from galley.run.sample_table import COLUMNS, SampleTable
 
 logger = logging.getLogger(__name__)
 
@@ -64,14 +65,32 @@ def _wandb(recipe: Recipe, folder: RunFolder, stack: ExitStack) -> Tracker:
         )
         return lambda step, metrics: None
 
+    samples = SampleTable(folder.samples_file)
+
+    def send(step: int, metrics: Mapping[str, float]) -> None:
+        if step < next_step:
+            return
+        if step % recipe.validation.every == 0 or step == recipe.run.steps:
+            _quietly(lambda: _log_table(run, samples.rows_of(step), step))
+        _quietly(lambda: run.log(dict(metrics), step=step, commit=True))
+        _quietly(lambda: write_text(marker, str(step + 1)))
+
     def track(step: int, metrics: Mapping[str, float]) -> None:
-        if step >= next_step:
-            _quietly(lambda: run.log(dict(metrics), step=step, commit=True))
-            _quietly(lambda: write_text(marker, str(step + 1)))
+        send(step, metrics)
+        samples.skip_to_end()
 
     for line in read_journal(folder.metrics_file):
-        track(line.pop("step"), line)
+        send(line.pop("step"), line)
+    samples.skip_to_end()
     return track
+
+
+def _log_table(run: Any, rows: list[list[Any]], step: int) -> None:
+    """Logs one step's samples. A table of all the steps would be uploaded whole each time."""
+    import wandb
+
+    if rows:
+        run.log({"samples": wandb.Table(list(COLUMNS), rows)}, step=step, commit=False)
 
 
 def _start_wandb(recipe: Recipe, folder: RunFolder) -> Any:
@@ -83,7 +102,9 @@ def _start_wandb(recipe: Recipe, folder: RunFolder) -> Any:
     }
     return wandb.init(
         project=recipe.logging.wandb_project,
-        name=folder.path.resolve().name,
+        name=recipe.logging.wandb_name or folder.path.resolve().name,
+        group=recipe.logging.wandb_group,
+        tags=recipe.logging.wandb_tags or None,
         id=folder.record.id,
         resume="allow",
         dir=folder.path,
