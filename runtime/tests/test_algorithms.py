@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -95,7 +96,7 @@ def test_kl_starts_at_zero_and_grows(tmp_path):
     assert second > 1e-4
 
 
-def test_mismatch_follows_its_formulas_and_raises_the_alarm(caplog):
+def test_mismatch_follows_its_formulas_and_raises_the_alarm():
     trajectory = Trajectory(
         prompt=(1,),
         response=np.array([5, 6, 7]),
@@ -114,7 +115,13 @@ def test_mismatch_follows_its_formulas_and_raises_the_alarm(caplog):
             "train/mismatch_alarm": 1,
         }
     )
-    assert "Sampler and trainer disagree" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_mismatch_outside_a_run_is_a_warning(tmp_path, caplog):
+    with open_session(small_recipe(tmp_path), tmp_path / "base") as session:
+        session.score([replace(s, log_probs=s.log_probs - 1) for s in session.sample().samples])
+    assert "token_mult_prob_error is 2.718" in caplog.text
 
 
 def test_a_rollout_from_stale_weights_raises_the_alarm(tmp_path, monkeypatch):

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -114,7 +115,7 @@ def test_piped_output_is_plain_and_wandb_gets_the_metrics(tmp_path):
     assert run.returncode == 0, run.stderr
     assert "\x1b" not in run.stdout
     assert "\nstep 2/3  reward 0." in run.stdout
-    assert "Held-out accuracy: 0.0% (step 0) -> " in run.stdout
+    assert re.search(r"Held-out accuracy: 0.0% \[0.0, [\d.]+\] \(step 0\) -> ", run.stdout)
     assert (tmp_path / run.stdout.splitlines()[-1].removeprefix("Model: ")).is_dir()
     (log,) = tmp_path.glob("runs/*/wandb/offline-run-*/*.wandb")
     last = json.loads((log.parents[2] / "metrics.jsonl").read_text().splitlines()[-1])

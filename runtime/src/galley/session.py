@@ -217,7 +217,7 @@ class Session:
             started = time.perf_counter()
             sync.probe.wait()
             self._log.add_wait(time.perf_counter() - started)
-            self._log.training_metrics |= sync.probe.check()
+            self._log_mismatch(sync.probe.check())
         norm = trainer.step(lr)
         self._log.add_update(model, norm, lr)
         if model == POLICY and sync:
@@ -361,7 +361,16 @@ class Session:
                 sync.probe.add_fresh_tokens(samples, result.outputs, sync.version)
             elif self.is_on_policy(samples):
                 gaps = log_prob_gaps(cast(list[Trajectory], samples), result.outputs)
-                metrics |= mismatch_metrics(gaps, dtype)
+                self._log_mismatch(mismatch_metrics(gaps, dtype))
+
+    def _log_mismatch(self, metrics: Metrics) -> None:
+        self._log.training_metrics |= metrics
+        if metrics.get("train/mismatch_alarm") and not self._log.is_in_run:  # a run diagnoses it
+            logger.warning(
+                "Sampler and trainer disagree: train/token_mult_prob_error is %.4g. The sampler "
+                "may hold stale weights, or compute the model differently.",
+                metrics["train/token_mult_prob_error"],
+            )
 
 
 def default_validation(session: Session) -> Metrics | None:

@@ -1,6 +1,5 @@
 """Measures whether the trainer scores the distribution that the sampler drew from."""
 
-import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,8 +8,6 @@ from torch import Tensor
 
 from galley.sampler.base import Trajectory
 from galley.trainer.loss import k3
-
-logger = logging.getLogger(__name__)
 
 # These limit the mean of exp|error|. Rounding alone stays well below these.
 ALARM_LEVELS = {torch.float32: 1.001, torch.bfloat16: 1.05}
@@ -31,13 +28,6 @@ def mismatch_metrics(gaps: Tensor, dtype: torch.dtype) -> dict[str, float]:
     sums = torch.stack([torch.stack([k3(e).sum(), e.abs().exp().sum()]) for e in errors]).sum(0)
     divergence, multiplicative = (sums / len(gaps)).tolist()
     alarm = not multiplicative <= ALARM_LEVELS[dtype]
-    if alarm:
-        logger.warning(
-            "Sampler and trainer disagree: train/token_mult_prob_error is %.4g, above %s. The "
-            "sampler may hold stale weights, or compute the model differently.",
-            multiplicative,
-            ALARM_LEVELS[dtype],
-        )
     return {
         "train/gen_kl_error": divergence,
         "train/token_mult_prob_error": multiplicative,

@@ -1,21 +1,23 @@
 """Shows a run's progress: a live bar on a terminal, and plain lines in a pipe."""
 
 import logging
-import math
+import textwrap
 import time
-from collections.abc import Mapping, Sequence
-from datetime import timedelta
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn, Progress, ProgressColumn, TextColumn
+from rich.table import Column
 
 from galley.credentials import redacted
 from galley.journal import read_journal
+from galley.ops.report.diagnoses import Diagnoser, Diagnosis, diagnose
 from galley.run.folder import RunFolder
+from galley.run.progress_lines import result_lines, step_line, validation_lines
+from galley.run.summary_sample import sample_lines
 
-SAMPLE_CHARACTERS = 300
-FAILURES = ("errors", "timeouts")
+BAR_COLUMNS, TEXT_COLUMNS = 16, 100
 
 
 class Display(logging.Handler):
@@ -24,15 +26,12 @@ class Display(logging.Handler):
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self._bar = Progress(
-            BarColumn(bar_width=16),
-            TextColumn("{task.description}", markup=False),
-            console=self._console,
-            transient=True,
-        )
+        self._text = TextColumn("{task.description}", markup=False, table_column=Column())
+        self._bar = Progress(*self._columns(""), console=self._console, transient=True)
         self._task = self._bar.add_task("starting", total=None)
-        self._accuracy: float | None = None
         self._first: tuple[int, float] | None = None
+        self._diagnoser: Diagnoser | None = None
+        self._shown_titles: set[str] = set()
 
     def __enter__(self) -> Self:
         logging.getLogger("galley").addHandler(self)
@@ -51,75 +50,57 @@ class Display(logging.Handler):
     def say(self, message: str) -> None:
         self._console.print(redacted(message))
 
-    def show_step(self, step: int, steps: int, metrics: Mapping[str, float]) -> None:
-        self._accuracy = metrics.get("val/accuracy", self._accuracy)
-        self._first = self._first or (step, time.monotonic())
-        parts = [f"step {step}/{steps}"]
-        if "train/reward" in metrics:
-            parts.append(f"reward {metrics['train/reward']:.3f}")
-        if "train/teacher_kl" in metrics:
-            parts.append(f"KL to the teacher {metrics['train/teacher_kl']:.3f}")
-        elif "train/loss" in metrics and "train/reward" not in metrics:
-            parts.append(f"loss {metrics['train/loss']:.3f}")
-        if "val/loss" in metrics:
-            parts.append(f"held-out loss {metrics['val/loss']:.3f}")
-        live = self._console.is_terminal
-        if "val/accuracy" in metrics or (live and self._accuracy is not None):
-            parts.append(f"accuracy {self._accuracy:.1%}")
-        if "time/step" in metrics:
-            first_step, since = self._first
-            pace = (time.monotonic() - since) / (step - first_step) if step > first_step else None
-            left = timedelta(seconds=round((pace or metrics["time/step"]) * (steps - step)))
-            parts += [f"{metrics['time/step']:.1f} s/step", f"{left} left"]
-        line = "  ".join(parts)
-        self._bar.update(self._task, description=line, completed=step, total=steps)
-        if not live or "time/validation" in metrics:
-            self.say(line)
+    def watch_for_faults(
+        self, recipe: Mapping[str, Any], steps_done: Iterable[Mapping[str, Any]]
+    ) -> None:
+        """Has `show_step` print each diagnosis once, when it first holds."""
+        self._diagnoser = Diagnoser(recipe)
+        for step in steps_done:
+            self._diagnoser.add(step)
 
-    def show_summary(self, folder: RunFolder) -> None:
+    def show_step(self, step: int, steps: int, metrics: Mapping[str, float]) -> None:
+        self._first = first_step, since = self._first or (step, time.monotonic())
+        if "time/step" in metrics:
+            # The pace so far includes validations and saves, which one step's time does not.
+            done = step - first_step
+            pace = (time.monotonic() - since) / done if done > 0 else metrics["time/step"]
+            line = step_line(step, steps, metrics, seconds_left=pace * (steps - step))
+            self._bar.columns = self._columns(line)
+            self._bar.update(self._task, description=line, completed=step, total=steps)
+            if not self._console.is_terminal or "time/validation" in metrics:
+                self.say(line)
+        for line in validation_lines(metrics):
+            self.say(f"step {step}/{steps}  {line}")
+        if self._diagnoser:
+            self._diagnoser.add({"step": step, **metrics})
+            for diagnosis in self._diagnoser.diagnoses:
+                if diagnosis.is_current and diagnosis.title not in self._shown_titles:
+                    self._shown_titles.add(diagnosis.title)
+                    self._show_diagnosis("Diagnosis", diagnosis)
+
+    def show_summary(self, folder: RunFolder, recipe: Mapping[str, Any]) -> None:
         history = read_journal(folder.metrics_file)
-        self.say("")
-        for name, label, form in (
-            ("val/accuracy", "Held-out accuracy", ".1%"),
-            ("val/loss", "Held-out loss", ".3f"),
-            ("train/reward", "Training reward", ".3f"),
-            ("train/teacher_kl", "KL to the teacher", ".3f"),
-        ):
-            if rows := [row for row in history if name in row]:
-                ends = (f"{row[name]:{form}} (step {row['step']})" for row in (rows[0], rows[-1]))
-                self.say(f"{label}: {' -> '.join(ends)}")
-        trained = [row for row in history if "train/grad_norm" in row]
-        if trained and not any(row["train/grad_norm"] for row in trained):
-            self.say("No step had a gradient, so the model has learnt nothing.")
-        failed = sum(row.get(f"train/reward_{kind}", 0) for row in history for kind in FAILURES)
-        if failed:
-            self.say(f"A reward raised, crashed or ran out of time on {failed} training answers.")
-        last = trained[-1] if trained else {}
-        if (unfinished := last.get("train/unfinished", 0)) > 0.5:
-            self.say(f"{unfinished:.0%} of the last step's answers were unfinished, so not scored.")
-        if last.get("train/truncated", 0) > 0.5 and folder.read_recipe().rollout.max_new_tokens > 1:
-            keys = "rollout.max_new_tokens" + ", or limit of the agent," * ("train/turns" in last)
-            self.say(
-                f"{last['train/truncated']:.0%} of the last step's answers were cut off. "
-                f"A larger {keys} gives them room."
-            )
-        self._show_sample(read_journal(folder.samples_file))
+        for line in ("", *result_lines(history), *sample_lines(folder.samples_file)):
+            self.say(line)
+        for diagnosis in diagnose(history, recipe):
+            if diagnosis.is_current:
+                self._show_diagnosis(f"Since step {diagnosis.first_step}", diagnosis)
+        if folder.report_file.is_file():
+            self.say(f"Report: {folder.report_file}")
         self.say(f"Model: {folder.model}")
         if folder.adapter.is_dir():
             self.say(f"Adapter: {folder.adapter}")
 
-    def _show_sample(self, samples: Sequence[Mapping[str, Any]]) -> None:
-        """Shows one prompt's first and last answers. It picks by position, never by reward."""
-        if not samples:
-            return
-        chosen = next((sample for sample in samples if sample["split"] == "val"), samples[-1])
-        answers = [sample for sample in samples if sample["prompt"] == chosen["prompt"]]
-        self.say(f"Sample prompt: {_shorten(chosen['prompt'])}")
-        for sample in {answer["step"]: answer for answer in (answers[0], answers[-1])}.values():
-            response = _shorten(sample["response"])
-            reward = "" if math.isnan(sample["reward"]) else f", reward {sample['reward']:g}"
-            self.say(f"  step {sample['step']}{reward}: {response}")
+    def _columns(self, line: str) -> tuple[ProgressColumn, ...]:
+        """Gives the bar only the room that the line leaves."""
+        room = min(self._console.width - len(line) - 1, BAR_COLUMNS)
+        return (BarColumn(bar_width=room), self._text) if room > 0 else (self._text,)
 
-
-def _shorten(text: str) -> str:
-    return repr(text if len(text) <= SAMPLE_CHARACTERS else text[:SAMPLE_CHARACTERS] + "...")
+    def _show_diagnosis(self, label: str, diagnosis: Diagnosis) -> None:
+        self._console.print(f"{label}: {diagnosis.title}.", style="yellow")
+        width = min(self._console.width, TEXT_COLUMNS)
+        wrapper = textwrap.TextWrapper(
+            width, "  ", "  ", break_long_words=False, break_on_hyphens=False
+        )
+        for paragraph in (diagnosis.evidence, diagnosis.advice):
+            self.say(wrapper.fill(paragraph))

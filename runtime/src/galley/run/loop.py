@@ -1,6 +1,5 @@
 """The loop over steps, for any algorithm: train, validate, log, save, stop and export."""
 
-import logging
 import math
 import time
 from collections.abc import Callable
@@ -22,11 +21,10 @@ from galley.run.saving import Saver
 from galley.run.step_log import Metrics, StepResult
 from galley.run.stopping import Stopping
 from galley.run.throughput import Throughput
+from galley.run.timeline import Timeline
 from galley.run.trackers import open_trackers
 from galley.run.written import WrittenFolder
 from galley.trainer.schedule import learning_rate
-
-logger = logging.getLogger(__name__)
 
 TIE_BREAK = 1e-9
 """The validation loss has this weight beside a reward, so that it only decides between ties."""
@@ -52,13 +50,12 @@ class Loop:
         self._resources, self._recipe = resources, resources.inputs.recipe
         self._folder, self._display, self._stopping = folder, display, stopping
         self._throughput = Throughput(resources)
-        self._has_warned = False
 
     def run(self, algorithm: AlgorithmSteps, steps_done: int) -> Progress:
         """Runs the steps after `steps_done`. A new run begins with step 0, which only validates."""
         recipe, folder, stopping = self._recipe, self._folder, self._stopping
         first, last = steps_done + 1 if steps_done else 0, max(recipe.run.steps, steps_done)
-        for journal in (folder.metrics_file, folder.samples_file):
+        for journal in (folder.metrics_file, folder.samples_file, folder.timeline_file):
             rewind_journal(journal, first)
         trained, ranks = self._resources.trained, self._resources.workers.size
         with ExitStack() as stack:
@@ -66,6 +63,7 @@ class Loop:
             stack.enter_context(stopping.deferring_signals())
             prepare_traces(folder.profiles, recipe.run.profile, range(first, last + 1))
             saver = Saver(folder.checkpoints, trained, ranks, recipe.checkpoint, stopping.note_save)
+            timeline = Timeline(self._resources, folder.timeline_file)
             with saver:
                 for step in range(first, last + 1):
                     with stopping.timing_a_step():
@@ -73,13 +71,17 @@ class Loop:
                         saver.finish_if_written()
                         is_due = step % recipe.validation.every == 0 or step == last
                         if is_due and self._resources.inputs.validation:
-                            results["val"] = _timed(algorithm.validate, step, "time/validation")
+                            with timeline.validating():
+                                results["val"] = _timed(algorithm.validate, step, "time/validation")
                     if metrics := self._log(results, step):
                         for track in trackers:
                             track(step, metrics)
                         self._display.show_step(step, last, metrics)
-                        self._warn_of_no_signal(metrics)
-                    self._save_or_stop(saver, step, last, _validation_score(metrics))
+                    stops = self._save_if_due(saver, step, last, _validation_score(metrics))
+                    if metrics:
+                        timeline.end_step(step)
+                    if stops:
+                        raise stopping.ending(step)
             self._export(last)
             if recipe.checkpoint.keep_best:
                 self._name_the_best()
@@ -112,7 +114,8 @@ class Loop:
             append_to_journal(self._folder.metrics_file, [{"step": step, **metrics}])
         return metrics
 
-    def _save_or_stop(self, saver: Saver, step: int, last: int, score: float | None) -> None:
+    def _save_if_due(self, saver: Saver, step: int, last: int, score: float | None) -> bool:
+        """Returns True if the run is to stop early, in which case its checkpoint is in place."""
         stopping, every = self._stopping, self._recipe.checkpoint.every
         is_regular = every is not None and (step % every == 0 or step == last)
         stops = stopping.is_due and step < last
@@ -122,7 +125,8 @@ class Loop:
             saver.save(self._progress(step, score))
         if stops or (saves and stopping.is_due and step < last):
             saver.finish()
-            raise stopping.ending(step)
+            return True
+        return False
 
     def _progress(self, step: int, score: float | None = None) -> Progress:
         stream = self._resources.stream
@@ -150,18 +154,6 @@ class Loop:
             first = next(iter(read_journal(self._folder.metrics_file)), {})
             if (start := _validation_score(first)) is not None and start > best.score:
                 self._display.say("The starting model's validation was better still.")
-
-    def _warn_of_no_signal(self, metrics: Metrics) -> None:
-        skipped_all = metrics.get("train/skipped_groups") == 1
-        if skipped_all and not metrics.get("train/reward", 1) > 0 and not self._has_warned:
-            cut_off, limit = metrics["train/truncated"], self._recipe.rollout.max_new_tokens
-            others = ", or a limit of the agent" * self._recipe.agent.is_set
-            hint = f" {cut_off:.0%} were cut off at rollout.max_new_tokens={limit}{others}."
-            logger.warning(
-                "No answer beat its group, so this step had nothing to learn from.%s",
-                hint if cut_off else "",
-            )
-            self._has_warned = True
 
 
 def _timed(function: Callable[[int], StepResult], step: int, metric: str) -> StepResult:

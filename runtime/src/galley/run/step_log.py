@@ -130,6 +130,7 @@ class StepLog:
         if self.split == "train":
             metrics |= {"train/tokens": self._trained_tokens} | self.training_metrics
             metrics["train/computed_tokens"] = self._computed_tokens
+            metrics |= _group_metrics(groups)
             if math.isfinite(lowest_reward):  # a resumed run reads it back
                 metrics["train/lowest_reward"] = lowest_reward
         own = _as_metrics(returned, self.split)
@@ -163,6 +164,18 @@ def _rollout_metrics(rollout: Rollout) -> Metrics:
         **{name: fmean(getattr(episode, name) for episode in episodes) for name in counts},
         **reward_metrics([episode.reward for episode in episodes]),
     }
+
+
+def _group_metrics(groups: Sequence[LoggedGroup]) -> Metrics:
+    """Counts the responses, and the groups without signal, whether or not they were trained."""
+    metrics: Metrics = {"train/responses": sum(map(len, groups))} if groups else {}
+    scored = ([each for each in group if not math.isnan(each.reward)] for group in groups)
+    if compared := [group for group in scored if len(group) > 1]:
+        flat = [group for group in compared if len({each.reward for each in group}) == 1]
+        solved = sum(all(each.episode.reward.correct for each in group) for group in flat)
+        metrics["train/flat_groups"] = len(flat) / len(compared)
+        metrics["train/solved_groups"] = solved / len(compared)
+    return metrics
 
 
 def _as_metrics(returned: Mapping[str, Any] | None, split: Split) -> Metrics:

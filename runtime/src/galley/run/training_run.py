@@ -85,7 +85,7 @@ class TrainingRun:
             else:
                 self._train_with_restarts(algorithm, display, stopping)
             if not self._rehearse_on:
-                display.show_summary(folder)
+                display.show_summary(folder, recipe.model_dump(mode="json"))
         adapter = folder.adapter if recipe.lora.is_set else None
         return TrainResult(folder.path, folder.model, read_journal(folder.metrics_file), adapter)
 
@@ -103,6 +103,8 @@ class TrainingRun:
                 resources = self._rewind() if self._resources else self._start(display, algorithm)
                 loop = Loop(resources, self._folder, display, stopping)
                 self._folder.write_recipe(self._recipe)
+                if not self._rehearse_on:  # its small random model has faults of its own
+                    display.watch_for_faults(self._recipe.model_dump(mode="json"), self._steps_done)
                 self.progress = loop.run(algorithm, self.progress.step)
                 return
             except BaseException as error:
@@ -138,10 +140,15 @@ class TrainingRun:
             resources.rollouts.buffer.clear()
         resources.stream.seek(progress.data_position, progress.rows_in_flight)
         resources.stream.dropped, resources.stream.bad = progress.dropped_rows, progress.bad_rows
-        done = (m for m in read_journal(self._folder.metrics_file) if m["step"] <= progress.step)
-        floors = (metrics.get("train/lowest_reward", math.inf) for metrics in done)
+        floors = (metrics.get("train/lowest_reward", math.inf) for metrics in self._steps_done)
         resources.inputs.scorer.lowest_reward = min(floors, default=math.inf)
         return resources
+
+    @property
+    def _steps_done(self) -> list[dict[str, float]]:
+        """The metrics of the steps that will not run again."""
+        logged = read_journal(self._folder.metrics_file)
+        return [metrics for metrics in logged if metrics["step"] <= self.progress.step]
 
     def _stop(self) -> None:
         if self._resources and self._resources.rollouts:  # samples may be kept over a restart

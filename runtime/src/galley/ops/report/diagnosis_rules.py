@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Mapping
+from itertools import pairwise
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -179,6 +180,7 @@ class NoSignal(Rule):
 class _Peak(NamedTuple):
     value: float
     progress: float
+    noise: float
     steps: str
 
 
@@ -187,7 +189,7 @@ class Collapse(Rule):
 
     metric: str
     subject: str
-    _peak = _Peak(0.0, 0.0, "")
+    _peak = _Peak(0.0, 0.0, 0.0, "")
     _best_progress = -math.inf
     """The best progress since the peak."""
 
@@ -203,16 +205,22 @@ class Collapse(Rule):
         """Converts between a metric and progress, which a divergence makes by falling."""
         return -number if self._has_teacher else number
 
+    @property
+    def _noise(self) -> float:
+        """The standard deviation of a step's progress, from differences that leave out a trend."""
+        changes = [after - before for before, after in pairwise(self._values("progress"))]
+        return math.hypot(*changes) / math.sqrt(2 * len(changes))
+
     def _judge(self) -> Finding | None:
         value, progress = self._mean("value"), self._mean("progress")
         if value >= self._peak.value:
-            self._peak, self._best_progress = _Peak(value, progress, self._steps), progress
+            self._peak = _Peak(value, progress, self._noise, self._steps)
+            self._best_progress = progress
         peak, best = self._peak, max(self._best_progress, progress)
         self._best_progress = best
         if value >= COLLAPSED * peak.value or self._mean("accuracy") >= SOLVED:
             return None
-        deviations = [each - progress for each in self._values("progress")]
-        noise = math.hypot(*deviations) / math.sqrt(len(deviations) - 1)
+        noise = max(self._noise, peak.noise)
         has_risen = progress - peak.progress > noise
         has_relapsed = best - progress > max((best - peak.progress) / 2, 3 * noise)
         if has_risen and not has_relapsed:
@@ -383,13 +391,15 @@ class WaitingTrainer(Rule):
         return Finding("The trainer mostly waits", evidence, advice, "time/trainer_idle")
 
     def _advice(self, *, sampler_is_busy: bool) -> str:
+        is_asynchronous = self._setting("rollout.max_staleness")
+        overlap = "Set rollout.max_staleness=2"
         if sampler_is_busy:
-            return (
+            advice = (
                 f"Give the sampler more of the devices with {self._now('rollout.devices')}, or "
                 "all of them with rollout.placement=colocated."
             )
-        overlap = "Set rollout.max_staleness=2"
-        if self._setting("rollout.max_staleness"):
+            return advice if is_asynchronous else f"{overlap}, so that both work at once. {advice}"
+        if is_asynchronous:
             overlap = f"Raise {self._now('rollout.max_staleness')}"
         advice = f"{overlap}, so that a step need not wait for its slowest group. If rewards "
         advice += f"queue, raise {self._now('reward.workers')}."
