@@ -95,6 +95,10 @@ def test_a_fault_that_has_passed_is_told_by_its_longest_stretch():
     assert (found.first_step, found.last_step, found.is_current) == (9, 32, False)
 
 
+def test_a_fault_that_the_run_is_already_curing_is_not_told():
+    assert titles(history(*((1, {"train/truncated": share}) for share in (1.0, 0.7, 0.3)))) == []
+
+
 def test_one_unlucky_step_is_no_fault():
     unlucky = ALL_WRONG | {"train/truncated": 1.0, "train/entropy": 0.0, "train/left_out": 0.125}
     assert titles(history((1, unlucky), (5, {}), (1, unlucky), (5, {}))) == []

@@ -38,7 +38,7 @@ class Rule(ABC):
     min_steps = MIN_STEPS
 
     def __init__(self, recipe: Mapping[str, Any]) -> None:
-        self._recipe = recipe
+        self._recipe, self._holds = recipe, False
         self._window: deque[dict[str, float]] = deque(maxlen=WINDOW_STEPS)
 
     def add(self, step: Step) -> bool:
@@ -48,7 +48,9 @@ class Rule(ABC):
         return figures is not None
 
     def check(self) -> Finding | None:
-        return self._judge() if len(self._window) >= self.min_steps else None
+        finding = self._judge() if len(self._window) >= self.min_steps else None
+        self._holds = finding is not None
+        return finding
 
     @property
     def first_step(self) -> int:
@@ -74,6 +76,10 @@ class Rule(ABC):
     def _mean(self, name: str) -> float:
         return sum(self._values(name)) / len(self._window)
 
+    def _is_above(self, name: str, limit: float) -> bool:
+        """Judges a mean. A fault does not begin at a step that has already got over it."""
+        return self._mean(name) > limit and (self._holds or self._window[-1][name] > limit)
+
     def _setting(self, key: str, default: Any = None) -> Any:
         value: Any = self._recipe
         for name in key.split("."):
@@ -95,12 +101,12 @@ class CutOff(Rule):
 
     def _judge(self) -> Finding | None:
         cut_off, unfinished = self._mean("truncated"), self._mean("unfinished")
-        if cut_off > MOST:
+        if self._is_above("truncated", MOST):
             evidence = f"{cut_off:.0%} of the answers in {self._steps} were cut off by a limit."
             if unfinished:
                 evidence += f" {unfinished:.0%} were unfinished, and got the lowest reward."
             return Finding("Most answers are cut off", evidence, self._advice(), "train/truncated")
-        if unfinished > MOST:
+        if cut_off <= MOST and self._is_above("unfinished", MOST):
             return Finding(
                 "Most answers are unfinished",
                 f"{unfinished:.0%} of the answers in {self._steps} were unfinished, and got the "
@@ -149,7 +155,7 @@ class NoSignal(Rule):
 
     def _judge(self) -> Finding | None:
         flat, solved = self._mean("flat"), self._mean("solved")
-        if flat <= FLAT_GROUPS:
+        if not self._is_above("flat", FLAT_GROUPS):
             return None
         evidence = (
             f"In {flat:.0%} of the groups in {self._steps}, no answer beat another. "
@@ -276,8 +282,9 @@ class FailingReward(Rule):
         return figures | {"share": max(failed, left_out)}
 
     def _judge(self) -> Finding | None:
-        if (share := self._mean("share")) <= FAILED_ANSWERS:
+        if not self._is_above("share", FAILED_ANSWERS):
             return None
+        share = self._mean("share")
         errors, timeouts = sum(self._values("reward_errors")), sum(self._values("reward_timeouts"))
         evidence = (
             f"{share:.0%} of the answers in {self._steps} got no score. Calls that raised or "
@@ -346,7 +353,7 @@ class StaleSamples(Rule):
 
     def _judge(self) -> Finding | None:
         corrected, staleness = self._mean("corrected_fraction"), self._mean("staleness")
-        if corrected <= CORRECTED_TOKENS or not staleness:
+        if not (staleness and self._is_above("corrected_fraction", CORRECTED_TOKENS)):
             return None
         return Finding(
             "The trainer is drifting away from its stale samples",
