@@ -167,7 +167,7 @@ def test_a_drag_zooms_every_chart_and_a_click_opens_the_steps_samples(browser, t
 
 def test_a_diagnosis_leads_to_its_curve_which_the_keyboard_reads(browser, two_runs):
     with opened(browser, two_runs, "recipe") as page:
-        expect(page.locator(".recipe").first.locator("td")).to_have_text(
+        expect(page.locator(".listing").first.locator("td")).to_have_text(
             ["optimizer.lr", "1", HOSTILE]
         )
         diagnosis = page.locator(".diagnosis.current", has_text="rollout.max_new_tokens")
@@ -278,6 +278,21 @@ def test_the_timeline_places_each_span_and_sums_the_idle_time(browser, two_runs,
         )
 
 
+def test_evaluations_of_one_step_are_a_table_and_beside_a_run_they_are_bars(browser, tmp_path):
+    def evaluation(name, accuracy):
+        edges = {"val/accuracy_low": accuracy - 0.25, "val/accuracy_high": accuracy + 0.25}
+        return write_run(tmp_path / name, metrics=[{"step": 5, "val/accuracy": accuracy, **edges}])
+
+    before, after = evaluation("before", 0.25), evaluation("after", 0.5)
+    with opened(browser, written(before, after), "", "phone") as page:
+        cells = ["val/accuracy", "0.25 [0, 0.5]", "0.5 [0.25, 0.75]"]
+        expect(page.locator("main td")).to_have_text(cells)
+    run = write_run(tmp_path / "run", metrics=[{"step": n, "val/accuracy": 0.1} for n in (0, 9)])
+    with opened(browser, written(after, run), "") as page:
+        bar = chart(page, "val/accuracy").evaluate(DRAWN)["data"][0]
+        assert bar == {"x": [5], "y1": [0.25], "y2": [0.75]}
+
+
 def test_the_page_says_what_it_left_out_and_where_that_is(browser, tmp_path, monkeypatch):
     monkeypatch.setattr(page_module, "MAX_POINTS", 10)
     monkeypatch.setattr(page_module, "MAX_SPANS", 9)
@@ -302,7 +317,7 @@ def test_the_page_says_what_it_left_out_and_where_that_is(browser, tmp_path, mon
     ("metrics", "views"),
     [
         (None, ["Curves", "Samples", "Validation prompts", "Timeline", "Recipe"]),
-        ([{"step": 1, "train/loss": 2.0}], ["Curves"]),
+        ([{"step": step, "train/loss": 2.0} for step in (1, 2)], ["Curves"]),
         ([], ["Curves"]),
     ],
     ids=["stored", "without samples", "without steps"],

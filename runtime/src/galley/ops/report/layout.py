@@ -15,7 +15,7 @@ HEADLINE = (
     "train/gen_kl_error",
     "train/response_tokens",
     "train/truncated",
-    "train/skipped_groups",
+    "train/flat_groups",
     "train/turns",
     "train/tool_calls",
     "train/tool_errors",

@@ -34,6 +34,7 @@ SCRIPTS = (
     "series.js",
     "chart.js",
     "curves.js",
+    "values.js",
     "answers.js",
     "samples.js",
     "prompts.js",

@@ -100,6 +100,10 @@ function answers(samples, query) {
 }
 
 function message({ role, name, content, reasoning, calls }, query) {
+  // A system prompt is the same in every answer, and often longer than all the rest.
+  if (role === "system" && !query?.test(content)) {
+    return disclosure("System prompt", () => textBlock(content, null));
+  }
   return el(
     role === "assistant" ? ".message.assistant" : ".message",
     el(".role", name ? `${role}: ${name}` : role),

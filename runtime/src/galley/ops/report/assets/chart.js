@@ -33,14 +33,14 @@ function linesOf(metrics, { runs, colours }) {
       const short = metrics.length > 1 ? metric.split("/").at(-1) : null;
       return {
         run,
+        metric,
         short,
         name: [runs.length > 1 && run.label, short].filter(Boolean).join(" · "),
         colour: runs.length > 1 ? run.colour : colours[place % colours.length],
         dash: runs.length > 1 ? DASHES[place % DASHES.length] : "solid",
         curve: run.curves.get(metric),
-        interval: low && high ? { low, high } : null,
         // Overlapping bands cannot be read, so only the largest K has one drawn.
-        hasBand: Boolean(low && high) && metric === own.at(-1),
+        interval: low && high && metric === own.at(-1) ? bandBetween(low, high) : null,
       };
     });
   });
@@ -181,7 +181,12 @@ class Chart {
       return line[name];
     };
     const color = line.colour;
-    if (line.hasBand) this.plot.varea({ x, y1, y2, source: source("band"), color, alpha: 0.16 });
+    if (line.interval?.x.length === 1) {
+      // A band of one step has no width, so it is drawn as a bar.
+      const ends = { x0: x, x1: x, y0: y1, y1: y2 };
+      this.plot.segment({ ...ends, source: source("band"), color, alpha: 0.3, line_width: 5 });
+    } else if (line.interval)
+      this.plot.varea({ x, y1, y2, source: source("band"), color, alpha: 0.16 });
     this.plot.line({ x, y, source: source("faint"), color, alpha: 0.25 });
     const stroke = { color, line_width: 1.8, line_dash: line.dash, line_join: "round" };
     this.plot.line({ x, y, source: source("main"), ...stroke });
@@ -210,8 +215,8 @@ class Chart {
       const inView = ({ x }, column) => column.filter((_, at) => from <= x[at] && x[at] <= to);
       const visible = inView(raw, raw.y);
       heights.push(visible.length > 1 ? visible : raw.y, inView(main, main.y));
-      if (line.hasBand) {
-        const band = isShown ? bandBetween(line.interval.low, line.interval.high) : none;
+      if (line.interval) {
+        const band = isShown ? line.interval : none;
         line.band.data = band;
         heights.push(inView(band, band.y1), inView(band, band.y2));
       }
@@ -299,16 +304,14 @@ class Chart {
     fill(this.tooltip, el(".step", `step ${formatNumber(step)}`), rows);
   }
 
-  tooltipRow({ curve, smooth, interval, colour, name }, step) {
+  tooltipRow({ run, metric, curve, smooth, colour, name }, step) {
     const value = valueAt(curve, step);
     if (value === undefined) return null;
-    const ends = interval ? [interval.low, interval.high].map((end) => valueAt(end, step)) : [];
-    const [low, high] = ends.map((end) => (end == null ? null : formatNumber(end)));
     return el(
       ".row",
       swatch(colour),
       el("b", formatNumber(value, 7)),
-      low && high && el("span.muted", ` [${low}, ${high}]`),
+      el("span.muted", intervalText(run, metric, step)),
       smooth &&
         value !== null &&
         el("span.muted", ` smoothed ${formatNumber(valueAt(smooth, step))}`),

@@ -5,8 +5,13 @@ async function start() {
   Bokeh.set_log_level("warn");
   const report = await loadReport();
   const some = (test) => report.runs.some(test);
+  const lengths = report.runs.flatMap((run) =>
+    [...run.curves.values()].map(({ steps }) => steps.length),
+  );
+  const isOneStep = lengths.length > 0 && lengths.every((length) => length === 1);
   const available = [
-    ["curves", "Curves", CurvesView, true],
+    ["curves", "Curves", CurvesView, !isOneStep],
+    ["values", "Metrics", ValuesView, isOneStep],
     ["samples", "Samples", SamplesView, some((run) => run.logged.size)],
     ["prompts", "Validation prompts", PromptsView, some((run) => run.logged.has("val"))],
     [
@@ -31,14 +36,13 @@ async function start() {
     }
     for (const [each, view] of views) view.element.hidden = each !== name;
     for (const link of nav.children) link.ariaCurrent = link.hash === `#${name}` ? "page" : null;
-    if (target) await views.get(name).show(target);
+    if (target) await views.get(name).show?.(target);
     else if (isNew) await views.get(name).load?.();
   }
 
   function go(name, target) {
     if (location.hash !== `#${name}`) location.hash = name;
-    const link = nav.querySelector(`[href="#${name}"]`);
-    link.focus();
+    nav.querySelector(`[href="#${name}"]`)?.focus();
     return open(name, target);
   }
 

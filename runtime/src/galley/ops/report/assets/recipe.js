@@ -17,7 +17,7 @@ class RecipeView {
           ]);
       const card = (title, headings, lines) =>
         lines.length > 0 &&
-        el("article.card.recipe", el("h2", title), table(["Key", ...headings], lines));
+        el("article.card.listing", el("h2", title), table(["Key", ...headings], lines));
       fill(
         list,
         card(

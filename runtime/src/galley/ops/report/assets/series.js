@@ -65,3 +65,11 @@ function bandBetween(low, high) {
   const x = low.steps.filter((step, at) => low.values[at] !== null && valueAt(high, step) != null);
   return { x, y1: x.map((step) => valueAt(low, step)), y2: x.map((step) => valueAt(high, step)) };
 }
+
+/** Returns " [low, high]" if the run has an interval for the metric at this step, or else "". */
+function intervalText(run, metric, step) {
+  const ends = ["low", "high"].map((edge) => run.curves.get(`${metric}_${edge}`));
+  const values = ends.map((curve) => curve && valueAt(curve, step));
+  if (values.some((value) => value == null)) return "";
+  return ` [${values.map((value) => formatNumber(value, 3)).join(", ")}]`;
+}

@@ -30,7 +30,8 @@ function summary({ runs, settings }) {
   const shown = patterns
     .flatMap((pattern) => metrics.filter((name) => pattern.test(name)))
     .slice(0, MOST_FIGURES);
-  const headings = ["steps", ...shown, "time a step"];
+  const isTimed = runs.some((run) => Object.keys(run.phases).length);
+  const headings = ["last step", ...shown, ...(isTimed ? ["time a step"] : [])];
   const figures = (run) => {
     const seconds = sum(Object.values(run.phases));
     const ends = shown.map((metric) => startAndEnd(run, metric));
@@ -38,13 +39,14 @@ function summary({ runs, settings }) {
       el("b", formatNumber(run.last_step)),
       ...ends,
       seconds > 0 && el("b", formatSeconds(seconds)),
-    ];
+    ].slice(0, headings.length);
   };
   const shared = ["algorithm.name", "model.path"].flatMap((name) =>
     settings
       .filter(({ key, differs }) => key === name && !differs)
       .map(({ values }) => values[runs.findIndex((run) => run.has_recipe)]),
   );
+  if (settings.some(({ key }) => key.startsWith("model.trim."))) shared.push("trimmed");
   const subtitle = shared.length > 0 && el("p.muted.subtitle", shared.join(" · "));
   if (runs.length > 1) {
     const name = (run) => [
@@ -68,8 +70,8 @@ function summary({ runs, settings }) {
 }
 
 function withKeysAsCode(text, keys) {
-  const words = text.split(/(\w+(?:\.\w+)+)/);
-  return words.map((word) => (keys.includes(word) ? el("code", word) : word));
+  const words = text.split(/(\w+(?:\.\w+)+(?:=\S*[^\s.,])?)/);
+  return words.map((word) => (keys.includes(word.split("=")[0]) ? el("code", word) : word));
 }
 
 /** Lists what still holds at the last step, and folds away what has passed. */

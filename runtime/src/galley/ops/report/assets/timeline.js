@@ -91,7 +91,7 @@ class TimelineView {
         chart,
         row("step", ({ step, seconds }) => [
           el("b", step),
-          el("span.muted", ` ${formatSeconds(seconds)}`),
+          el("span.muted", ` · ${formatSeconds(seconds)}`),
         ]),
         lanes.map((lane) =>
           row(lane, (step) => step[lane].map((span) => this.span(span, step, lane, reading))),
@@ -132,7 +132,11 @@ class TimelineView {
       background: this.colourOf(activity),
     };
     const attributes = { style, tabindex: 0, role: "img", "aria-label": text };
-    return el(".span", { ...attributes, onpointerenter: read, onfocus: read }, activity);
+    return el(
+      ".span",
+      { ...attributes, onpointerenter: read, onfocus: read },
+      el("span", activity),
+    );
   }
 
   /** Draws [name, seconds] parts as a bar whose full width is `whole`, with a key under it. */
