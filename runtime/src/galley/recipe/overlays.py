@@ -142,6 +142,7 @@ def _outdated_by(values: dict[str, Any], inherited: dict[str, Any]) -> Iterator[
         yield from (f"rollout.{key}" for key in PLACEMENT_KEYS)
     for switch, off, dependent in (
         ("data.validation", None, "validation"),
+        *(("validation.temperature", 0, f"validation.{k}") for k in ("samples", "top_k", "top_p")),
         ("checkpoint.every", None, "checkpoint.keep"),
         ("checkpoint.every", None, "checkpoint.keep_best"),
         ("data.validation", None, "checkpoint.keep_best"),
