@@ -189,3 +189,15 @@ def test_a_steady_gain_is_told_from_chance_and_other_data_is_refused():
     Path(high, "result.json").write_text('{"format": 2}')
     with pytest.raises(InputError, match="Upgrade Galley"):
         command("eval", "--compare", low, high)
+
+
+def test_a_stored_result_still_opens():
+    stored = Path(__file__).parent / "formats/evaluations/1"
+    own, sums = evaluate("--compare", stored, stored)["sets"]
+    assert own["metrics"]["reward"]["a"] == pytest.approx(
+        (0.77349 + 2 * 0.54471 + 0.78455) / 4, 1e-4
+    )
+    assert [(prompt["row"], prompt["answer"]) for prompt in sums["prompts"]] == [
+        (26, "167"),
+        (387, "140"),
+    ]

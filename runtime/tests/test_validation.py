@@ -284,12 +284,17 @@ def test_a_line_says_why_an_answer_has_no_score_and_holds_any_reference(tmp_path
     answer = {"day": datetime.date(2020, 1, 2), "cost": Decimal("1.10"), "gap": float("nan")}
     kinds = ["raises", "skips", "scores", "scores"]
     rows = [{"prompt": str(n), "kind": kind, "answer": answer} for n, kind in enumerate(kinds)]
+    rows[2]["answer"] = {"half \udc00": "\ud800"}
+    rows[3]["answer"] = ["test"] * 100_000
     keys = ["run.steps=1", "validation.rows=200", "data.validation=null", "logging.samples=all"]
     for name, more in (("scored", []), ("cut", ["reward.require_stop=true"])):
         result = galley.train(small_recipe(tmp_path / name, *keys, *more), data=rows, reward=reward)
         lines = [line for line in read_samples(result) if line["stop_reason"] == "length"]
         failures = {line["row"]: line["failure"] for line in lines}
-        assert lines[0]["answer"] == {"day": "2020-01-02", "cost": "1.10", "gap": None}
+        answers = {line["row"]: line["answer"] for line in lines}
+        assert answers[0] == {"day": "2020-01-02", "cost": "1.10", "gap": None}
+        assert answers[2] == rows[2]["answer"]
+        assert answers[3] == json.dumps(["test"] * 2000)[:10_000] + "..."
         if more:
             assert set(failures.values()) == {
                 "it is unfinished, since it was cut off at max_new_tokens"

@@ -19,7 +19,8 @@ def read_journal(path: Path) -> list[dict[str, Any]]:
 
 
 def append_to_journal(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
-    with path.open("a", encoding="utf-8") as file:
+    # Half a surrogate pair has no UTF-8, and its backslash form is JSON's own escape.
+    with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
         for record in records:
             finite = {
                 k: None if isinstance(v, float) and not math.isfinite(v) else v

@@ -1,11 +1,10 @@
 """Writes out episodes as the lines of samples.jsonl."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any, Literal
-
-from pydantic_core import to_jsonable_python
 
 from galley.credentials import redacted
 from galley.model.tokenizer import ChatTokenizer
@@ -13,6 +12,8 @@ from galley.packing.batch import Sample
 from galley.rewards.results import RewardResult
 from galley.rollout.episode import Episode
 from galley.run.step_log import LoggedEpisode, LoggedGroup
+
+ANSWER_CHARACTERS = 10_000
 
 
 def sample_lines(
@@ -25,15 +26,16 @@ def sample_lines(
         if limit == "all" or written[prompt.set_name] < limit:
             written[prompt.set_name] += len(group)
             place = {"set": prompt.set_name, "source": redacted(prompt.source), "row": prompt.index}
+            answer = _reference(prompt.row.get("answer"))
             for logged in group:
-                yield place | {"group": number} | _sample_line(logged, tokenizer)
+                yield place | {"group": number} | _sample_line(logged, answer, tokenizer)
 
 
-def _sample_line(logged: LoggedEpisode, tokenizer: ChatTokenizer) -> dict[str, Any]:
+def _sample_line(logged: LoggedEpisode, answer: Any, tokenizer: ChatTokenizer) -> dict[str, Any]:
     episode, result = logged.episode, logged.episode.reward
     line: dict[str, Any] = {
         "prompt": episode.prompt.question,
-        "answer": _as_json(episode.prompt.row.get("answer")),
+        "answer": answer,
         "response": episode.response,
         "reward": logged.reward,
         "reward_parts": _as_json(result.parts),
@@ -68,9 +70,16 @@ def _failure(episode: Episode, result: RewardResult) -> str | None:
     return "it is unfinished, since it never ended its thinking"
 
 
+def _reference(answer: Any) -> Any:
+    """Returns a row's answer as JSON, or the start of a long one, such as a program's tests."""
+    answer = _as_json(answer)
+    text = answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
+    return answer if len(text) <= ANSWER_CHARACTERS else f"{text[:ANSWER_CHARACTERS]}..."
+
+
 def _as_json(value: Any) -> Any:
     """Converts what a table may hold and JSON may not, such as dates, decimals and NaN."""
-    return to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="null", fallback=str)
+    return json.loads(json.dumps(value, default=str, skipkeys=True), parse_constant=lambda _: None)
 
 
 def text_runs(sample: Sample, tokenizer: ChatTokenizer) -> Iterator[tuple[str, bool]]:
