@@ -80,6 +80,12 @@ def test_the_summary_compares_the_first_validation_with_the_last():
     ]
 
 
+def test_a_held_out_reward_starts_at_step_0_although_it_repeated_the_accuracy_there():
+    first = {"step": 0, "time/validation": 1.0, "val/accuracy": 0.0, "val/reward": 0.0}
+    lines = list(result_lines([first, first | {"step": 2, "val/reward": 0.5}]))
+    assert lines[1] == "Held-out reward: 0.000 (step 0) -> 0.500 (step 2)"
+
+
 def group(step, split, row, **fields):
     line = {"step": step, "split": split, "prompt": "Roll.", "reward": 1.0, **fields}
     return [line | {"row": row, "response": f"{split} {row} #{n}"} for n in range(2)]

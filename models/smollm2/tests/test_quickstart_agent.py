@@ -6,6 +6,7 @@ import pytest
 
 import galley
 from galley.journal import read_journal
+from support.runs import diagnoses_of
 
 SCRIPT = Path(__file__).parents[3] / "examples" / "quickstart_agent.py"
 main = runpy.run_path(str(SCRIPT))["main"]
@@ -56,3 +57,4 @@ def test_grpo_teaches_the_model_to_use_its_calculator(tmp_path):
     before, first, *_, last = read_journal(tmp_path / "grpo" / "metrics.jsonl")
     assert last["val/accuracy"] >= max(0.8, before["val/accuracy"] + 0.3)
     assert last["train/accuracy"] >= first["train/accuracy"] + 0.3
+    assert diagnoses_of(tmp_path / "sft") == diagnoses_of(tmp_path / "grpo") == []

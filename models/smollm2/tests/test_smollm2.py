@@ -4,7 +4,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import galley
 from galley.testing import Conformance
-from support.runs import SMALL, write_jsonl
+from support.runs import SMALL, diagnoses_of, write_jsonl
 
 
 class TestSmolLM2(Conformance):
@@ -45,6 +45,7 @@ def test_quickstart_learns(tmp_path):
     assert metrics[0]["val/accuracy"] <= 0.1
     assert metrics[-1]["val/accuracy"] >= 0.6
     assert max(step["train/max_logprob_error"] for step in metrics[1:]) < 2e-4
+    assert diagnoses_of(tmp_path) == []
 
 
 @pytest.mark.full

@@ -8,6 +8,8 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 import galley
+from galley.journal import read_journal
+from galley.ops.report.diagnoses import diagnose
 
 REWARDS = f"reward.function={Path(__file__).with_name('rewards.py')}:"
 SMALL = [
@@ -30,6 +32,12 @@ def train(folder, *overrides, recipe="qwen3/tiny", fresh=False):
 
 def exported(result):
     return load_file(result.model_dir / "model.safetensors")
+
+
+def diagnoses_of(folder):
+    """Returns every diagnosis that held at any step of a run."""
+    recipe = galley.load_recipe(folder / "recipe.yaml").model_dump(mode="json")
+    return diagnose(read_journal(folder / "metrics.jsonl"), recipe)
 
 
 def without_timing(metrics):

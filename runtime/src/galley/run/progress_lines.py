@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 Metrics = Mapping[str, float]
 
@@ -30,8 +30,9 @@ def step_line(step: int, steps: int, metrics: Metrics, seconds_left: float) -> s
 def validation_lines(metrics: Metrics) -> Iterator[str]:
     """Yields a line for the whole validation, and one for each named set."""
     for label, prefix in _validation_sets(metrics).items():
-        if figures := _validation_figures(metrics, prefix):
-            yield f"{label} " + "  ".join(f"{name} {text}" for name, text in figures.items())
+        figures = _validation_figures(metrics, prefix)
+        if names := _worth_showing(figures, metrics, prefix):
+            yield f"{label} " + "  ".join(f"{name} {figures[name]}" for name in names)
 
 
 def result_lines(history: Sequence[Metrics]) -> Iterator[str]:
@@ -40,7 +41,7 @@ def result_lines(history: Sequence[Metrics]) -> Iterator[str]:
     sets = _validation_sets(validations[-1]) if validations else {}
     for label, prefix in sets.items():
         by_step = [(step["step"], _validation_figures(step, prefix)) for step in validations]
-        for name in by_step[-1][1]:
+        for name in _worth_showing(by_step[-1][1], validations[-1], prefix):
             values = [(step, figures[name]) for step, figures in by_step if name in figures]
             yield _change(f"{'Held-out' if prefix == 'val/' else label} {name}", values)
     for metric, label in (
@@ -81,12 +82,13 @@ def _validation_figures(metrics: Metrics, prefix: str) -> dict[str, str]:
         if {name, f"{name}_low", f"{name}_high"} <= own.keys():
             low, high = own[f"{name}_low"], own[f"{name}_high"]
             figures[name] += f" [{100 * low:.1f}, {100 * high:.1f}]"
-    # A reward of 0 or 1 would only repeat the accuracy.
-    if "reward" in own and not math.isclose(own["reward"], own.get("accuracy", math.nan)):
-        figures["reward"] = f"{own['reward']:.3f}"
-    if "loss" in own:
-        figures["loss"] = f"{own['loss']:.3f}"
-    return figures
+    return figures | {name: f"{own[name]:.3f}" for name in ("reward", "loss") if name in own}
+
+
+def _worth_showing(names: Iterable[str], metrics: Metrics, prefix: str) -> list[str]:
+    """Leaves out a reward that only repeats the accuracy, as one of 0 or 1 does."""
+    reward, accuracy = (metrics.get(prefix + name, math.nan) for name in ("reward", "accuracy"))
+    return [name for name in names if name != "reward" or not math.isclose(reward, accuracy)]
 
 
 def _k(name: str) -> int:
