@@ -75,6 +75,7 @@ def checked(result):
     [
         pytest.param("tiny", [], marks=slow),
         pytest.param("tiny", SPLIT, marks=full),
+        pytest.param("tiny", ["rollout.engine=vllm"], marks=[full, pytest.mark.vllm]),
         pytest.param("tiny-ppo", ["algorithm.kl_coef=0.1"], marks=full),
         pytest.param("tiny-distill", [], marks=full),
         pytest.param("tiny-agent", [], marks=full),
