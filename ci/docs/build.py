@@ -13,17 +13,34 @@ ROOT = Path(__file__).resolve().parents[2]
 PAGES = ("README.md", "CONTRIBUTING.md", "LICENSE", "docs/*", "models/*/guide.md", "models/*/*.png")
 
 
+def manual_sections() -> dict[str, list[str]]:
+    """Returns the pages that the README's tables list, under each heading of its Docs section."""
+    docs = (ROOT / "README.md").read_text().partition("\n## Docs\n")[2]
+    sections = (section.partition("\n") for section in docs.split("\n### ")[1:])
+    return {
+        title: re.findall(r"(?m)^\| \[.*?\]\((docs/.*?\.md)\)", table)
+        for title, _, table in sections
+    }
+
+
 def main(command: str, *options: str) -> int:
     """The pages keep their places, so that one set of links serves the site and the repository."""
-    readme = (ROOT / "README.md").read_text()
-    manual = list(dict.fromkeys(re.findall(r"(?m)^\| \[.*?\]\((docs/.*?\.md)\)", readme)))
+    manual = manual_sections()
+    listed = {ROOT / page for pages in manual.values() for page in pages}
+    if unlisted := sorted(page.name for page in set(ROOT.glob("docs/*.md")) - listed):
+        sys.exit(f"Add these pages to a table in the README's Docs section: {', '.join(unlisted)}")
     guides = sorted(str(guide.relative_to(ROOT)) for guide in ROOT.glob("models/*/guide.md"))
     config = {
         "site_name": "Galley",
         "use_directory_urls": False,
         "theme": {"font": False, "features": ["navigation.sections"]},
         "markdown_extensions": ["tables", "pymdownx.superfences", {"toc": {"permalink": True}}],
-        "nav": ["README.md", {"Manual": manual}, {"Models": guides}, "CONTRIBUTING.md"],
+        "nav": [
+            "README.md",
+            *({title: pages} for title, pages in manual.items()),
+            {"Model families": guides},
+            "CONTRIBUTING.md",
+        ],
     }
     with TemporaryDirectory() as scratch:
         for page in (page for pattern in PAGES for page in ROOT.glob(pattern)):
