@@ -9,7 +9,7 @@ from galley.journal import append_to_journal
 from galley.run import summary_sample
 from galley.run.display import Display
 from galley.run.progress_lines import result_lines, step_line, validation_lines
-from galley.run.summary_sample import sample_lines
+from galley.run.summary_sample import example_lines
 
 STEP = {
     "train/reward": 0.6314,
@@ -98,7 +98,7 @@ def test_the_summary_follows_one_prompt_without_reading_the_steps_between(tmp_pa
     append_to_journal(file := tmp_path / "samples.jsonl", lines)
     read, loads = [], json.loads
     monkeypatch.setattr(summary_sample.json, "loads", lambda text: read.append(text) or loads(text))
-    assert list(sample_lines(file)) == [
+    assert list(example_lines(file)) == [
         "Sample prompt: 'Roll.'",
         "  step 0, reward 1: 'val 7 #0'",
         "  step 500: 'val 7 #0'",
@@ -112,7 +112,7 @@ def test_the_summary_reads_a_run_that_an_earlier_release_began(tmp_path):
     append_to_journal(file := tmp_path / "samples.jsonl", [old, *later])
     with file.open("a") as opened:
         opened.write('{"step": 4, "spl')
-    assert list(sample_lines(file))[1:] == [
+    assert list(example_lines(file))[1:] == [
         r"  step 0, reward 0: '\x1b[2J'",
         "  step 3, reward 1: 'val 0 #0'",
     ]

@@ -28,7 +28,7 @@ from support.reports import embedded
 ROOT = Path(__file__).parents[2]
 PAGES = ["tutorial.md", "tutorial-agent.md"]
 BLOCK = re.compile(r"(?ms)(?:as\s`(?P<file>\S+)`:\n\n)?^```(?P<language>\w*)\n(?P<text>.*?)^```$")
-IS_BETTER = r"(?m)^ +(accuracy|avg@\d+) .*B is better$"
+IS_BETTER = r"(?m)^ +avg@\d+ .*B is better$"
 SEPARATOR = "=== the next block ===\n"
 
 

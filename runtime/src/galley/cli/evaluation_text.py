@@ -35,9 +35,14 @@ def _set_lines(settings: SetSettings, metrics: Mapping[str, float]) -> Iterator[
         f"{metrics['truncated']:.0%} cut off at {settings.max_new_tokens} tokens"
     )
     for name in (name for name in metrics if f"{name}_low" in metrics and "/" not in name):
-        label = f"avg@{settings.samples}" if name == "accuracy" and each else name
+        label = _label(name, {settings.samples})
         low, high = metrics[f"{name}_low"], metrics[f"{name}_high"]
         yield f"  {label:10}{metrics[name]:7.1%}   95% interval {low:.1%} to {high:.1%}"
+
+
+def _label(metric: str, sizes: set[int]) -> str:
+    """Calls the accuracy avg@k, if all the groups have the same k of several samples."""
+    return f"avg@{max(sizes)}" if metric == "accuracy" and 1 < min(sizes) == max(sizes) else metric
 
 
 def comparison_lines(comparison: Comparison) -> Iterator[str]:
@@ -53,12 +58,13 @@ def _compared_set_lines(compared: SetComparison) -> Iterator[str]:
         f"{compared.count(1)} and worse on {compared.count(-1)}"
     )
     yield f"  {'':10}{'A':>8}{'B':>8}{'B - A':>9}   95% interval"
+    sizes = {len(answers.verdicts) for pair in compared.pairs for answers in pair}
     for name, metric in compared.metrics.items():
         form, (mean, low, high) = ".3f" if name == "reward" else ".1%", metric.change
         verdict = "B is better" if low > 0 else "B is worse" if high < 0 else "could be chance"
         yield (
-            f"  {name:10}{metric.first:8{form}}{metric.second:8{form}}{mean:+9{form}}   "
-            f"{low:+{form}} to {high:+{form}}, {verdict}"
+            f"  {_label(name, sizes):10}{metric.first:8{form}}{metric.second:8{form}}"
+            f"{mean:+9{form}}   {low:+{form}} to {high:+{form}}, {verdict}"
         )
     changed = changed_prompts(compared.pairs)
     gains, losses = min(compared.count(1), SHOWN_PROMPTS), min(compared.count(-1), SHOWN_PROMPTS)

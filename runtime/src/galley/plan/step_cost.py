@@ -8,7 +8,8 @@ from galley.plan.workload import pipeline_stages
 from galley.recipe.schema import Trainer
 
 # Round figures for one data-centre device, each per second. Only their ratios matter.
-FLOPS, MEMORY_BYTES, NODE_BYTES, NETWORK_BYTES, HOST_BYTES = 4e14, 2e12, 1.5e11, 4e10, 1e10
+FLOPS = 4e14
+MEMORY_BANDWIDTH, NODE_BANDWIDTH, NETWORK_BANDWIDTH, HOST_BANDWIDTH = 2e12, 1.5e11, 4e10, 1e10
 LAYER_PASS_SECONDS = 5e-4
 """The time in which the host launches one layer's kernels."""
 BUBBLE_FACTOR = 2
@@ -26,7 +27,7 @@ def step_cost(fit: Fit, trainer: Trainer) -> float:
     tokens /= t.cp
 
     def bandwidth(group: int) -> float:
-        return NODE_BYTES if group <= recipe.cluster.devices_per_node else NETWORK_BYTES
+        return NODE_BANDWIDTH if group <= recipe.cluster.devices_per_node else NETWORK_BANDWIDTH
 
     def exchange(degree: int, group: int) -> float:
         """Returns the seconds to send a rank's hidden states to the others and back."""
@@ -36,7 +37,7 @@ def step_cost(fit: Fit, trainer: Trainer) -> float:
     active = (model.active_weights + model.embedding) / model.layers
     weights = width * (model.layer_dense / t.tp + model.layer_experts / (t.ep * t.etp))
     layer = products * (
-        2 * active * tokens / t.tp / FLOPS + weights / MEMORY_BYTES + LAYER_PASS_SECONDS
+        2 * active * tokens / t.tp / FLOPS + weights / MEMORY_BANDWIDTH + LAYER_PASS_SECONDS
     )
     experts = t.ep * t.etp
     exchanges = 2 * exchange(t.tp, t.tp) + 2 * exchange(t.cp, t.tp * t.cp) / t.tp
@@ -46,7 +47,7 @@ def step_cost(fit: Fit, trainer: Trainer) -> float:
     pipeline = layer * layers * (count + BUBBLE_FACTOR * (t.pp - 1) / t.vpp)
 
     moved = trainer_traffic(recipe, workload)
-    on_host = moved[OFFLOADING] / HOST_BYTES
+    on_host = moved[OFFLOADING] / HOST_BANDWIDTH
     on_host += t.offload_params * HOST_ADAMW_SECONDS * workload.trained
     between_ranks = (moved[REDUCTION] + moved[GATHERING]) / bandwidth(ranks // t.pp)
     return pipeline + (between_ranks + on_host) / ranks

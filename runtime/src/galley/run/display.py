@@ -15,7 +15,7 @@ from galley.journal import read_journal
 from galley.ops.report.diagnoses import Diagnoser, Diagnosis, diagnose
 from galley.run.folder import RunFolder
 from galley.run.progress_lines import result_lines, step_line, validation_lines
-from galley.run.summary_sample import sample_lines
+from galley.run.summary_sample import example_lines
 
 BAR_COLUMNS, TEXT_COLUMNS = 16, 100
 
@@ -80,7 +80,7 @@ class Display(logging.Handler):
 
     def show_summary(self, folder: RunFolder, recipe: Mapping[str, Any]) -> None:
         history = read_journal(folder.metrics_file)
-        for line in ("", *result_lines(history), *sample_lines(folder.samples_file)):
+        for line in ("", *result_lines(history), *example_lines(folder.samples_file)):
             self.say(line)
         for diagnosis in diagnose(history, recipe):
             if diagnosis.is_current:

@@ -15,7 +15,7 @@ PROMPT_FIELDS = ("split", "set", "source", "row", "prompt")
 Line = dict[str, Any]
 
 
-def sample_lines(file: Path) -> Iterator[str]:
+def example_lines(file: Path) -> Iterator[str]:
     """Yields one prompt with its first and last answers. It picks by position, never by reward."""
     if not (answers := _first_and_last(file)):
         return
