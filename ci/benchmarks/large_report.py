@@ -114,8 +114,9 @@ def time_large_report() -> None:
         print(f"  The page has {page.stat().st_size / 1e6:.1f} MB.")
         with chromium() as browser:
             times = zip(*(_open(browser, page) for _ in range(REPEATS)), strict=True)
-            curves, samples = map(median, times)
-        print(f"  It opens in {curves:.1f} s, and its samples in {samples:.1f} s more.")
+            curves, cpu, samples = map(median, times)
+        print(f"  It opens in {curves:.1f} s ({cpu:.1f} s of CPU time in the page's main thread).")
+        print(f"  Its samples open in {samples:.1f} s more.")
 
 
 def _write(folder: Path, page: Path) -> tuple[float, float]:
@@ -126,14 +127,18 @@ def _write(folder: Path, page: Path) -> tuple[float, float]:
     return time.perf_counter() - start, sum(os.times()[2:4]) - sum(before[2:4])
 
 
-def _open(browser: Any, path: Path) -> tuple[float, float]:
-    """Returns the seconds until every chart in view is drawn, and from then to the first sample."""
+def _open(browser: Any, path: Path) -> tuple[float, float, float]:
+    """Times the charts in view, by the clock and on the CPU, and then the first samples."""
     with browser.new_context(viewport={"width": 1440, "height": 900}) as context:
         page = context.new_page()
+        devtools = context.new_cdp_session(page)
+        devtools.send("Performance.enable", {"timeDomain": "threadTicks"})
         start = time.perf_counter()
         page.goto(path.as_uri())
         page.wait_for_function(CHARTS_IN_VIEW_ARE_DRAWN)
         opened = time.perf_counter()
+        metrics = devtools.send("Performance.getMetrics")["metrics"]
+        cpu = next(metric["value"] for metric in metrics if metric["name"] == "TaskDuration")
         page.get_by_role("link", name="Samples").click()
         page.locator(".group").first.wait_for()
-        return opened - start, time.perf_counter() - opened
+        return opened - start, cpu, time.perf_counter() - opened
