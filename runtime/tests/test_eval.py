@@ -11,7 +11,9 @@ import galley
 from galley.cli import app
 from galley.errors import InputError
 from galley.ops.evaluation import Evaluation, SetSettings, write_evaluation
-from support.runs import small_recipe, train, write_jsonl
+from galley.ops.report.history import read_histories
+from galley.run.progress_lines import validation_lines
+from support.runs import REWARDS, small_recipe, train, write_jsonl
 
 slow, with_runs = pytest.mark.slow, pytest.mark.xdist_group("evaluated runs")
 KEYS = ["validation.samples=3", "validation.every=1", "checkpoint.every=1", "checkpoint.keep=3"]
@@ -78,6 +80,7 @@ def test_another_model_is_evaluated_on_a_runs_data_or_with_no_recipe(run, checkp
     keys += ["validation.rows=8", "validation.samples=3"]
     assert evaluate("--model", run.model_dir, *keys) == validated(run.metrics[3])
     assert Path("evals/full-model/result.json").is_file()
+    assert "use --model" in command("eval", run.run_dir, f"model.path={checkpoint}").stderr
 
 
 @slow
@@ -94,6 +97,8 @@ def test_a_wrong_choice_is_explained_and_leaves_nothing(run, tmp_path):
         ([run.run_dir, "--step=9"], "Saved steps: 1, 2, 3"),
         (["qwen3/tiny", "--step=1"], "needs a run folder"),
         ([run.run_dir, "--step=1", "--model", run.model_dir], "neither --model nor"),
+        ([run.run_dir, "--model", run.model_dir, "model.revision=abc"], "no effect on the local"),
+        ([run.run_dir, "--model", run.model_dir, "lora.rank=2"], "take the place of"),
         ([run.run_dir, "--adapter=./absent"], "absent"),
         ([run.run_dir, "--out", run.run_dir], "not empty"),
         ([run.model_dir], "is a model, not a recipe"),
@@ -138,7 +143,26 @@ def test_the_sampling_keys_of_rollout_apply_when_the_command_line_gives_them():
     assert "rollout.top_k is taken as validation.top_k" in result.stderr
 
 
-def saved(name, prompts, temperature=0.6, set_name="aime"):
+@slow
+def test_what_a_result_leaves_out_is_said(caplog):
+    write_jsonl(Path("big.jsonl"), [{"prompt": f"q{n}"} for n in range(203)])
+    quiz = {"source": "addition", "samples": 2, "rows": 9}
+    quiz["reward"] = f"{REWARDS.partition('=')[2]}fails_on_some"
+    sets = f"data.validation={json.dumps({'big': 'big.jsonl', 'quiz': quiz})}"
+    result = command(
+        "eval", "qwen3/tiny", "reward.function=hashed", sets, "validation.samples=1", "--out=out"
+    )
+    metrics = json.loads(Path("out/result.json").read_text())["metrics"]
+    assert "Validation uses 200 of the 203 rows" in caplog.text
+    assert f"{metrics['val/quiz/left_out']:.1%} of the answers got no score" in result.stdout
+    assert f"reward    {metrics['val/big/reward']:7.4g}" in result.stdout
+    known = {name: value for name, value in metrics.items() if value is not None}
+    assert list(validation_lines(known))[-1].endswith(
+        f"unscored {metrics['val/quiz/left_out']:.1%}"
+    )
+
+
+def saved(name, prompts, temperature=0.6, set_name="aime", keys=()):
     """Writes a result. `prompts` has each prompt's verdicts, as in {"text": "1010"}."""
     lines = [
         {"set": set_name, "source": name, "row": ord(text[0]), "group": group, "prompt": text}
@@ -149,8 +173,8 @@ def saved(name, prompts, temperature=0.6, set_name="aime"):
     ]
     settings = SetSettings(set_name, len(prompts), 4, temperature, None, 1.0, 64, ["exact_match"])
     Path(name).mkdir()
-    evaluation = Evaluation(f"model {name}", 0, [settings], {})
-    write_evaluation(Path(name), evaluation, galley.load_recipe("qwen3/tiny"), lines)
+    recipe = galley.load_recipe("qwen3/tiny", keys).model_dump(mode="json")
+    write_evaluation(Path(name), Evaluation(f"model {name}", 0, [settings], {}, recipe), lines)
     return name
 
 
@@ -173,6 +197,17 @@ def test_results_are_paired_by_prompt_whatever_their_order():
     assert "temperature of aime: 0.6 against 1.0" in result.stderr
     assert r"row 98: 50% -> 25%  'b\x1b[2J'" in result.stdout
     assert result.stdout.count("could be chance") == 4
+
+
+def test_a_change_of_the_task_is_named_beside_a_comparison_and_labels_a_report():
+    keys = ["data.system_prompt=Hi", "reward.function=hashed", "reward.workers=3"]
+    first, second = saved("first", {"a": "0"}), saved("second", {"a": "1"}, keys=keys)
+    assert command("eval", "--compare", first, second).stderr.splitlines() == [
+        "Warning: The results differ in data.system_prompt: None against 'Hi'.",
+        "Warning: The results differ in reward.function: 'exact_match' against 'hashed'.",
+    ]
+    label = read_histories([Path(first), Path(second)])[1].label
+    assert label.startswith("model=model second, ")
 
 
 def test_a_steady_gain_is_told_from_chance_and_other_data_is_refused():

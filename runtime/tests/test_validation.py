@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import re
 import shutil
 from collections import defaultdict
 from decimal import Decimal
@@ -13,6 +14,7 @@ import pytest
 import torch
 
 import galley
+from galley.cli.preview import preview_rows
 from galley.errors import InputError
 from galley.family.discovery import published_config
 from galley.ops.submit.bundle import bundle
@@ -49,7 +51,11 @@ def by_prompt(lines, **wanted):
         (["data.validation={reward: a.jsonl}"], "cannot name one"),
         (["data.validation={a/b: a.jsonl}"], "letters, digits"),
         (["data.validation={a: holdout, b: holdout}"], "only one set"),
-        (["data.validation={a: null}"], "no set is left"),
+        (["data.validation={a: holdout}", "data.validation.a=null"], "no such set"),
+        (
+            ["validation.temperature=0", "data.validation.2025={source: addition, samples: 2}"],
+            "Set data.validation.2025.samples=1",
+        ),
         (["data.validation.a={source: holdout, reward: hashed}"], "no effect on a holdout"),
         (["data.validation.a={source: x, sampels: 2}"], "Did you mean 'data.validation.a.samples'"),
         (["data.validation.a.reward=hashed"], "data.validation.a.source: this key is required"),
@@ -83,6 +89,16 @@ def test_a_set_is_extended_and_dropped_key_by_key_and_its_files_travel(tmp_path,
         (tmp_path / "job" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "job" / name).write_text(text)
     assert not differences(recipe, galley.load_recipe(tmp_path / "job/recipe.yaml"))
+
+
+def test_a_year_names_a_set_and_only_a_known_set_can_be_dropped(tmp_path):
+    (file := tmp_path / "mine.yaml").write_text(
+        "extends: qwen3/tiny\ndata: {validation: {2025: holdout}}"
+    )
+    assert list(galley.load_recipe(file).for_validation) == ["2025"]
+    for name, message in (("2025", "no set is left"), ("2026", "Did you mean '2025'")):
+        with pytest.raises(InputError, match=message):
+            galley.load_recipe(file, [f"data.validation.{name}=null"])
 
 
 def test_a_greedy_validation_drops_the_inherited_sampling(tmp_path):
@@ -228,6 +244,7 @@ def test_a_line_has_its_row_reference_reward_parts_and_advantage(run):
             line["set"], ("t", line["row"])
         )
         assert (line["prompt"], line["answer"]) == (f"{letter}{line['row']}", answer)
+        assert line["source"] == {"f": "free.jsonl", "q": "quiz.csv", "t": "train.jsonl"}[letter]
         assert (line["advantage"] is None) == (line["split"] == "val")
         assert line["split"] == "val" or line["row"] not in held_out
     groups = by_prompt(lines, split="train")
@@ -259,6 +276,17 @@ def test_a_resumed_run_keeps_whole_groups_of_each_set_and_notices_a_changed_set(
     with pytest.raises(InputError, match=r"quiz\.csv"):
         train_project(project, "resumed", "run.steps=4")
     (project / "quiz.csv").write_text(text)
+
+
+@slow
+def test_galley_data_shows_each_set_as_its_own_columns_read_it(project):
+    recipe = galley.load_recipe(project / "mine.yaml", ["reward.function=hashed"])
+    shown = "".join(preview_rows(recipe, 1))
+    assert re.search(
+        r"quiz.csv, line \d+, in the validation set quiz.*?Reference answer: 'k\d'",
+        shown,
+        re.DOTALL,
+    )
 
 
 @slow
@@ -329,7 +357,7 @@ def test_a_named_set_has_the_loss_that_it_has_alone(tmp_path, algorithm):
 
 
 @slow
-def test_an_own_validation_is_called_for_each_set_and_keeps_its_own_figures(tmp_path, caplog):
+def test_an_own_validation_is_called_for_each_set_and_keeps_its_own_figures(tmp_path):
     rows = write_jsonl(tmp_path / "a.jsonl", [{"prompt": f"q{n}"} for n in range(9)])
     sets = f"data.validation={{a: {rows}, b: {{source: addition, reward: exact_match, rows: 2}}}}"
 
@@ -347,4 +375,3 @@ def test_an_own_validation_is_called_for_each_set_and_keeps_its_own_figures(tmp_
     assert (step["val/a/prompts"], step["val/b/prompts"], step["val/b/best"]) == (8, 2, 0)
     assert (step["val/a/best"] > 0, step["val/pass@4"], step["val/a/pass@4"]) == (True, 7, 7)
     assert ("val/pass@4_low" in step, "val/pass@2_low" in step) == (False, True)
-    assert "The validation set a uses 8 of its 9 rows" in caplog.text

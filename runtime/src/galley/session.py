@@ -23,7 +23,7 @@ from galley.run.loop import AlgorithmSteps
 from galley.run.python_inputs import PythonInputs
 from galley.run.reference import sample_key
 from galley.run.resources import CRITIC, POLICY, REFERENCE, TEACHER, Resources
-from galley.run.rollouts import Rollouts, sampling_params
+from galley.run.rollouts import Rollouts, sampling_params, set_name_of
 from galley.run.step_log import Metrics, Split, StepLog, StepResult
 from galley.run.teacher import teacher_log_probs
 from galley.run.training_run import TrainingRun, TrainResult
@@ -138,8 +138,7 @@ class Session:
         rollouts, rows, log = self._rollouts, self.validation_rows, self._log
         if not rows:
             raise InputError("There are no validation rows. Set data.validation.")
-        rollouts.player_of(rows)  # it refuses rows of several sets
-        name, started = rows[0].set_name, time.perf_counter()
+        name, started = set_name_of(rows), time.perf_counter()
         keys = self.recipe.for_validation[name]
         rollout, sync_seconds = rollouts.groups_of(
             rollouts.validation_players[name],

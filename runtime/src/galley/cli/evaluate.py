@@ -56,14 +56,20 @@ def evaluate(
         raise InputError("--model and --adapter each need a name, and one is empty.")
     if out:
         require_empty(out)
-    recipe, run = evaluated_recipe(arguments or [], family, model)
+    recipe, run = evaluated_recipe(arguments or [], family, model, adapter)
     from galley.cli.evaluation_text import evaluation_lines
     from galley.ops.evaluate import ModelChoice, evaluate_recipe
     from galley.ops.evaluation import read_evaluation, with_nulls
 
-    choice = ModelChoice(step, model and _anchored(model), adapter and _anchored(adapter))
+    choice = ModelChoice(step, bool(model), adapter and _anchored(adapter))
     of_run = run and f"{run.path.resolve().name}-step-{choice.step_of(run)}"
-    name = choice.adapter or choice.model or of_run or recipe.lora.path or recipe.model.path
+    name = (
+        choice.adapter
+        or (model and recipe.model.path)
+        or of_run
+        or recipe.lora.path
+        or recipe.model.path
+    )
     with nullcontext(out) if out else _new_folder(Path(name)) as out:
         metrics = evaluate_recipe(recipe, run, choice, out)
     if as_json:

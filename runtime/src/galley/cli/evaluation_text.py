@@ -21,8 +21,7 @@ def evaluation_lines(evaluation: Evaluation) -> Iterator[str]:
     for each in evaluation.sets:
         prefix = f"val/{each.name}/" if each.name else "val/"
         own = {k.removeprefix(prefix): v for k, v in metrics.items() if k.startswith(prefix)}
-        if "accuracy_low" in own:
-            yield from ("", *_set_lines(each, own))
+        yield from ("", *_set_lines(each, own))
 
 
 def _set_lines(settings: SetSettings, metrics: Mapping[str, float]) -> Iterator[str]:
@@ -38,6 +37,11 @@ def _set_lines(settings: SetSettings, metrics: Mapping[str, float]) -> Iterator[
         label = _label(name, {settings.samples})
         low, high = metrics[f"{name}_low"], metrics[f"{name}_high"]
         yield f"  {label:10}{metrics[name]:7.1%}   95% interval {low:.1%} to {high:.1%}"
+    for name, label in {"reward": "reward", "loss": "loss", "response_tokens": "length"}.items():
+        if settings.name and name in metrics:  # a set without a name has them above
+            yield f"  {label:10}{metrics[name]:7.4g}"
+    if left_out := metrics.get("left_out"):
+        yield f"  {left_out:.1%} of the answers got no score, so the rates leave them out."
 
 
 def _label(metric: str, sizes: set[int]) -> str:

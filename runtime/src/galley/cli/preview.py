@@ -22,9 +22,13 @@ CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def preview_rows(recipe: Recipe, count: int) -> Iterator[str]:
     """Yields a block of text for each row, and raises at the end if any of them was bad."""
     recipe = with_recorded_commits(recipe)
-    train, _, _ = open_rows(recipe)
+    train, validation, _ = open_rows(recipe)
     bad = 0
-    for part in train:
+    # A named set may have columns and a reward of its own.
+    named = [
+        part for part in validation if part.set_name and recipe.data.sources_of_set(part.set_name)
+    ]
+    for part in (*train, *named):
         for position in range(min(count, len(part))):
             try:
                 yield _show_prompt(part[position], part)
@@ -33,11 +37,13 @@ def preview_rows(recipe: Recipe, count: int) -> Iterator[str]:
                 yield _plain(f"--- Bad row: {error}\n")
         yield _plain(describe_fields(part))
     if bad:
-        raise InputError(f"{bad} of these rows cannot be trained on.")
+        raise InputError(f"{bad} of these rows cannot be used.")
 
 
 def _show_prompt(prompt: Prompt, part: PromptSet) -> str:
     tokenizer, heading = part.tokenizer, _plain(f"--- {prompt.where}")
+    if part.set_name:
+        heading += f", in the validation set {part.set_name}"
     if not part.fits(prompt):
         heading += f" (left out: it is longer than {part.limits})"
     elif part.withholds(prompt):

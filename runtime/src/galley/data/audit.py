@@ -7,6 +7,7 @@ from galley.data.bad_rows import check_bad_share
 from galley.data.encoding import Prompt
 from galley.data.prompts import PromptSet, RowSummary
 from galley.errors import InputError
+from galley.recipe.validation import Validation
 
 logger = logging.getLogger(__name__)
 
@@ -52,22 +53,22 @@ def audit(train: Sequence[PromptSet], validation: Sequence[PromptSet]) -> list[P
         is_small = all(len(part.rows) < 10 for part in train)
         reason = "fewer than 10 rows are too few" if is_small else "the prompts are too much alike"
         logger.warning("No validation: %s to hold one out.", reason)
-    elif first.recipe.data.named_sets:
+    elif validation:
         _warn_of_partial_sets(validation, usable)
     return usable
 
 
 def _warn_of_partial_sets(parts: Sequence[PromptSet], usable: Sequence[Prompt]) -> None:
-    """Warns of each named set that has no row, or fewer than its source, as a benchmark may."""
-    data, used = parts[0].recipe.data, {prompt.set_name for prompt in usable}
-    for name in (name for name in data.named_sets if name not in used):
+    """Warns of a named set without rows, and of a benchmark that the default limit cuts short."""
+    recipe, used = parts[0].recipe, {prompt.set_name for prompt in usable}
+    for name in (name for name in recipe.data.named_sets if name not in used):
         logger.warning("The validation set %s has no usable row, so it is left out.", name)
-    for part in (part for part in parts if data.sources_of_set(part.set_name)):
-        has_own_limit = data.named_sets[str(part.set_name)].rows or part.source.is_task
-        if len(part) < len(part.rows) and not has_own_limit:
+    for part in (part for part in parts if recipe.data.sources_of_set(part.set_name)):
+        is_default = recipe.for_validation[part.set_name].validation.rows == Validation().rows
+        if is_default and len(part) < len(part.rows) and not part.source.is_task:
             logger.warning(
-                "The validation set %s uses %d of its %d rows. Raise validation.rows to use all.",
-                *(part.set_name, len(part), len(part.rows)),
+                "Validation uses %d of the %d rows of %s. Raise validation.rows to use them all.",
+                *(len(part), len(part.rows), part.name),
             )
 
 

@@ -1,9 +1,11 @@
 """Opens a recipe's training and validation rows, and tokenises them as they are needed."""
 
 import math
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -73,6 +75,13 @@ class PromptSet:
     def name(self) -> str:
         return self.source.name
 
+    @cached_property
+    def short_name(self) -> str:
+        """The name without the folder that holds all the data, so that it survives a move."""
+        paths = [path for _, path in self.recipe.data.local_paths if path.startswith("/")]
+        root = os.path.commonpath([Path(path).parent for path in paths]) if paths else ""
+        return ", ".join(name.removeprefix(f"{root}/") for name in self.source.names)
+
     def encode(self, index: int) -> Prompt:
         """Returns a row of the source as a prompt. Raises InputError for a bad row."""
         row, where = self.rows[index], self.rows.where(index)
@@ -80,7 +89,7 @@ class PromptSet:
             prompt = self.encoder.encode(row, where)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
-        prompt = replace(prompt, source=self.name, index=index, set_name=self.set_name)
+        prompt = replace(prompt, source=self.short_name, index=index, set_name=self.set_name)
         if self.check:
             self.check(prompt)
         return prompt

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,9 +14,16 @@ from typing import Any
 from galley.errors import InputError
 from galley.journal import read_journal
 from galley.ops.evaluation import SAMPLES_FILE, Evaluation, read_evaluation
+from galley.recipe.identity import FREE_KEYS
+from galley.recipe.overlays import leaves
+from galley.recipe.paths import map_paths
 from galley.run.estimates import Estimate, mean_difference, pass_at_k, rate_difference, reported_ks
 
-SAMPLING_SETTINGS = ("samples", "temperature", "top_k", "top_p", "max_new_tokens", "rewards")
+SAMPLING_SETTINGS = ("samples", "temperature", "top_k", "top_p", "max_new_tokens")
+# Beside the model and its sampling, these keys decide what is asked and how it is judged.
+TASK_KEYS = re.compile(
+    r"reward\.|agent\.|rollout\.stop|data\.(system_prompt|chat_template|validation\.[^.]+\.reward)"
+)
 
 
 @dataclass(frozen=True)
@@ -141,14 +149,24 @@ def _pass_at(k: int, answers: Answers) -> float:
 
 
 def _other_settings(first: Evaluation, second: Evaluation) -> list[str]:
-    pairs = [(a, b) for a in first.sets for b in second.sets if a.name == b.name]
+    before, after = _settings(first, second), _settings(second, first)
     return [
-        f"The results differ in {key}{f' of {a.name}' if a.name else ''}: "
-        f"{getattr(a, key)} against {getattr(b, key)}."
-        for a, b in pairs
-        for key in SAMPLING_SETTINGS
-        if getattr(a, key) != getattr(b, key)
+        f"The results differ in {key}: {before.get(key)!r:.80} against {after.get(key)!r:.80}."
+        for key in dict.fromkeys([*before, *after])
+        if before.get(key) != after.get(key)
     ]
+
+
+def _settings(evaluation: Evaluation, other: Evaluation) -> dict[str, Any]:
+    """Returns what could move the result on the sets that both have, other than the model."""
+    # A file counts by its name, since the two may have been evaluated on different machines.
+    tree = map_paths(evaluation.recipe, lambda _, path: Path(path).name)
+    keys = {k: v for k, v in leaves(tree) if TASK_KEYS.match(k) and not k.startswith(FREE_KEYS)}
+    for each in evaluation.sets:
+        if any(each.name == theirs.name for theirs in other.sets):
+            of_set = f" of {each.name}" if each.name else ""
+            keys |= {key + of_set: getattr(each, key) for key in SAMPLING_SETTINGS}
+    return keys
 
 
 def changed_prompts(pairs: Sequence[Pair]) -> list[Pair]:

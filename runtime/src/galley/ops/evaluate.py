@@ -13,7 +13,7 @@ from galley.model.source import SourceModel
 from galley.ops.evaluation import Evaluation, SetSettings, write_evaluation
 from galley.recipe import Recipe
 from galley.recipe.hub_names import PYTHON_TABLES
-from galley.recipe.model import Lora, Model
+from galley.recipe.model import Lora
 from galley.run.checkpoints import saved_checkpoints
 from galley.run.export import export_run
 from galley.run.folder import RunFolder, with_recorded_commits
@@ -41,18 +41,19 @@ class ModelChoice:
 
     step: int | None = None
     """A step of the run that has a checkpoint. Step 0 is the starting model."""
-    model: str | None = None
+    is_other_model: bool = False
+    """True if the recipe's `model.path` is to be evaluated as it is, and not what a run made."""
     adapter: str | None = None
 
     def step_of(self, run: RunFolder | None) -> int:
         """Returns the steps that the model has been trained in this run, if it is the run's."""
-        is_other_model = bool(self.model or self.adapter)
-        if self.step is not None and (is_other_model or not run):
+        is_of_run = run and not (self.is_other_model or self.adapter)
+        if self.step is not None and not is_of_run:
             raise InputError(
                 "--step picks a checkpoint of a run, so it needs a run folder in place of the "
                 "recipe, and neither --model nor --adapter."
             )
-        if is_other_model or not run:
+        if not (run and is_of_run):
             return 0
         if self.step is not None:
             return self.step
@@ -66,16 +67,15 @@ class ModelChoice:
         return max(saved)
 
     def apply(self, recipe: Recipe) -> Recipe:
-        if (self.model or self.adapter) and recipe.algorithm.needs.precomputed_reference:
+        """Returns the recipe with the chosen adapter, or with none on another model."""
+        if not (self.is_other_model or self.adapter):
+            return recipe
+        if recipe.algorithm.needs.precomputed_reference:
             raise InputError(
                 f"{recipe.algorithm.name} validates a model against the one that it started from, "
                 "and --model and --adapter name none. Add algorithm.name=grpo to judge its answers."
             )
-        if self.model:
-            recipe = recipe.model_copy(update={"model": Model(path=self.model), "lora": Lora()})
-        if self.adapter:
-            recipe = recipe.model_copy(update={"lora": Lora(path=self.adapter)})
-        return recipe
+        return recipe.model_copy(update={"lora": Lora(path=self.adapter)})
 
 
 DEFAULT_CHOICE = ModelChoice()
@@ -91,7 +91,7 @@ def evaluate_recipe(
 
     With `out`, it also writes them and every answer to that new folder.
     """
-    step, label = choice.step_of(run), choice.apply(recipe)
+    step, as_given = choice.step_of(run), choice.apply(recipe)
     if run:
         _warn_of_trained_rows(recipe, run)
     recipe = choice.apply(run.as_started(recipe) if run else with_recorded_commits(recipe))
@@ -101,7 +101,7 @@ def evaluate_recipe(
         results = stack.enter_context(building(out)) if out else None
         # Every node must read the models there, and the results' filesystem is likelier shared.
         scratch = Path(stack.enter_context(TemporaryDirectory(dir=results))).resolve()
-        has_base = run and run.base_model.exists() and not choice.model
+        has_base = run and run.base_model.exists() and not choice.is_other_model
         base = run.base_model if run and has_base else scratch / "base"
         opening = open_inputs(recipe, base, with_training=_reads_training_rows(recipe))
         inputs = stack.enter_context(opening)
@@ -110,10 +110,11 @@ def evaluate_recipe(
         result = _validate(inputs, _trained_model(run, step, scratch) if run else None, step)
         metrics = result.metrics | {"val/rows": len(inputs.validation)}
         if results:
-            model = f"{run.path}, after step {step}" if run and step else _describe(label)
-            evaluation = Evaluation(model, step, _set_settings(inputs), metrics)
+            model = f"{run.path}, after step {step}" if run and step else _describe(as_given)
+            keys = as_given.model_dump(mode="json")
+            evaluation = Evaluation(model, step, _set_settings(inputs), metrics, keys)
             lines = sample_lines(result.groups, "all", inputs.tokenizer)
-            write_evaluation(results, evaluation, label, lines)
+            write_evaluation(results, evaluation, lines)
         return metrics
 
 

@@ -45,12 +45,13 @@ class Evaluation:
     step: int
     sets: list[SetSettings]
     metrics: dict[str, float]
+    recipe: dict[str, Any]
 
 
 def write_evaluation(
-    folder: Path, evaluation: Evaluation, recipe: Recipe, samples: Iterable[Mapping[str, Any]]
+    folder: Path, evaluation: Evaluation, samples: Iterable[Mapping[str, Any]]
 ) -> None:
-    content = {"format": FORMAT, **asdict(evaluation), "recipe": recipe.model_dump(mode="json")}
+    content = {"format": FORMAT, **asdict(evaluation)}
     write_json(folder / RESULT_FILE, content | {"metrics": with_nulls(evaluation.metrics)})
     place = {"step": evaluation.step, "split": "val"}
     append_to_journal(folder / SAMPLES_FILE, ({**place, **line} for line in samples))
@@ -66,7 +67,7 @@ def read_evaluation(folder: Path) -> Evaluation:
         refuse_newer(content["format"], FORMAT, file)
         sets = [SetSettings(**keys) for keys in content["sets"]]
         metrics = {k: math.nan if v is None else v for k, v in content["metrics"].items()}
-        return Evaluation(content["model"], content["step"], sets, metrics)
+        return Evaluation(content["model"], content["step"], sets, metrics, dict(content["recipe"]))
     except (AttributeError, KeyError, TypeError):
         raise InputError(f"{file} is not a result of 'galley eval', or it is damaged.") from None
 

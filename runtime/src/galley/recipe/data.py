@@ -96,7 +96,10 @@ def spelt_out(validation: Any) -> Any:
     """Expands the short forms in named sets: `name: FILE`, and `reward: FUNCTION`."""
     if not isinstance(validation, dict):
         return validation
-    sets = {n: {"source": s} if isinstance(s, str | list) else s for n, s in validation.items()}
+    sets = {
+        str(name): {"source": keys} if isinstance(keys, str | list) else keys  # a year is a name
+        for name, keys in validation.items()
+    }
     for name, keys in sets.items():
         if isinstance(keys, dict) and isinstance(keys.get("reward"), str):
             sets[name] = keys | {"reward": {"function": keys["reward"]}}
@@ -232,9 +235,9 @@ class Data(Section):
                     f"'{name}' is a key of a set, so it cannot name one. Give the set a name, as "
                     f"in {{aime: {{{name}: ...}}}}"
                 )
-            if not (isinstance(name, str) and re.fullmatch(r"[\w-]+", name)):
+            if not re.fullmatch(r"[\w-]+", name):
                 raise ValueError(
-                    f"{name!r} cannot name a set. A name is text of letters, digits, _ and -"
+                    f"{name!r} cannot name a set. A name has only letters, digits, _ and -"
                 )
         if not sets:
             raise ValueError("no set is left. To turn validation off, write data.validation=null")

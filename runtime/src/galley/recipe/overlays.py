@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from galley.errors import InputError
+from galley.errors import InputError, suggest
 from galley.recipe.agent import TOOL_KEYS
 from galley.recipe.algorithms import ALGORITHMS, DEFAULT_ALGORITHM
 from galley.recipe.data import spelt_out
@@ -80,18 +80,33 @@ def parse_overrides(overrides: Sequence[str]) -> Overlay:
 
 def _spelt_out(tree: Tree) -> Tree:
     """Expands the short forms of named sets, so that a later overlay can add a key to a set."""
-    if not (isinstance(data := tree.get("data"), dict) and "validation" in data):
-        return tree
-    return tree | {"data": data | {"validation": spelt_out(data["validation"])}}
+    sets = _named_sets(tree)
+    return tree | {"data": tree["data"] | {"validation": spelt_out(sets)}} if sets else tree
 
 
 def merge(overlays: Sequence[Overlay]) -> Tree:
     merged: Tree = {}
     for overlay in overlays:
+        _refuse_dropping_unknown_sets(overlay, merged)
         for key in _outdated_by(dict(leaves(overlay.tree)), dict(leaves(merged))):
             merged = _without(merged, key)
         merged = _merge_trees(_without_stale_data_revisions(merged, overlay.tree), overlay.tree)
     return merged
+
+
+def _refuse_dropping_unknown_sets(overlay: Overlay, inherited: Tree) -> None:
+    known = _named_sets(inherited)
+    for name, keys in _named_sets(overlay.tree).items():
+        if keys is None and name not in known:
+            hint = suggest(name, known) if known else "The recipe has no named sets."
+            raise InputError(f"{overlay.origin}: data.validation.{name}: no such set. {hint}")
+
+
+def _named_sets(tree: Tree) -> Tree:
+    match tree:
+        case {"data": {"validation": dict(sets)}}:
+            return sets
+    return {}
 
 
 def origin_of(key: str, overlays: Sequence[Overlay]) -> str | None:

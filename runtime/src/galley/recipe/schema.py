@@ -299,16 +299,20 @@ class Recipe(Section):
         return self
 
     def _check_validation_sampling(self) -> None:
-        rollouts = [recipe.rollout for recipe in self.for_validation.values()]
-        if greedy := [rollout for rollout in rollouts if not rollout.temperature]:
+        sets = {name: recipe.rollout for name, recipe in self.for_validation.items()}
+        greedy = {name: rollout for name, rollout in sets.items() if not rollout.temperature}
+        for name, rollout in greedy.items():
             # An agent's environment may be random, so its greedy episodes can differ.
-            if not self.agent.is_set and any(each.samples_per_prompt > 1 for each in greedy):
+            if rollout.samples_per_prompt > 1 and not self.agent.is_set:
+                has_own = name and self.data.named_sets[name].samples
+                key = f"data.validation.{name}.samples" if has_own else "validation.samples"
                 raise ValueError(
-                    "validation.temperature=0 is greedy, so several samples would be the same"
+                    "validation.temperature=0 is greedy, so several samples would be the same. "
+                    f"Set {key}=1"
                 )
-            if len(greedy) == len(rollouts):
-                because = "in a greedy validation: set validation.samples or validation.temperature"
-                self.validation.refuse_changed("top_k", "top_p", because=because)
+        if greedy and greedy.keys() == sets.keys():
+            because = "in a greedy validation: set validation.samples or validation.temperature"
+            self.validation.refuse_changed("top_k", "top_p", because=because)
 
     def with_keys(self, section: str, **keys: Any) -> Self:
         """Returns a copy with other values for these keys of a section. They are not validated."""

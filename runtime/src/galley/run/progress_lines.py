@@ -82,7 +82,9 @@ def _validation_figures(metrics: Metrics, prefix: str) -> dict[str, str]:
         if {name, f"{name}_low", f"{name}_high"} <= own.keys():
             low, high = own[f"{name}_low"], own[f"{name}_high"]
             figures[name] += f" [{100 * low:.1f}, {100 * high:.1f}]"
-    return figures | {name: f"{own[name]:.3f}" for name in ("reward", "loss") if name in own}
+    figures |= {name: f"{own[name]:.3f}" for name in ("reward", "loss") if name in own}
+    # The other figures leave these answers out, so alone they could hide a failing reward.
+    return figures | ({"unscored": f"{own['left_out']:.1%}"} if own.get("left_out") else {})
 
 
 def _worth_showing(names: Iterable[str], metrics: Metrics, prefix: str) -> list[str]:

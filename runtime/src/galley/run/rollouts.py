@@ -69,12 +69,18 @@ class Rollouts:
 
     def player_of(self, rows: Sequence[Prompt]) -> GroupPlayer:
         """Returns the player that has the reward of these rows."""
-        if len(names := {row.set_name for row in rows}) > 1:
-            raise InputError(
-                "These rows are of several validation sets, and each has its own reward. Sample "
-                "one set at a time, as session.run() does."
-            )
-        return self.player if (name := names.pop()) is None else self.validation_players[name]
+        name = set_name_of(rows)
+        return self.player if name is None else self.validation_players[name]
+
+
+def set_name_of(rows: Sequence[Prompt]) -> str | None:
+    """Returns the name of the validation set that all these rows are in, if they are in one."""
+    if len(names := {row.set_name for row in rows}) > 1:
+        raise InputError(
+            "These rows are of several validation sets, and each has its own reward. Sample one "
+            "set at a time, as session.run() does."
+        )
+    return names.pop()
 
 
 def sampling_params(

@@ -86,6 +86,12 @@ class Rule(ABC):
             value = value.get(name) if isinstance(value, Mapping) else None
         return default if value is None else value
 
+    @property
+    def _reward_key(self) -> str:
+        """The key of the code that scores the answers, which may be an agent's."""
+        keys = ("agent.function", "reward.function", "agent.environment")
+        return next(filter(self._setting, keys), "reward.function")
+
     def _now(self, key: str) -> str:
         """Returns a key, with its value if the recipe gives one."""
         value = self._setting(key)
@@ -171,7 +177,7 @@ class NoSignal(Rule):
         else:
             cause = "too hard"
             advice = (
-                "Check in the samples that reward.function accepts a right answer. If it does, "
+                f"Check in the samples that {self._reward_key} accepts a right answer. If it does, "
                 f"raise {samples}, or give data.train easier prompts."
             )
         if flat < 1 and self._setting("algorithm.dynamic_sampling") is not None:
@@ -253,7 +259,7 @@ class LengthCollapse(Collapse):
         advice = f"Lower {lower}, or raise {self._now('algorithm.kl_coef')}."
         if self._has_teacher:
             return advice
-        return f"{advice} Check in the samples that reward.function does not favour giving up."
+        return f"{advice} Check in the samples that {self._reward_key} does not favour giving up."
 
 
 class EntropyCollapse(Collapse):

@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from galley.errors import InputError
+from galley.files import read_json_object
 from galley.journal import read_journal
 from galley.ops.report.labels import label_runs
 from galley.recipe.files import parse_yaml
@@ -57,7 +58,7 @@ def read_histories(runs: Sequence[Path]) -> list[History]:
     names = [run.resolve().name for run in runs]
     if len(set(names)) < len(names):
         names = list(map(str, runs))
-    recipes = [_read_recipe(run / "recipe.yaml") for run in runs]
+    recipes = [_read_recipe(run) for run in runs]
     return [
         History(run, name, label, colour, recipe, read_journal(run / "metrics.jsonl"))
         for run, name, label, colour, recipe in zip(
@@ -66,9 +67,13 @@ def read_histories(runs: Sequence[Path]) -> list[History]:
     ]
 
 
-def _read_recipe(path: Path) -> dict[str, Any]:
+def _read_recipe(folder: Path) -> dict[str, Any]:
     """Reads a recipe without validating it, since its family and files may not be here."""
-    recipe = parse_yaml(path, str(path)) if path.is_file() else {}
-    if not isinstance(recipe, dict):
+    if not (path := folder / "recipe.yaml").is_file():
+        match read_json_object(folder / "result.json"):  # as `galley eval` writes it
+            case {"model": str(model), "recipe": dict(recipe)}:
+                return recipe | {"model": model}
+        return {}
+    if not isinstance(recipe := parse_yaml(path, str(path)), dict):
         raise InputError(f"{path} is not a recipe. Mend it, or move it out of the run folder.")
     return recipe

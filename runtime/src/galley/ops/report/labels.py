@@ -12,7 +12,7 @@ HIDDEN, ABSENT = "[hidden]", "(not set)"
 # These say where a run is and what it logs, which explains no difference between curves.
 UNTELLING_KEYS = ("run.dir", "logging.", "checkpoint.")
 # A change of one of these brings other changes with it, so it makes the better label.
-LEADING_KEYS = ("algorithm.name", "model.path", "trainer.backend", "rollout.engine")
+LEADING_KEYS = ("algorithm.name", "model", "model.path", "trainer.backend", "rollout.engine")
 
 
 @dataclass(frozen=True)
