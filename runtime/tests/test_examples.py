@@ -104,6 +104,7 @@ def test_grpo_by_hand_has_the_built_in_gradient(layout, updates, tmp_path, monke
     assert by_hand == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_rejection_sampling_imitates_the_right_answers(layout, updates, tmp_path, monkeypatch):
     def sft(log_probs, rewards):

@@ -296,7 +296,8 @@ def test_wandb_gets_each_step_once_across_a_crash_and_a_failing_call(
     sent = []
 
     def log(metrics, step, commit):
-        sent.append(step)
+        if commit:  # a table of samples goes before its step's metrics
+            sent.append(step)
         if step == 1:
             raise ConnectionError("gone")
 

@@ -47,7 +47,7 @@ def full(*case):
         ("qwen3_moe", "megatron 2 tp=2"),
         ("qwen3_moe", "megatron 4 tp=2 ep=2 etp=2"),
         ("qwen3_8", "megatron 2 tp=2 sequence_parallel=false"),
-        ("qwen3_8", "megatron 8 tp=8"),
+        pytest.param("qwen3_8", "megatron 8 tp=8", marks=pytest.mark.slow),
         full("qwen3_8", "megatron 16 tp=4 pp=2 cp=2"),
         full("qwen3_8", "megatron 8 tp=2 pp=2 cp=2 vpp=2 recompute=true length_multiple=16"),
         full("qwen3_8", "megatron 10 cp=5"),

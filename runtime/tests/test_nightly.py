@@ -112,6 +112,7 @@ def test_the_flagships_driver_shares_its_parents_checks():
     assert failures(**{"train/loss": math.nan}) == ["train/loss"]
 
 
+@pytest.mark.slow
 def test_a_failed_threshold_fails_a_real_run(package, monkeypatch):
     monkeypatch.setattr("galley.ops.nightly.results.source_commit", lambda: "abc123")
     (package / "nightly/probe.yaml").write_text(
