@@ -155,7 +155,7 @@ def test_what_a_result_leaves_out_is_said(caplog):
     metrics = json.loads(Path("out/result.json").read_text())["metrics"]
     assert "Validation uses 200 of the 203 rows" in caplog.text
     assert f"{metrics['val/quiz/left_out']:.1%} of the answers got no score" in result.stdout
-    assert f"reward    {metrics['val/big/reward']:7.4g}" in result.stdout
+    assert f"reward    {metrics['val/big/reward']:7.3f}" in result.stdout
     known = {name: value for name, value in metrics.items() if value is not None}
     assert list(validation_lines(known))[-1].endswith(
         f"unscored {metrics['val/quiz/left_out']:.1%}"

@@ -39,7 +39,7 @@ def _set_lines(settings: SetSettings, metrics: Mapping[str, float]) -> Iterator[
         yield f"  {label:10}{metrics[name]:7.1%}   95% interval {low:.1%} to {high:.1%}"
     for name, label in {"reward": "reward", "loss": "loss", "response_tokens": "length"}.items():
         if settings.name and name in metrics:  # a set without a name has them above
-            yield f"  {label:10}{metrics[name]:7.4g}"
+            yield f"  {label:10}{metrics[name]:7.{0 if label == 'length' else 3}f}"
     if left_out := metrics.get("left_out"):
         yield f"  {left_out:.1%} of the answers got no score, so the rates leave them out."
 
