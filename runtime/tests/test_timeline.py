@@ -2,6 +2,7 @@
 
 import signal
 import time
+from itertools import groupby
 
 import pytest
 
@@ -119,7 +120,9 @@ def test_a_run_without_rollouts_has_only_a_trainer(recipe, tmp_path):
     keys = [f"run.dir={tmp_path}", "run.steps=2", "validation.rows=4"]
     lines = checked(galley.train(galley.load_recipe(f"qwen3/{recipe}", keys)))
     assert [line["sampler"] for line in lines] == [[], [], []]
-    assert [span[0] for span in lines[-1]["trainer"]] == ["update", "validation", "save"]
+    # Whether two calls of an update are joined depends on the length of the gap between them.
+    activities = [name for name, _ in groupby(span[0] for span in lines[-1]["trainer"])]
+    assert activities == ["update", "validation", "save"]
 
 
 @slow
