@@ -22,11 +22,14 @@ def append_to_journal(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
     # Half a surrogate pair has no UTF-8, and its backslash form is JSON's own escape.
     with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
         for record in records:
-            finite = {
-                k: None if isinstance(v, float) and not math.isfinite(v) else v
-                for k, v in record.items()
-            }
-            file.write(json.dumps(finite, ensure_ascii=False) + "\n")
+            file.write(json.dumps(with_nulls(record), ensure_ascii=False) + "\n")
+
+
+def with_nulls(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the record with None in place of NaN and infinity, which JSON cannot hold."""
+    return {
+        k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()
+    }
 
 
 def rewind_journal(path: Path, first_step: int) -> None:

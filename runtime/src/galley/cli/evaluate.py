@@ -12,6 +12,7 @@ import typer
 
 from galley.cli.arguments import FamilyOption, require_empty
 from galley.errors import InputError, explaining_os_errors
+from galley.journal import with_nulls
 
 Arguments = Annotated[
     list[str] | None,
@@ -59,9 +60,9 @@ def evaluate(
     recipe, run = evaluated_recipe(arguments or [], family, model, adapter)
     from galley.cli.evaluation_text import evaluation_lines
     from galley.ops.evaluate import ModelChoice, evaluate_recipe
-    from galley.ops.evaluation import read_evaluation, with_nulls
+    from galley.ops.evaluation import read_evaluation
 
-    choice = ModelChoice(step, bool(model), adapter and _anchored(adapter))
+    choice = ModelChoice(step, bool(model), adapter and _absolute_if_local(adapter))
     of_run = run and f"{run.path.resolve().name}-step-{choice.step_of(run)}"
     name = (
         choice.adapter
@@ -90,7 +91,7 @@ def _print_comparison(first: Path, second: Path, *, as_json: bool) -> None:
     typer.echo("\n".join(lines))
 
 
-def _anchored(name: str) -> str:
+def _absolute_if_local(name: str) -> str:
     """Makes the path of a local folder absolute, since workers may start elsewhere."""
     return str(Path(name).resolve()) if os.path.exists(name) else name  # noqa: PTH110
 

@@ -38,7 +38,11 @@ def evaluated_recipe(
         named = [str(run.recipe_file)]
     elif named and Path(named[0], "config.json").is_file():
         raise InputError(f"{named[0]} is a model, not a recipe or a run. Write --model {named[0]}.")
-    recipe = recipe_from(named + overrides, family) if named or family else _bare(overrides)
+    recipe = (
+        recipe_from(named + overrides, family)
+        if named or family
+        else _recipe_from_overrides(overrides)
+    )
     for name, keys in recipe.data.named_sets.items():
         for key in ("samples", "rows"):
             own = f"data.validation.{name}.{key}"
@@ -61,7 +65,7 @@ def _explain_run(run: RunFolder, given: Overlay) -> None:
             )
 
 
-def _bare(overrides: Sequence[str]) -> Recipe:
+def _recipe_from_overrides(overrides: Sequence[str]) -> Recipe:
     """Returns a recipe that has only a model and validation data."""
     given = parse_overrides(overrides)
     if not (given.sets("model.path") and given.sets("data.validation")):

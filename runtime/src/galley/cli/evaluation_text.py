@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from galley.journal import with_nulls
 from galley.ops.comparison import Comparison, Pair, SetComparison, changed_prompts
-from galley.ops.evaluation import Evaluation, SetSettings, with_nulls
+from galley.ops.evaluation import Evaluation, SetSettings
 
 SHOWN_PROMPTS, PROMPT_CHARACTERS = 3, 60
 

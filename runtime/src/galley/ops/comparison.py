@@ -12,14 +12,14 @@ from statistics import fmean
 from typing import Any
 
 from galley.errors import InputError
-from galley.journal import read_journal
+from galley.journal import read_journal, with_nulls
 from galley.ops.evaluation import SAMPLES_FILE, Evaluation, read_evaluation
 from galley.recipe.identity import FREE_KEYS
 from galley.recipe.overlays import leaves
 from galley.recipe.paths import map_paths
+from galley.recipe.validation import SAMPLING_KEYS
 from galley.run.estimates import Estimate, mean_difference, pass_at_k, rate_difference, reported_ks
 
-SAMPLING_SETTINGS = ("samples", "temperature", "top_k", "top_p", "max_new_tokens")
 # Beside the model and its sampling, these keys decide what is asked and how it is judged.
 TASK_KEYS = re.compile(
     r"reward\.|agent\.|rollout\.stop|data\.(system_prompt|chat_template|validation\.[^.]+\.reward)"
@@ -28,14 +28,14 @@ TASK_KEYS = re.compile(
 
 @dataclass(frozen=True)
 class Answers:
-    """What one result has for one prompt."""
+    """Holds the verdict and the reward of each answer that one result has for a prompt."""
 
     set: str | None
     row: int
     prompt: Any
     answer: Any
     verdicts: list[bool | None] = field(default_factory=list)
-    rewards: list[float] = field(default_factory=list)
+    rewards: list[float | None] = field(default_factory=list)
 
     @property
     def accuracy(self) -> float:
@@ -43,7 +43,7 @@ class Answers:
 
     @property
     def reward(self) -> float:
-        return fmean([reward for reward in self.rewards if not math.isnan(reward)] or [math.nan])
+        return fmean([reward for reward in self.rewards if reward is not None] or [math.nan])
 
 
 Pair = tuple[Answers, Answers]
@@ -105,12 +105,11 @@ def _read_answers(folder: Path) -> dict[tuple[str, int], Answers]:
         )
     groups: dict[int, Answers] = {}
     try:
-        for line in lines:
-            if line["group"] not in groups:
-                name, answer = (_or_none(line[key]) for key in ("set", "answer"))
-                groups[line["group"]] = Answers(name, line["row"], line["prompt"], answer)
-            groups[line["group"]].verdicts.append(_or_none(line["correct"]))
-            groups[line["group"]].rewards.append(line["reward"])
+        for line in map(with_nulls, lines):
+            found = Answers(line["set"], line["row"], line["prompt"], line["answer"])
+            answers = groups.setdefault(line["group"], found)
+            answers.verdicts.append(line["correct"])
+            answers.rewards.append(line["reward"])
     except KeyError as error:
         raise InputError(f"{file} has a line without {error}.") from None
     # A source's path may differ between two machines, so it is no part of a prompt's identity.
@@ -119,11 +118,6 @@ def _read_answers(folder: Path) -> dict[tuple[str, int], Answers]:
         seen[key := json.dumps([each.set, each.row, each.prompt, each.answer])] += 1
         prompts[key, seen[key]] = each
     return prompts
-
-
-def _or_none(value: Any) -> Any:
-    """Turns the NaN that a journal reads for null back into None."""
-    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 def _compare_set(name: str | None, pairs: list[Pair]) -> SetComparison:
@@ -165,7 +159,7 @@ def _settings(evaluation: Evaluation, other: Evaluation) -> dict[str, Any]:
     for each in evaluation.sets:
         if any(each.name == theirs.name for theirs in other.sets):
             of_set = f" of {each.name}" if each.name else ""
-            keys |= {key + of_set: getattr(each, key) for key in SAMPLING_SETTINGS}
+            keys |= {key + of_set: getattr(each, key) for key in SAMPLING_KEYS}
     return keys
 
 

@@ -46,7 +46,7 @@ class ModelChoice:
     adapter: str | None = None
 
     def step_of(self, run: RunFolder | None) -> int:
-        """Returns the steps that the model has been trained in this run, if it is the run's."""
+        """Returns the step of the run to evaluate, or 0 for a model that it did not train."""
         is_of_run = run and not (self.is_other_model or self.adapter)
         if self.step is not None and not is_of_run:
             raise InputError(
@@ -119,7 +119,7 @@ def evaluate_recipe(
 
 
 def _reads_training_rows(recipe: Recipe) -> bool:
-    """Returns False if those came from Python, and no holdout needs them.
+    """Returns False if the training rows came from Python, and no holdout needs them.
 
     Otherwise they are read, to find validation rows that were trained on.
     """
@@ -177,7 +177,7 @@ def _describe(recipe: Recipe) -> str:
 
 
 def _set_settings(inputs: Inputs) -> list[SetSettings]:
-    """Describes how each set was sampled and scored. Nothing was, under SFT and DPO."""
+    """Describes how each set was sampled and scored. SFT and DPO sample none."""
     recipes = inputs.recipe.for_validation
     sets = rows_by_set(inputs.validation) if inputs.recipe.algorithm.needs.rollouts else {}
     return [SetSettings.of(name, len(rows), recipes[name]) for name, rows in sets.items()]

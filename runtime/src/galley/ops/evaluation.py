@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from galley.errors import InputError
 from galley.files import read_json, write_json
-from galley.journal import append_to_journal
+from galley.journal import append_to_journal, with_nulls
 from galley.recipe import Recipe
 from galley.run.folder import refuse_newer
 
@@ -31,7 +31,7 @@ class SetSettings:
 
     @classmethod
     def of(cls, name: str | None, prompts: int, recipe: Recipe) -> Self:
-        """Takes the set's entry of `Recipe.for_validation`."""
+        """Reads the settings from the recipe that `Recipe.for_validation` gives for the set."""
         keys = recipe.rollout
         sampling = keys.temperature, keys.top_k, keys.top_p, keys.max_new_tokens
         rewards = [term.label for term in recipe.reward.terms]
@@ -70,8 +70,3 @@ def read_evaluation(folder: Path) -> Evaluation:
         return Evaluation(content["model"], content["step"], sets, metrics, dict(content["recipe"]))
     except (AttributeError, KeyError, TypeError):
         raise InputError(f"{file} is not a result of 'galley eval', or it is damaged.") from None
-
-
-def with_nulls(metrics: Mapping[str, float]) -> dict[str, float | None]:
-    """Returns the metrics with None for each value that JSON cannot hold."""
-    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}

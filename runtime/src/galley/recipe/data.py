@@ -155,7 +155,7 @@ class Data(Section):
         return [source for name in names for source in self.sources_of_set(name)]
 
     def sources_of_set(self, name: str | None) -> list[Source]:
-        """Returns the parts of a validation set, which for data without names is None's."""
+        """Returns a validation set's sources, or none for a holdout. An unnamed set is None."""
         if isinstance(value := self.validation, dict):
             keys = value[str(name)]
             own = Source(source=keys.source, columns=keys.columns)
