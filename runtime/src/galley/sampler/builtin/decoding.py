@@ -9,7 +9,8 @@ from torch import Tensor
 from galley.model.causal import CausalModel
 from galley.platform import Platform
 from galley.sampler.builtin.cache import Cache
-from galley.sampler.builtin.mixers import DecodeMixer, DecodeShape
+from galley.sampler.builtin.decode_attention import DecodeShape
+from galley.sampler.builtin.mixers import DecodeMixer
 from galley.sampler.builtin.prefill import SHORTEST_PREFIX
 from galley.sampler.builtin.scheduler import OpenSample, SharedPrompt
 
