@@ -1,0 +1,117 @@
+"""Compares a fused kernel's values and gradients with the portable one's, in float32."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from galley.platform.kernels.segments import Segments
+from galley.platform.kernels.table import PORTABLE, Kernel
+
+# These limit the largest difference over the largest value. bfloat16 has steps of 0.8%.
+LIMITS = {torch.bfloat16: 3e-2, torch.float32: 1e-4}
+WIDTH = 128
+HEAD_WIDTHS = (128, 256)  # flash attention has a kernel for each
+
+
+@dataclass(frozen=True)
+class Case:
+    inputs: Sequence[Tensor]
+    """These are cast to the dtype under test, and differentiated unless listed in `constant`."""
+    rest: Sequence[Any] = ()
+    precise: Sequence[int] = ()
+    """Lists the inputs that the model keeps in float32."""
+    constant: Sequence[int] = ()
+    counted: Tensor | None = None
+    """Marks the rows of the output to compare. None compares all."""
+
+
+@dataclass(frozen=True)
+class Check:
+    passed: bool
+    details: str
+
+
+def check_kernel(
+    operation: str, kernel: Kernel, device: torch.device, dtype: torch.dtype, lengths: Sequence[int]
+) -> Check:
+    """Runs the operation's cases at each number of tokens. A kernel that raises has failed."""
+    try:
+        errors = {
+            length: max(
+                _error(case, kernel.function, PORTABLE[operation].function, device, dtype)
+                for case in _cases(operation, length)
+            )
+            for length in lengths
+        }
+    except Exception as error:
+        return Check(False, f"{kernel.name}: {error!r}")
+    worst, limit = max(errors, key=errors.__getitem__), LIMITS[dtype]
+    details = f"{kernel.name}: error {errors[worst]:.1e} at {worst} tokens, limit {limit:g}"
+    return Check(errors[worst] <= limit, details)
+
+
+def _error(
+    case: Case,
+    fused: Callable[..., Any],
+    portable: Callable[..., Any],
+    device: torch.device,
+    dtype: torch.dtype,
+) -> float:
+    rounded = [x if n in case.precise else x.to(dtype) for n, x in enumerate(case.inputs)]
+    expected = _results(case, portable, [x.float() for x in rounded], torch.device("cpu"))
+    actual = _results(case, fused, rounded, device)
+    errors = [(a - e).abs().max() / e.abs().max() for a, e in zip(actual, expected, strict=True)]
+    return torch.stack(errors).nan_to_num(torch.inf).max().item()
+
+
+def _results(
+    case: Case, function: Callable[..., Any], inputs: list[Tensor], device: torch.device
+) -> list[Tensor]:
+    inputs = [
+        x.detach().to(device).requires_grad_(n not in case.constant) for n, x in enumerate(inputs)
+    ]
+    rest = [replace(x, device=device) if isinstance(x, Segments) else x for x in case.rest]
+    output = function(*inputs, *rest)
+    output = (output[0] if isinstance(output, tuple) else output).float().cpu()
+    output = output if case.counted is None else output[case.counted]
+    weights = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
+    gradients = torch.autograd.grad(output, [x for x in inputs if x.requires_grad], weights)
+    return [output.detach(), *(gradient.float().cpu() for gradient in gradients)]
+
+
+def _cases(operation: str, length: int) -> list[Case]:
+    generator = torch.Generator().manual_seed(length)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator)
+
+    # The row holds a tree of three levels, in which one path ends at `length`, and lone segments.
+    packed = Segments((length - 70, 2, 68, 9, 1, 3, length), (None, 0, 1, 1, 0, None, None))
+    tokens = sum(packed.lengths)
+    if operation == "attention":
+        padded = Segments((length, length), (None, None), padding=(0, length // 3))
+        real = torch.arange(2 * length) < 2 * length - length // 3
+        return [
+            Case([random(sum(s.lengths), h, width) for h in (4, 2, 2)], (s, 0.07), counted=counted)
+            for width in HEAD_WIDTHS
+            for s, counted in ((packed, None), (padded, real))
+        ]
+    if operation == "delta rule":
+        query, key = (normalize(random(tokens, 2, WIDTH), dim=-1) for _ in range(2))
+        slow_decay, beta = -0.02 * random(tokens, 2).abs(), random(tokens, 2).sigmoid()
+        return [Case([query, key, random(tokens, 2, WIDTH), slow_decay, beta], (packed,), (3,))]
+    if operation == "experts":
+        counts = torch.tensor([length - 40, 0, 39, 1])
+        return [Case([random(length, WIDTH), random(4, 2 * WIDTH, WIDTH)], (counts,))]
+    if operation == "rotary":
+        angles = (random(length, half).repeat(1, 2) for half in (WIDTH // 2, WIDTH // 8))
+        return [Case([random(length, 4, WIDTH), a.cos(), a.sin()], constant=(1, 2)) for a in angles]
+    if operation == "norm":
+        return [Case([random(length, 4, WIDTH), random(WIDTH)], (0.1,))]
+    if operation == "swiglu":
+        return [Case([random(length, WIDTH) for _ in range(parts)]) for parts in (1, 2)]
+    raise KeyError(f"There is no case for the operation {operation}.")
