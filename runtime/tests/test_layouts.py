@@ -58,6 +58,8 @@ def full(*case):
         full("qwen3_moe", "megatron 8 cp=2 pp=2 ep=4 vpp=2 recompute=true"),
         full("qwen3_moe", "megatron 4 tp=2 ep=2 dtype=bfloat16"),
         full("qwen3_moe", "megatron 8 tp=8 etp=4"),
+        full("qwen3_moe", "megatron 4 cp=2 etp=2 recompute=true"),
+        full("qwen3_moe", "megatron 2 etp=2 recompute=true"),
         full("qwen3", "megatron 8 tp=2 pp=4 first_stage_layers=6 last_stage_layers=6"),
         full("smollm2", "megatron 12 tp=3 pp=2 cp=2"),
     ],

@@ -41,10 +41,10 @@ def full(*case):
     return pytest.param(*case, marks=pytest.mark.full)
 
 
-def planted(samples, config):
-    """Sends token t in layer l to the experts from t + 3l on, among all but the last two."""
+def planted(samples, config, unused=2):
+    """Sends token t in layer l to the experts from t + 3l on, among all but the last `unused`."""
     layers, top_k = np.arange(config["num_hidden_layers"]), np.arange(config["num_experts_per_tok"])
-    used = config["num_experts"] - 2
+    used = config["num_experts"] - unused
 
     def routes(tokens):
         return ((tokens[:, None, None] + 3 * layers[:, None] + top_k) % used).astype(np.uint8)
@@ -91,6 +91,27 @@ def test_both_passes_use_exactly_the_planted_experts(layout, normalizes, tmp_pat
     own = np.concatenate([chosen_by_transformers(model, sample) for sample in samples])
     differs = (np.sort(own) != np.sort(np.concatenate([s.routes for s in samples]))).any(2)
     assert result.observations["moe/routing_disagreement"] == pytest.approx(differs.mean())
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        pytest.param("megatron 2 ep=2 recompute=true", marks=pytest.mark.slow),
+        full("megatron 4 ep=2 etp=2"),
+    ],
+)
+def test_a_rank_whose_experts_get_no_token_takes_part_in_both_passes(layout, tmp_path):
+    base = small_model("qwen3_moe", tmp_path / "base", layout)
+    model, config = plain_model(base), SourceModel(base).config
+    samples = planted(SAMPLES, config, unused=config["num_experts"] // 2)
+    expected = plain_scores(model, samples).outputs.float()
+    (-expected.mean()).backward()
+    keys = [f"model.path={base}", REPLAY, "trainer.tokens_per_microbatch=96", *layout_keys(layout)]
+    with open_session(small_recipe(tmp_path, *keys), tmp_path) as session:
+        policy = trainers_of(session)["policy"]
+        result = policy.accumulate(samples, LikelihoodLoss([None] * len(samples), len(expected)))
+        assert worst_relative_error(policy.gradients(), plain_gradients(model)) < 1e-4
+    assert result.observations["moe/idle_experts"] == 0.5
 
 
 def test_the_disagreement_counts_the_routes_that_were_changed(tmp_path):

@@ -36,16 +36,24 @@ class Mixer(ABC):
         """Runs the gated delta rule on [tokens, heads, dim]. The two gates are [tokens, heads]."""
 
     def route(
-        self, layer: int, logits: Tensor, top_k: int, *, normalize: bool
+        self,
+        layer: int,
+        logits: Tensor,
+        top_k: int,
+        *,
+        normalize: bool,
+        chosen: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Returns each token's weights and experts, both [tokens, top_k], from a router's logits.
 
         The weights are its softmax, and with `normalize` sum to 1. Under routing replay the experts
-        are the sampler's, and the weights still this router's, so that it learns.
+        are the sampler's, and the weights still this router's, so that it learns. A layer that is
+        recomputed may pass the experts that were `chosen` the first time.
         """
-        chosen = logits.topk(top_k).indices
+        if chosen is None:
+            chosen = logits.topk(top_k).indices
+            chosen = self._routing.choose(layer, chosen) if self._routing else chosen
         if self._routing:
-            chosen = self._routing.choose(layer, chosen)
             logits = self._routing.watch(layer, logits, chosen)
         else:
             self.routes.append(chosen)

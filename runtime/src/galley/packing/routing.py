@@ -28,6 +28,8 @@ class RoutingMonitor:
         """Each layer's sum of the samples' unscaled losses. Even routing gives 1 per sample."""
         self.disagreements: dict[int, Tensor] = {}
         """Each layer's count of replayed tokens whose router chose otherwise, and of all those."""
+        self._loss_weights: dict[int, Tensor] = {}
+        """Each layer's derivative of its losses by a token's probabilities, for each piece."""
 
     @property
     def replays(self) -> bool:
@@ -39,32 +41,40 @@ class RoutingMonitor:
             return own_choice
         routes, is_replayed = self._own_replay
         replayed = routes[:, layer].long()
-        agrees = (replayed[:, :, None] == own_choice[:, None]).any(2).all(1)
-        flags = torch.stack([is_replayed & ~agrees, is_replayed], 1).float()
-        piece, _, pieces = self._pieces
-        by_piece = flags.new_zeros(len(self._cuts), 2).index_add_(0, piece, flags)
-        self.disagreements[layer] = summed(by_piece, self._group).index_select(0, pieces).sum(0)
+        if layer not in self.disagreements:
+            agrees = (replayed[:, :, None] == own_choice[:, None]).any(2).all(1)
+            flags = torch.stack([is_replayed & ~agrees, is_replayed], 1).float()
+            piece, _, pieces = self._pieces
+            by_piece = flags.new_zeros(len(self._cuts), 2).index_add_(0, piece, flags)
+            self.disagreements[layer] = summed(by_piece, self._group).index_select(0, pieces).sum(0)
         return torch.where(is_replayed[:, None], replayed, own_choice)
 
     def watch(self, layer: int, logits: Tensor, choice: Tensor) -> Tensor:
         """Records the load of this choice. Returns the logits, which now carry any router loss."""
+        if layer not in self.loads:
+            self._record(layer, logits.detach(), choice)
+        if not self._loss_scale:
+            return logits
+        weights = self._loss_weights[layer].index_select(0, self._pieces[0])
+        loss = self._loss_scale * (logits.float().softmax(1) * weights).sum()
+        attached: Tensor = _AttachAuxLoss.apply(logits, loss)
+        return attached
+
+    def _record(self, layer: int, logits: Tensor, choice: Tensor) -> None:
         (piece, samples, pieces), experts, top_k = self._pieces, logits.shape[1], choice.shape[1]
         probabilities = logits.float().softmax(1)
         chosen = torch.zeros_like(probabilities).scatter_(1, choice, 1.0)
         by_piece = chosen.new_zeros(len(self._cuts), 2, experts)
-        totals = by_piece.index_add(0, piece, torch.stack([chosen, probabilities.detach()], 1))
+        totals = by_piece.index_add(0, piece, torch.stack([chosen, probabilities], 1))
         totals = summed(totals, self._group).index_select(0, pieces)
         by_sample = chosen.new_zeros(len(self._batch.spans), 2, experts)
         counts, mass = by_sample.index_add_(0, samples, totals).unbind(1)
         tokens = counts.sum(1, keepdim=True) / top_k
         load = experts * counts / (top_k * tokens**2)
         self.loads[layer], self.imbalance[layer] = counts.sum(0), (load * mass).sum()
-        if not self._loss_scale:
-            return logits
-        weights = by_piece[:, 0].index_add(0, pieces, load.index_select(0, samples))
-        loss = self._loss_scale * (probabilities * weights.index_select(0, piece)).sum()
-        attached: Tensor = _AttachAuxLoss.apply(logits, loss)
-        return attached
+        if self._loss_scale:
+            of_pieces = load.index_select(0, samples)
+            self._loss_weights[layer] = by_piece[:, 0].index_add(0, pieces, of_pieces)
 
     @cached_property
     def _own_replay(self) -> tuple[Tensor, Tensor]:
@@ -72,7 +82,7 @@ class RoutingMonitor:
         routes, has_route = (column[self._own_tokens] for column in self._batch.replay)
         device = self._batch.tokens.device
         experts = torch.from_numpy(routes.astype(np.int32))
-        return experts.to(device), torch.tensor(has_route).to(device)
+        return _upload(experts, device), _upload(torch.tensor(has_route), device)
 
     @cached_property
     def _cuts(self) -> list[int]:
@@ -90,9 +100,14 @@ class RoutingMonitor:
             for piece in range(numbers[start], numbers[end])
         ]
         lengths = torch.tensor([*self._cuts, len(batch.tokens)]).diff()
-        of_token = torch.repeat_interleave(lengths)[self._own_tokens].to(batch.tokens.device)
-        samples, pieces = of_token.new_tensor(pairs).view(-1, 2).T.contiguous()
-        return of_token, samples, pieces
+        of_token, device = torch.repeat_interleave(lengths)[self._own_tokens], batch.tokens.device
+        samples, pieces = _upload(of_token.new_tensor(pairs).view(-1, 2).T.contiguous(), device)
+        return _upload(of_token, device), samples, pieces
+
+
+def _upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copies a tensor to the device. From pinned memory, the host need not wait for that."""
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 class _AttachAuxLoss(torch.autograd.Function):

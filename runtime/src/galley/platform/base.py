@@ -15,7 +15,7 @@ from torch._C._distributed_c10d import Store
 from torch.profiler import ProfilerActivity
 
 from galley.hardware import HARDWARE
-from galley.platform.kernels.experts import AdaptedExperts, Experts
+from galley.platform.kernels.experts import AdaptedExperts, Experts, count_rows, permute, unpermute
 from galley.platform.kernels.segments import Segments
 from galley.platform.kernels.table import PORTABLE, Kernel, Missing
 from galley.platform.rating import measured_flops
@@ -227,6 +227,14 @@ class Platform(ABC):
     def swiglu(self, gate: Tensor, up: Tensor | None = None) -> Tensor:
         return self._run("swiglu", gate, up)
 
+    def permute(self, tokens: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns a row for each token and chosen expert, sorted by expert, and where each went."""
+        return permute(tokens, chosen)
+
+    def unpermute(self, rows: Tensor, places: Tensor, weights: Tensor | None = None) -> Tensor:
+        """Undoes `permute`, and sums each token's rows by its `weights`, if there are any."""
+        return unpermute(rows, places, weights)
+
     def sorted_experts(
         self, rows: Tensor, counts: Tensor, gate_up: Experts, down: Experts
     ) -> Tensor:
@@ -239,13 +247,9 @@ class Platform(ABC):
         self, hidden: Tensor, chosen: Tensor, weights: Tensor, gate_up: Experts, down: Experts
     ) -> Tensor:
         count = len(down.weight if isinstance(down, AdaptedExperts) else down)
-        flat = chosen.flatten()
-        order = flat.float().argsort(stable=True)  # some devices sort integers slowly
-        counts = flat.new_zeros(count).scatter_add_(0, flat, torch.ones_like(flat))
-        rows = hidden.index_select(0, order // chosen.shape[1])
-        outputs = self.sorted_experts(rows, counts, gate_up, down)
-        by_token = torch.empty_like(outputs).index_copy(0, order, outputs).view(*chosen.shape, -1)
-        return (by_token * weights[..., None].to(hidden.dtype)).sum(1)
+        rows, places = self.permute(hidden, chosen)
+        outputs = self.sorted_experts(rows, count_rows(chosen, count), gate_up, down)
+        return self.unpermute(outputs, places, weights)
 
     def _grouped_linear(self, rows: Tensor, experts: Experts, counts: Tensor) -> Tensor:
         if not isinstance(experts, AdaptedExperts):

@@ -1,7 +1,7 @@
-"""Implements the portable grouped matrix product for experts."""
+"""Implements the portable kernels of experts: sorting tokens, and the grouped matrix product."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,7 +26,51 @@ def sequential_linear(
     linear: Callable[[Tensor, Tensor], Tensor] = torch.nn.functional.linear,
 ) -> Tensor:
     """Multiplies each expert's `counts` sorted rows by its slice of [experts, out, in] weights."""
+    if not len(rows):  # the weights still get a gradient, of zeros
+        return linear(rows, weights[0])
     # Indexing in place of `unbind` would give each expert a gradient the size of all of them.
     pairs = zip(rows.split(counts.tolist()), weights.unbind(), strict=True)
-    outputs = [linear(own, weight) for own, weight in pairs if len(own)]
-    return torch.cat(outputs) if outputs else linear(rows, weights[0])
+    return torch.cat([linear(own, weight) for own, weight in pairs if len(own)])
+
+
+def count_rows(chosen: Tensor, experts: int) -> Tensor:
+    """Counts how often each expert is chosen. `bincount` would make the host wait."""
+    flat = chosen.flatten()
+    return flat.new_zeros(experts).scatter_add_(0, flat, torch.ones_like(flat))
+
+
+def permute(tokens: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+    order = chosen.flatten().float().argsort(stable=True)  # some devices sort integers slowly
+    rows: Tensor = _Gather.apply(tokens, order, chosen.shape[1])
+    return rows, _inverse(order)
+
+
+def unpermute(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
+    by_token: Tensor = _Gather.apply(rows, places, 1)
+    if weights is None:
+        return by_token
+    terms: Tensor = by_token.unflatten(0, weights.shape) * weights[..., None].to(rows.dtype)
+    return terms.sum(1)
+
+
+class _Gather(torch.autograd.Function):
+    """Repeats each row `copies` times, and puts the copies in `order`.
+
+    The backward pass gathers too. That of `index_select` adds atomically, which on a device is
+    slow, and rounds in an order that varies.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor, copies: int) -> Tensor:
+        ctx.save_for_backward(order)
+        ctx.copies = copies
+        return rows.index_select(0, order // copies if copies > 1 else order)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        grad = grad.index_select(0, _inverse(*ctx.saved_tensors))
+        return grad.unflatten(0, (-1, ctx.copies)).sum(1) if ctx.copies > 1 else grad, None, None
+
+
+def _inverse(order: Tensor) -> Tensor:
+    return torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))

@@ -1,6 +1,6 @@
 """Defines the Megatron layer spec that every platform runs, on that platform's kernels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -11,14 +11,13 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import ModuleSpec
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.mlp import MLP
-from megatron.core.transformer.moe.experts import SequentialMLP
-from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from galley.packing.mixer import Mixer
 from galley.platform import Platform
+from galley.trainer.megatron.experts import Dispatch, ExpertBlock, with_adapter
 from galley.trainer.megatron.fusions import Fusion
 
 
@@ -41,6 +40,8 @@ class MixerParams(PackedSeqParams):  # type: ignore[misc]
     mixer: Mixer
     cos: Tensor
     sin: Tensor
+    dispatches: dict[int, Dispatch] = field(default_factory=dict)
+    """Keeps each layer's exchange under EP, so that recomputation repeats it with no host wait."""
 
 
 class RMSNorm(nn.Module):
@@ -95,12 +96,14 @@ class Attention(SelfAttention):  # type: ignore[misc]
 
 
 def layer_spec(config: Any, mixer: type | None) -> Any:
-    spec = get_gpt_layer_local_spec(config.num_moe_experts, normalization="RMSNorm")
+    spec = get_gpt_layer_local_spec(normalization="RMSNorm")
     layer, attention = spec.submodules, spec.submodules.self_attention
     layer.input_layernorm = layer.pre_mlp_layernorm = RMSNorm
     attention.module, attention.submodules.core_attention = Attention, CoreAttention
     if config.qk_layernorm:
         attention.submodules.q_layernorm = attention.submodules.k_layernorm = RMSNorm
+    if config.num_moe_experts:
+        layer.mlp = ExpertBlock
     if mixer is not None:
         layer.self_attention = ModuleSpec(module=mixer)
     return spec
@@ -109,15 +112,8 @@ def layer_spec(config: Any, mixer: type | None) -> Any:
 def use_platform(stage: nn.Module, platform: Platform) -> None:
     """Installs the platform's kernels. Megatron's own need Transformer Engine or a compiler."""
     for module in stage.modules():
-        if isinstance(module, RMSNorm | CoreAttention):
+        if isinstance(module, RMSNorm | CoreAttention | ExpertBlock):
             module.platform = platform
-        elif isinstance(module, SequentialMLP):
-            gate_up = _ExpertStack([expert.linear_fc1 for expert in module.local_experts])
-            down = _ExpertStack([expert.linear_fc2 for expert in module.local_experts])
-            module.forward = partial(_experts, platform, gate_up, down)
-        elif isinstance(module, MoELayer):
-            dispatcher = module.token_dispatcher
-            dispatcher.combine_postprocess = partial(_sum_experts, dispatcher)
         elif isinstance(module, SharedExpertMLP):
             module.forward = partial(_shared_expert, platform, module)
         elif isinstance(module, MLP):
@@ -133,51 +129,3 @@ def _shared_expert(platform: Platform, mlp: Any, hidden: Tensor) -> Tensor:
     if mlp.gate_weight is None:
         return output
     return output * linear(hidden, with_adapter(mlp, mlp.gate_weight).to(hidden.dtype)).sigmoid()
-
-
-class _ExpertStack:
-    """Gives one linear layer of all this rank's experts as a single tensor."""
-
-    def __init__(self, layers: Sequence[Any]) -> None:
-        self._layers, self._frozen = layers, None
-        if not layers[0].weight.requires_grad:  # then the weights can be views of one lasting stack
-            self._frozen = torch.stack([layer.weight for layer in layers])
-            for layer, view in zip(layers, self._frozen, strict=True):
-                layer.weight.data = view
-
-    def __call__(self) -> Any:
-        stack = self._frozen
-        if stack is None:
-            stack = torch.stack([layer.weight for layer in self._layers])
-        return with_adapter(self._layers[0], stack)
-
-
-def with_adapter(module: Any, weight: Tensor) -> Any:
-    """Returns a router's weight or a stack of experts, with any adapter of the module on it."""
-    return module.with_adapter(weight) if hasattr(module, "with_adapter") else weight
-
-
-def _experts(
-    platform: Platform,
-    gate_up: _ExpertStack,
-    down: _ExpertStack,
-    rows: Tensor,
-    counts: Tensor,
-    shares: Tensor,
-) -> tuple[Tensor, None]:
-    """Runs this rank's experts. The dispatcher does all communication, even under ETP."""
-    output = platform.sorted_experts(rows, counts, gate_up(), down())
-    return (output * shares[:, None]).to(rows.dtype), None
-
-
-def _sum_experts(dispatcher: Any, rows: Tensor) -> Tensor:
-    """Sums each token's rows, which arrive sorted by expert, in the order of the experts.
-
-    Megatron's own `scatter_add_` rounds in an order that varies on a device, so two passes over
-    the same weights would give later routers different inputs.
-    """
-    tokens = dispatcher.reversed_local_input_permutation_mapping
-    order = tokens.float().argsort(stable=True)  # some devices sort integers slowly
-    by_token = rows.index_select(0, order).unflatten(0, (-1, dispatcher.config.moe_router_topk))
-    summed: Tensor = by_token.sum(1).view(dispatcher.hidden_shape)
-    return summed

@@ -24,7 +24,7 @@ from galley.trainer.megatron.weights import Binding
 
 
 class Factors(nn.Module):
-    """Holds one weight's A and B, or those of each of this rank's experts."""
+    """Holds one weight's A and B, or a stack of those of this rank's experts."""
 
     def __init__(
         self, adapter: Adapter, weight: AdaptedWeight, base: Binding, source: SourceModel
@@ -32,13 +32,12 @@ class Factors(nn.Module):
         super().__init__()
         like, self.scale, self.bindings = base.parameters[0], weight.scale, []
         self.a, self.b = (
-            nn.ParameterList(
-                like.new_empty(adapter.tensors[name].shape[-2:]) for _ in base.parameters
-            )
+            nn.Parameter(like.new_empty(*like.shape[:-2], *adapter.tensors[name].shape[-2:]))
             for name in weight.factors
         )
         axis, fusion = base.fusion.axis, base.fusion
         self.splits_outputs = axis == len(weight.shape) - 2
+        self._is_whole = True
         if axis is not None:
             sizes = [source.tensors[name].shape[axis] for name in fusion.sources]
             indices = fusion.indices(sizes, base.group.rank(), base.group.size())
@@ -49,20 +48,22 @@ class Factors(nn.Module):
             """Where this matrix is along the split axis of this rank's shard."""
             self.indices = indices[is_own].to(like.device)
             """Which of the matrix's rows or columns are there."""
-        for name, parameters in zip(weight.factors, (self.a, self.b), strict=True):
+            self._is_whole = indices[is_own].equal(torch.arange(sizes[number]))
+        for name, parameter in zip(weight.factors, (self.a, self.b), strict=True):
             # A rank sees only its own part of a split factor, and in an expert of both factors.
-            is_split = axis is not None and (parameters is self.b) == self.splits_outputs
-            binding = Binding(Fusion((name,)), base.holds_experts, list(parameters))
+            is_split = axis is not None and (parameter is self.b) == self.splits_outputs
+            binding = Binding(Fusion((name,)), base.holds_experts, [parameter])
             binding.has_partial_gradient = is_split or base.holds_experts
             binding.mark_parameters()
             self.bindings.append(binding)
 
-    def own(self) -> tuple[Tensor, Tensor]:
-        """Returns this rank's part of A and of B, with a first axis of its experts."""
-        a, b = torch.stack(list(self.a)), torch.stack(list(self.b))
+    def forward(self) -> tuple[Tensor, Tensor]:
+        """Returns this rank's part of A and of B. Megatron finishes gathering them at this call."""
+        if self._is_whole:
+            return self.a, self.b
         if self.splits_outputs:
-            return a, b.index_select(1, self.indices)
-        return a.index_select(2, self.indices), b
+            return self.a, self.b.index_select(-2, self.indices)
+        return self.a.index_select(-1, self.indices), self.b
 
 
 def adapt_stages(
@@ -96,27 +97,29 @@ def adapt_stages(
 
 
 def _adapted_experts(factors: Factors, weight: Tensor) -> AdaptedExperts:
-    return AdaptedExperts(weight, *factors.own(), factors.scale)
+    a, b = factors()
+    return AdaptedExperts(weight, a, b, factors.scale)
 
 
 def _adapted_router(factors: Factors, weight: Tensor) -> Tensor:
-    return merged_router(weight, factors.a[0], factors.b[0], factors.scale)
+    a, b = factors()
+    return merged_router(weight, a, b, factors.scale)
 
 
 def _add_to_columns(
     is_sequence_parallel: bool, module: Any, inputs: tuple[Tensor], output: tuple[Tensor, Any]
 ) -> tuple[Tensor, Any]:
     """Adapts a column-parallel layer. The ranks exchange only the narrow product with A."""
-    parts = module.lora
-    low_rank = linear(inputs[0], torch.cat([part.a[0] for part in parts]))
+    factors = [part() for part in module.lora]
+    low_rank = linear(inputs[0], torch.cat([a for a, _ in factors]))
     if is_sequence_parallel:
         low_rank = tensor_parallel.gather_from_sequence_parallel_region(low_rank)
     else:
         low_rank = tensor_parallel.copy_to_tensor_model_parallel_region(low_rank)
     blocks = []
-    for part in parts:
-        b = part.b[0].index_select(0, part.indices) * part.scale
-        blocks.append(b.new_zeros(len(module.weight), b.shape[1]).index_copy(0, part.places, b))
+    for part, (_, b) in zip(module.lora, factors, strict=True):
+        block = b.new_zeros(len(module.weight), b.shape[1])
+        blocks.append(block.index_copy(0, part.places, b * part.scale))
     return output[0] + linear(low_rank, torch.cat(blocks, 1)), output[1]
 
 
@@ -125,12 +128,13 @@ def _add_to_rows(
 ) -> tuple[Tensor, Any]:
     """Adapts a row-parallel layer, whose ranks each have a term of the product with A."""
     (part,) = module.lora
-    low_rank = linear(inputs[0], part.a[0].index_select(1, part.indices))
+    a, b = part()
+    low_rank = linear(inputs[0], a)
     if is_sequence_parallel:
         low_rank = tensor_parallel.reduce_scatter_to_sequence_parallel_region(low_rank)
     else:
         low_rank = tensor_parallel.reduce_from_tensor_model_parallel_region(low_rank)
-    return output[0] + linear(low_rank * part.scale, part.b[0]), output[1]
+    return output[0] + linear(low_rank * part.scale, b), output[1]
 
 
 def _require_gradient(embedding: Any, inputs: Any, output: Tensor) -> Tensor:

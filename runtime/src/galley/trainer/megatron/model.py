@@ -14,14 +14,13 @@ from megatron.core.transformer.transformer_block import (
 )
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from torch import Tensor
-from torch.nn.functional import linear, silu
+from torch.nn.functional import silu
 
 from galley.errors import InputError
 from galley.family.tensors import HEAD, QUERY_NORM, expert_count, head_dim
-from galley.model.causal import MixerTap
 from galley.model.source import SourceModel
 from galley.recipe.schema import Trainer
-from galley.trainer.megatron.layers import MegatronLayers, RMSNorm, layer_spec, with_adapter
+from galley.trainer.megatron.layers import MegatronLayers, RMSNorm, layer_spec
 
 
 class Stage(GPTModel):  # type: ignore[misc]
@@ -100,7 +99,6 @@ def transformer_config(source: SourceModel, trainer: Trainer, dtype: torch.dtype
             "moe_router_topk": model["num_experts_per_tok"],
             "moe_router_pre_softmax": not model.get("norm_topk_prob", False),
             "moe_router_load_balancing_type": "none",
-            "moe_router_dtype": "fp32",
             "expert_model_parallel_size": trainer.ep,
             "expert_tensor_parallel_size": trainer.etp,
         }
@@ -134,23 +132,9 @@ def build_stages(source: SourceModel, config: Any, device: torch.device) -> list
             hook = partial(_detach_padding_token, model["pad_token_id"])
             stage.embedding.register_forward_hook(hook, with_kwargs=True)
         for layer in stage.decoder.layers if config.num_moe_experts else ():
-            tap = MixerTap(layer, lambda kwargs: kwargs["packed_seq_params"].mixer)
-            layer.mlp.router.forward = partial(
-                _route, layer.mlp.router, tap, layer.layer_number - 1
-            )
+            layer.register_forward_pre_hook(layer.mlp.note_call, with_kwargs=True)
         stages.append(stage)
     return stages
-
-
-def _route(
-    router: Any, tap: MixerTap, layer: int, hidden: Tensor, padding_mask: None = None
-) -> tuple[Tensor, Tensor]:
-    """Returns each token's weight for each expert, and flags for the experts that it goes to."""
-    logits = linear(hidden[:, 0].float(), with_adapter(router, router.weight).float())
-    normalize = not router.config.moe_router_pre_softmax
-    weights, chosen = tap.mixer.route(layer, logits, router.topk, normalize=normalize)
-    flags = torch.zeros_like(logits).scatter_(1, chosen, 1.0).bool()
-    return torch.zeros_like(logits).scatter(1, chosen, weights), flags
 
 
 def _detach_padding_token(

@@ -25,7 +25,7 @@ from galley.weights.blocks import (
 )
 
 LAYER_PARAMETER = re.compile(r"decoder\.layers\.(\d+)\.(.+)")
-EXPERT_NUMBER = re.compile(r"local_experts\.\d+\.")
+EXPERT_STACKS = GATE_UP, DOWN = "mlp.gate_up.weight", "mlp.down.weight"
 
 
 def _layer_fusions(source: SourceModel) -> dict[str, Fusion]:
@@ -42,17 +42,15 @@ def _layer_fusions(source: SourceModel) -> dict[str, Fusion]:
         "mlp.linear_fc1.weight": Fusion(("mlp.gate_proj.weight", "mlp.up_proj.weight"), 0),
         "mlp.linear_fc2.weight": Fusion(("mlp.down_proj.weight",), 1),
         "mlp.router.weight": Fusion((ROUTER,)),
-        "mlp.experts.linear_fc1.weight": Fusion(
-            ("mlp.experts.gate_up_proj",), 1, sections=lambda rows: rows[0].chunk(2)
-        ),
-        "mlp.experts.linear_fc2.weight": Fusion(("mlp.experts.down_proj",), 2),
+        GATE_UP: Fusion(("mlp.experts.gate_up_proj",), 1, sections=lambda rows: rows[0].chunk(2)),
+        DOWN: Fusion(("mlp.experts.down_proj",), 2),
         **family_layers(source).fusions,
     }
 
 
 @dataclass
 class Binding:
-    """Pairs a Fusion with its parameter or, for experts, with this rank's experts in order."""
+    """Pairs a Fusion with its parameter. One that holds experts stacks those of this rank."""
 
     fusion: Fusion
     holds_experts: bool
@@ -112,12 +110,11 @@ class StageWeights:
         if (binding := self._bindings.get(name)) is None:
             return []
         blocks: list[Block] = []
-        first_expert = self._expert_rank * len(binding.parameters)
-        for expert, parameter in enumerate(binding.parameters, first_expert):
-            for local in _unflatten(span_of(parameter), parameter.shape):
-                if binding.holds_experts:
-                    local = Block((range(expert, expert + 1), *local.box), local.values[None])
-                blocks += _in_source(local, self._runs[name])
+        (parameter,) = binding.parameters
+        first_expert = self._expert_rank * len(parameter) if binding.holds_experts else 0
+        for box, values in _unflatten(span_of(parameter), parameter.shape):
+            local = Block(with_axis(box, 0, shifted(box[0], first_expert)), values)
+            blocks += _in_source(local, self._runs[name])
         return blocks
 
 
@@ -146,20 +143,17 @@ def bind(source: SourceModel, stages: Sequence[Stage]) -> list[Binding]:
             (HEAD if HEAD in source.tensors else EMBEDDING,), None if source.predicts_values else 0
         ),
     }
-    bindings: dict[tuple[str, ...], Binding] = {}
+    bindings = []
     for stage in stages:
         for name, parameter in stage.named_parameters():
             if match := LAYER_PARAMETER.fullmatch(name):
                 layer = stage.decoder.layers[int(match[1])].layer_number - 1
-                fusion = in_layer[EXPERT_NUMBER.sub("", match[2])]
+                fusion = in_layer[match[2]]
                 sources = tuple(f"model.layers.{layer}.{part}" for part in fusion.sources)
                 fusion = replace(fusion, sources=sources)
             else:
                 fusion = outside[name]
-            is_expert = EXPERT_NUMBER.search(name) is not None
-            bindings.setdefault(fusion.sources, Binding(fusion, is_expert)).parameters.append(
-                parameter
-            )
-    for binding in bindings.values():
-        binding.mark_parameters()
-    return list(bindings.values())
+            binding = Binding(fusion, name.endswith(EXPERT_STACKS), [parameter])
+            binding.mark_parameters()
+            bindings.append(binding)
+    return bindings
