@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from galley.packing import log_probs
-from galley.plan.pass_memory import LOGIT_COPIES
+from galley.plan import pass_memory
 from galley.platform.cpu import CpuPlatform
 from support.memory import TensorPeak
 
@@ -10,7 +10,7 @@ from support.memory import TensorPeak
 @pytest.mark.parametrize("truncated", [False, True])
 @pytest.mark.parametrize("scale", [1, 30])
 def test_chunked_log_probs_equal_plain_ones_in_value_and_gradient(scale, truncated, monkeypatch):
-    monkeypatch.setattr(log_probs, "HOST_LOGIT_CHUNK", 101 * 7)
+    monkeypatch.setattr(pass_memory, "HOST_LOGIT_CHUNK", 101 * 7)
     torch.manual_seed(0)
     hidden, weight = (torch.randn(15, 8) * scale).requires_grad_(), torch.randn(101, 8)
     weight.requires_grad_()
@@ -37,7 +37,7 @@ def test_chunked_log_probs_equal_plain_ones_in_value_and_gradient(scale, truncat
 
 
 def test_no_tokens_by_vocabulary_matrix_is_held(monkeypatch):
-    monkeypatch.setattr(log_probs, "HOST_LOGIT_CHUNK", chunk := 100 * 3000)
+    monkeypatch.setattr(pass_memory, "HOST_LOGIT_CHUNK", chunk := 100 * 3000)
     hidden, weight = torch.randn(1050, 4, requires_grad=True), torch.randn(3000, 4)
     targets = torch.randint(300, (1050,))
     sources = torch.arange(1050)
@@ -48,11 +48,11 @@ def test_no_tokens_by_vocabulary_matrix_is_held(monkeypatch):
         between_passes = memory.now
         chosen.sum().backward()
     assert between_passes < 1.1 * 4 * chunk
-    assert memory.peak < 1.1 * 4 * chunk * LOGIT_COPIES
+    assert memory.peak < 1.1 * chunk * (4 + pass_memory.BLOCK_BYTES_PER_LOGIT)
 
 
 def test_a_shared_row_is_not_copied_for_all_its_targets_at_once(monkeypatch):
-    monkeypatch.setattr(log_probs, "HOST_LOGIT_CHUNK", 100 * 8)
+    monkeypatch.setattr(pass_memory, "HOST_LOGIT_CHUNK", 100 * 8)
     hidden, weight = torch.randn(10, 512, requires_grad=True), torch.randn(8, 512)
     sources, targets = torch.randint(8, (2, 5000))
     with TensorPeak() as memory:

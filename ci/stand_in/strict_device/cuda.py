@@ -1,6 +1,7 @@
 """torch.cuda, for a node of 16 GPUs of Hopper's generation."""
 
 import os
+import sys
 from types import SimpleNamespace
 
 import torch
@@ -11,6 +12,7 @@ from strict_device.collectives import SideGroup, serve_backend
 from strict_device.flash_attention import serve_flash_attention
 from strict_device.graphs import Graph, recording
 from strict_device.state import process, require
+from strict_device.wide_products import serve_wide_products
 
 NAME, CAPABILITY = "stand-in GPU", (9, 0)
 ALIGNMENT_BYTES = 16
@@ -39,10 +41,15 @@ def serve_cuda() -> None:
     dist.ProcessGroupNCCL = SideGroup
     serve_backend("nccl")
     serve_flash_attention()
+    serve_wide_products()
     if os.environ.get("TRITON_INTERPRET") == "1":
         from strict_device.interpreter import serve_triton
 
         serve_triton()
+    else:
+        from strict_device import plain_triton
+
+        sys.modules["galley.platform.kernels.triton_kernels"] = plain_triton
 
 
 def _visible_devices() -> int:

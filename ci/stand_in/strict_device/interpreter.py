@@ -1,5 +1,6 @@
 """Runs real Triton kernels on the stand-in's tensors, under Triton's own interpreter."""
 
+from functools import partial
 from unittest.mock import patch
 
 import torch
@@ -8,9 +9,7 @@ from torch.utils._pytree import tree_map_only
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import GridExecutor, _implicit_cvt
 
-from strict_device.kernels import calls
-from strict_device.memory import require_on_device, tensors_in
-from strict_device.state import unchecked
+from strict_device.triton_launches import launch_kernel
 
 
 def serve_triton() -> None:
@@ -19,9 +18,7 @@ def serve_triton() -> None:
     ]  # nothing can be timed, so the first tiling wins
     interpret = GridExecutor.__call__
 
-    def launch(executor: GridExecutor, *args, **kwargs) -> None:
-        name = executor.fn.__name__
-        calls[name] += 1
+    def run(executor: GridExecutor, /, *args, **kwargs) -> None:
         widened: dict[torch.UntypedStorage, Tensor] = {}
 
         def widen(tensor: Tensor) -> Tensor:
@@ -34,12 +31,14 @@ def serve_triton() -> None:
                 tensor.shape, tensor.stride(), tensor.storage_offset()
             )
 
-        with unchecked(), patch.dict(executor.fn.__globals__, range=_counted_in_triton):
-            require_on_device(name, tensors_in((*args, *kwargs.values())))
+        with patch.dict(executor.fn.__globals__, range=_counted_in_triton):
             args, kwargs = tree_map_only(Tensor, widen, (args, kwargs))
             interpret(executor, *args, **kwargs)
             for storage, values in widened.items():
                 _whole(storage).copy_(values)
+
+    def launch(executor: GridExecutor, /, *args, **kwargs) -> None:
+        launch_kernel(executor.fn.__name__, partial(run, executor), *args, **kwargs)
 
     GridExecutor.__call__ = launch
 

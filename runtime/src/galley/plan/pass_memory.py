@@ -8,7 +8,9 @@ from galley.plan.workload import Parts, Stage, Workload
 from galley.recipe import Recipe
 
 # Each chunk of logits adds to the whole head's gradient, so a device needs hundreds of rows in one.
-HOST_LOGIT_CHUNK, DEVICE_LOGIT_CHUNK, LOGIT_COPIES = 2**25, 2**27, 2
+HOST_LOGIT_CHUNK, DEVICE_LOGIT_CHUNK = 2**25, 2**28
+# Beside a chunk, the portable head holds two float32 blocks of up to an eighth of its logits.
+BLOCK_BYTES_PER_LOGIT = 1
 # What a Gated DeltaNet layer keeps for each token. The rule works on chunks of tokens, in float32.
 CHUNK, CHUNK_MATRICES, CHUNK_STATES, RECURRENT_VALUE_COPIES, CONVOLUTION_COPIES = 64, 8, 2, 12, 5
 
@@ -20,6 +22,11 @@ class Microbatches(NamedTuple):
 
     tokens: float
     per_step: float
+
+
+def logits_per_chunk(is_host: bool, is_truncated: bool) -> int:
+    """Returns how many logits the head computes at once. Truncating them takes further memory."""
+    return HOST_LOGIT_CHUNK if is_host else DEVICE_LOGIT_CHUNK // (2 if is_truncated else 1)
 
 
 def indivisible_tokens(recipe: Recipe) -> int:
@@ -124,14 +131,14 @@ def _layer_bytes(
 def _logit_bytes(
     recipe: Recipe, model: Dimensions, workload: Workload, tokens: float, trains: bool
 ) -> float:
-    """Returns the bytes of a chunk of logits, of its gradient, and of the head's gradient."""
+    """Returns the bytes of a chunk of logits, which becomes its gradient, and of the head's."""
     tp, width = recipe.trainer.tp, workload.width
     responses = recipe.samples_per_row * recipe.longest_response
     scored = tokens * responses / (recipe.data.max_prompt_tokens + responses)
-    limit = HOST_LOGIT_CHUNK if workload.is_host else DEVICE_LOGIT_CHUNK
+    limit = logits_per_chunk(workload.is_host, is_truncated=False)
     chunk = min(limit, scored * model.vocabulary / tp)
     head_gradient = (FLOAT32 + width * (width != FLOAT32)) * model.embedding / tp
-    return chunk * (FLOAT32 + (LOGIT_COPIES - 1) * width) + trains * head_gradient
+    return chunk * (width + BLOCK_BYTES_PER_LOGIT) + trains * head_gradient
 
 
 class _Buffers(NamedTuple):

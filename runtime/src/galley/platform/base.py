@@ -16,6 +16,7 @@ from torch.profiler import ProfilerActivity
 
 from galley.hardware import HARDWARE
 from galley.platform.kernels.experts import AdaptedExperts, Experts, count_rows, permute, unpermute
+from galley.platform.kernels.head import HeadTask, add_weight_gradient
 from galley.platform.kernels.segments import Segments
 from galley.platform.kernels.table import PORTABLE, Kernel, Missing
 from galley.platform.rating import measured_flops
@@ -185,10 +186,12 @@ class Platform(ABC):
 
     def add_weight_gradient(self, total: Tensor, output_grad: Tensor, rows: Tensor) -> None:
         """Adds the weight gradient of `linear` to the float32 `total`."""
-        if total.dtype == rows.dtype:
-            total.addmm_(output_grad.T, rows)
-        else:
-            total += output_grad.T @ rows
+        add_weight_gradient(total, output_grad, rows)
+
+    def head(self, hidden: Tensor, weight: Tensor, task: HeadTask) -> tuple[Tensor, Tensor]:
+        """Returns each target's log-probability and its distribution's entropy, in float32."""
+        log_probs, entropy = self.kernel("head", hidden.dtype).function(hidden, weight, task)
+        return log_probs, entropy
 
     def attention(
         self, query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float

@@ -8,7 +8,10 @@ from galley.cluster.worker import Worker
 from galley.family import Quirk
 from galley.model.source import SourceModel
 from galley.plan.dimensions import Dimensions
+from galley.platform.kernels.checks import check_kernel
 from galley.trainer.spec import TrainerSpec
+
+CHECKED_TOKENS = 135  # two of the delta rule's chunks, and a part of a third
 
 
 @dataclass(frozen=True)
@@ -28,10 +31,29 @@ def adapt(
 ) -> Adaptation:
     """Chooses on the workers, since the driver's node may lack the devices and libraries."""
     sources = [source, teacher.source] if teacher else [source]
-    return workers.call("applying quirks", partial(_adapt, sources, dtype, vllm))[0]
+    found = workers.call("checking kernels", partial(_failed_kernels, sources, dtype, vllm))
+    # A kernel that fails on one worker is avoided on all, so that the ranks compute alike.
+    failed = {operation: reason for own in found for operation, reason in own.items()}
+    return workers.call("applying quirks", partial(_adapt, sources, dtype, vllm, failed))[0]
 
 
-def _adapt(sources: list[SourceModel], dtype: str, vllm: bool, worker: Worker) -> Adaptation:
+def _failed_kernels(
+    sources: list[SourceModel], dtype: str, vllm: bool, worker: Worker
+) -> dict[str, str]:
+    """Gives the doctor's check to each Triton kernel that the models would use on this device."""
+    platform, failed = worker.platform, {}
+    compute_dtype = platform.compute_dtype(dtype)
+    for operation in _adapt(sources, dtype, vllm, {}, worker).kernels:
+        if (kernel := platform.kernel(operation, compute_dtype)).is_triton:
+            check = check_kernel(operation, kernel, worker.device, compute_dtype, [CHECKED_TOKENS])
+            if not check.passed:
+                failed[operation] = f"the fused one failed its check ({check.details})"
+    return failed
+
+
+def _adapt(
+    sources: list[SourceModel], dtype: str, vllm: bool, failed: dict[str, str], worker: Worker
+) -> Adaptation:
     platform, policy = worker.platform, sources[0]
     by_name = {
         (source.family.name, quirk.name): quirk
@@ -42,7 +64,8 @@ def _adapt(sources: list[SourceModel], dtype: str, vllm: bool, worker: Worker) -
     }
     quirks = list(by_name.values())
     platform.avoid(
-        {
+        failed
+        | {
             op: f"the quirk {q.name} rules the fused one out"
             for q in quirks
             for op in q.portable_kernels
@@ -66,6 +89,7 @@ def _operations(model: Dimensions) -> list[str]:
         "convolution": model.convolution_state,
         "delta rule": model.recurrent_state,
         "experts": model.layer_experts,
+        "head": True,
         "norm": True,
         "rotary": model.attention_layers,
         "swiglu": True,

@@ -1,5 +1,6 @@
 """Compares a fused kernel's values and gradients with the portable one's, in float32."""
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,12 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from galley.platform.kernels.head import HeadTask
 from galley.platform.kernels.segments import Segments
 from galley.platform.kernels.table import PORTABLE, Kernel
 
 # These limit the largest difference over the largest value. bfloat16 has steps of 0.8%.
 LIMITS = {torch.bfloat16: 3e-2, torch.float32: 1e-4}
 WIDTH = 128
+LARGE_VOCABULARY = 248_320
 HEAD_WIDTHS = (128, 256)  # flash attention has a kernel for each
 
 
@@ -27,6 +30,8 @@ class Case:
     constant: Sequence[int] = ()
     counted: Tensor | None = None
     """Marks the rows of the output to compare. None compares all."""
+    call: Callable[..., Any] = operator.call
+    """Gets the kernel, the inputs and the rest, for a kernel that takes them in another form."""
 
 
 @dataclass(frozen=True)
@@ -75,12 +80,22 @@ def _results(
         x.detach().to(device).requires_grad_(n not in case.constant) for n, x in enumerate(inputs)
     ]
     rest = [replace(x, device=device) if isinstance(x, Segments) else x for x in case.rest]
-    output = function(*inputs, *rest)
+    output = case.call(function, *inputs, *rest)
     output = (output[0] if isinstance(output, tuple) else output).float().cpu()
     output = output if case.counted is None else output[case.counted]
     weights = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
     gradients = torch.autograd.grad(output, [x for x in inputs if x.requires_grad], weights)
     return [output.detach(), *(gradient.float().cpu() for gradient in gradients)]
+
+
+def _scored(
+    head: Callable[..., Any], hidden: Tensor, weight: Tensor, temperature: float, used: int
+) -> Tensor:
+    """Scores a target for each row in two chunks, so that the weight's gradient is accumulated."""
+    rows = torch.arange(len(hidden), device=hidden.device)
+    targets = rows * (used - 1) // (len(hidden) - 1)
+    task = HeadTask(rows, targets, temperature, len(hidden) // 2 + 1, used)
+    return torch.stack(head(hidden, weight, task))
 
 
 def _cases(operation: str, length: int) -> list[Case]:
@@ -107,6 +122,14 @@ def _cases(operation: str, length: int) -> list[Case]:
     if operation == "experts":
         counts = torch.tensor([length - 40, 0, 39, 1])
         return [Case([random(length, WIDTH), random(4, 2 * WIDTH, WIDTH)], (counts,))]
+    if operation == "head":
+        return [
+            Case([random(rows, width), random(tokens, width) * width**-0.5], rest, call=_scored)
+            for rows, tokens, width, rest in (
+                (length, 4999, WIDTH, (0.7, 4900)),
+                (3, LARGE_VOCABULARY, 8, (1.0, LARGE_VOCABULARY)),
+            )
+        ]
     if operation == "rotary":
         angles = (random(length, half).repeat(1, 2) for half in (WIDTH // 2, WIDTH // 8))
         return [Case([random(length, 4, WIDTH), a.cos(), a.sin()], constant=(1, 2)) for a in angles]

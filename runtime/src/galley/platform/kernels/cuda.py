@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from importlib.util import find_spec
 
 import torch
 from torch import Tensor, nn
 
-from galley.platform.kernels import pointwise
 from galley.platform.kernels.attention import TreeAttention
 from galley.platform.kernels.experts import sequential_linear
 from galley.platform.kernels.recurrent import delta_rule_by_level
@@ -24,15 +22,27 @@ def cuda_kernels(dtype: torch.dtype, generation: int) -> dict[str, Kernel | Miss
         "delta rule": _delta_rule_kernel(),
         "experts": Kernel("grouped GEMM", grouped_linear),
         "norm": Kernel("torch's fused RMSNorm", fused_norm),
-        "rotary": Kernel("compiled", torch.compile(pointwise.rotary, dynamic=True)),
-        "swiglu": Kernel("compiled", torch.compile(pointwise.swiglu, dynamic=True)),
+        **_own_triton_kernels(generation),
     }
-    if not find_spec("triton"):
-        kernels |= dict.fromkeys(("rotary", "swiglu"), Missing("compiling needs triton"))
     if dtype != torch.bfloat16 or generation < AMPERE:
         unfit = Missing("the fused kernel needs bfloat16, on Ampere or later")
         kernels |= dict.fromkeys(("attention", "delta rule", "experts"), unfit)
     return kernels
+
+
+def _own_triton_kernels(generation: int) -> dict[str, Kernel | Missing]:
+    operations = ("head", "rotary", "swiglu")
+    if generation < AMPERE:
+        return dict.fromkeys(operations, Missing("Triton needs Ampere or later"))
+    try:
+        from galley.platform.kernels.triton_operations import TritonHead, rotary, swiglu
+    except ImportError as error:
+        return dict.fromkeys(operations, Missing(f"pip install triton ({error})"))
+    return {
+        "head": Kernel("cuBLAS and Triton, in chunks", TritonHead(), is_triton=True),
+        "rotary": Kernel("Triton", rotary, is_triton=True),
+        "swiglu": Kernel("Triton", swiglu, is_triton=True),
+    }
 
 
 class FlashAttention(TreeAttention):

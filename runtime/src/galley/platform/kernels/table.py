@@ -6,6 +6,7 @@ from typing import Any
 
 from galley.platform.kernels.blocked_attention import BlockedAttention
 from galley.platform.kernels.experts import sequential_linear
+from galley.platform.kernels.head import ChunkedHead
 from galley.platform.kernels.pointwise import rms_norm, rotary, swiglu
 from galley.platform.kernels.recurrent import packed_convolution, packed_delta_rule
 
@@ -16,6 +17,8 @@ class Kernel:
     function: Callable[..., Any]
     slow_because: str | None = None
     """Says why this portable kernel runs in place of a fused one, if it does."""
+    is_triton: bool = False
+    """True if Triton compiles it on the machine that runs it. A run then checks it as it starts."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ PORTABLE = {
     "convolution": Kernel("portable, by gathering", packed_convolution),
     "delta rule": Kernel("portable, in chunks", packed_delta_rule),
     "experts": Kernel("one product an expert", sequential_linear),
+    "head": Kernel("portable, in chunks", ChunkedHead()),
     "norm": Kernel("portable", rms_norm),
     "rotary": Kernel("portable", rotary),
     "swiglu": Kernel("portable", swiglu),
