@@ -34,7 +34,7 @@ PARTS = {
         )
         for family in FAMILIES
     },
-    # Only float32 shows a gradient that is a few percent off. It takes the portable kernels.
+    # Only float32 shows a gradient that is a few percent off. Fewer kernels are fused in it.
     **{
         f"float32 gradient, {family}": Part("checks:gradient", (family, "trainer.dtype=float32"))
         for family in FAMILIES

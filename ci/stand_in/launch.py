@@ -51,7 +51,7 @@ def main() -> int:
     parser.add_argument(
         "--real-fla",
         action="store_true",
-        help="for cuda: run flash-linear-attention's own kernels, under Triton's interpreter",
+        help="for cuda: run Galley's and flash-linear-attention's Triton kernels, interpreted",
     )
     parser.add_argument("vendor", choices=VENDORS)
     parser.add_argument("command", nargs=argparse.REMAINDER)

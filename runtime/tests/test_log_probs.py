@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -5,6 +7,8 @@ from galley.packing import log_probs
 from galley.plan import pass_memory
 from galley.platform.cpu import CpuPlatform
 from support.memory import TensorPeak
+from support.models import start_trainer
+from support.sharded_head import on_own_shard
 
 
 @pytest.mark.parametrize("truncated", [False, True])
@@ -34,6 +38,33 @@ def test_chunked_log_probs_equal_plain_ones_in_value_and_gradient(scale, truncat
 
     for ours, theirs in zip(with_gradients(actual), with_gradients(expected), strict=True):
         assert (ours - theirs).abs().max() <= 1e-5 * theirs.abs().max()
+
+
+@pytest.mark.slow
+def test_truncation_on_two_shards_equals_that_on_the_whole_vocabulary(checkpoint):
+    workers, _ = start_trainer(checkpoint, devices=2)
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(9, 8, requires_grad=True), torch.randn(60, 8, requires_grad=True)
+    sources, targets, mix = torch.randint(9, (14,)), torch.randint(50, (14,)), torch.randn(2, 14)
+    cutoffs = log_probs.Cutoff(5, 1.0), log_probs.Cutoff(None, 0.8)
+    for support in (torch.randint(1, 50, (14,)), *cutoffs):
+        arguments = sources, targets, support, 0.7
+        whole = torch.stack(
+            log_probs.token_log_probs(CpuPlatform(), hidden, weight[:50], *arguments)
+        )
+        expected = whole, whole, *torch.autograd.grad(whole, [hidden, weight], mix)
+        ranks = workers.call("scoring", partial(on_own_shard, hidden, weight, mix, arguments, 50))
+        values, of_hidden, of_weight = zip(*ranks, strict=True)
+        torch.testing.assert_close((*values, sum(of_hidden), torch.cat(of_weight)), expected)
+
+
+def test_a_batch_without_targets_has_gradients_of_zero():
+    hidden, weight = torch.ones(3, 4, requires_grad=True), torch.ones(9, 4, requires_grad=True)
+    none = torch.zeros(0, dtype=torch.long)
+    chosen, _ = log_probs.token_log_probs(CpuPlatform(), hidden, weight, none, none, none, 1)
+    chosen.sum().backward()
+    assert not hidden.grad.any()
+    assert not weight.grad.any()
 
 
 def test_no_tokens_by_vocabulary_matrix_is_held(monkeypatch):

@@ -40,4 +40,4 @@ if __name__ == "__main__":
     triton.JITFunction.run = compile_only
     compile_for(90, torch.bfloat16, 128)
     compile_for(80, torch.bfloat16, 256)
-    compile_for(80, torch.float32, 131)  # unaligned rows, and one head, which becomes a constant
+    compile_for(80, torch.float32, 131)  # unaligned rows, and one head
