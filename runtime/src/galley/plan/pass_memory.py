@@ -69,9 +69,7 @@ def pass_memory(
         at_head, in_layer = inputs, largest
     elif not t.recompute:
         at_head, in_layer = layers * mean, max(layers * mean, in_layer)
-    # The gradient of the experts' rows is weighted in float32 on Megatron.
-    routed = stream * t.etp * model.experts_per_token * model.hidden
-    in_layer += routed * (3 * FLOAT32 + width if t.backend == "megatron" else width)
+    in_layer += width * stream * t.etp * model.experts_per_token * model.hidden  # a gradient
 
     buffers = _buffers(recipe, model, workload, ranks, stage, trains)
     moments = [(in_layer, 0.0, buffers.in_layer), (0.0, 0.0, buffers.at_embedding)]
@@ -110,8 +108,6 @@ def _layer_bytes(
     if model.experts:  # the tokens are taken to be routed evenly
         row = 2 * width * model.hidden * t.etp + swiglu * model.expert_width
         shared += stream * (model.experts_per_token * row + FLOAT32 * model.hidden)
-        if t.backend == "megatron" and trains:  # it stacks the experts' weights for each pass
-            shared += width * model.layer_experts / (t.ep * t.etp)
 
     queries = model.query_heads * model.head_width / t.tp
     keys = max(model.key_heads / t.tp, 1) * model.head_width
