@@ -199,7 +199,7 @@ def test_the_stand_in_has_the_signatures_of_the_real_wheel(tmp_path):
     table = wheel.read("torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml").decode()
     operators = functions_in((ASCEND_LIBRARIES / "torch_npu/operators.py").read_text())
     operators = {name: ours for name, ours in operators.items() if name.startswith("npu_")}
-    assert len(operators) == 6
+    assert len(operators) == 8
     for name, ours in operators.items():
         schema = re.search(rf"func: ({name}\(.*)", table)[1].replace("Tensor self", "Tensor input")
         real = {argument.name: argument for argument in torch._C.parse_schema(schema).arguments}

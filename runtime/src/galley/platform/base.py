@@ -15,7 +15,7 @@ from torch._C._distributed_c10d import Store
 from torch.profiler import ProfilerActivity
 
 from galley.hardware import HARDWARE
-from galley.platform.kernels.experts import AdaptedExperts, Experts, count_rows, permute, unpermute
+from galley.platform.kernels.experts import AdaptedExperts, Experts, count_rows
 from galley.platform.kernels.head import HeadTask, add_weight_gradient
 from galley.platform.kernels.segments import Segments
 from galley.platform.kernels.table import PORTABLE, Kernel, Missing
@@ -232,11 +232,12 @@ class Platform(ABC):
 
     def permute(self, tokens: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
         """Returns a row for each token and chosen expert, sorted by expert, and where each went."""
-        return permute(tokens, chosen)
+        rows, places = self.kernel("permute", tokens.dtype).function(tokens, chosen)
+        return rows, places
 
-    def unpermute(self, rows: Tensor, places: Tensor, weights: Tensor | None = None) -> Tensor:
-        """Undoes `permute`, and sums each token's rows by its `weights`, if there are any."""
-        return unpermute(rows, places, weights)
+    def unpermute(self, rows: Tensor, weights: Tensor, places: Tensor) -> Tensor:
+        """Finds each token's rows at the `places` that `permute` gave, and sums them by weight."""
+        return self._run("unpermute", rows, weights.to(rows.dtype), places)
 
     def sorted_experts(
         self, rows: Tensor, counts: Tensor, gate_up: Experts, down: Experts
@@ -252,7 +253,7 @@ class Platform(ABC):
         count = len(down.weight if isinstance(down, AdaptedExperts) else down)
         rows, places = self.permute(hidden, chosen)
         outputs = self.sorted_experts(rows, count_rows(chosen, count), gate_up, down)
-        return self.unpermute(outputs, places, weights)
+        return self.unpermute(outputs, weights, places)
 
     def _grouped_linear(self, rows: Tensor, experts: Experts, counts: Tensor) -> Tensor:
         if not isinstance(experts, AdaptedExperts):

@@ -91,7 +91,9 @@ def _operations(model: Dimensions) -> list[str]:
         "experts": model.layer_experts,
         "head": True,
         "norm": True,
+        "permute": model.layer_experts,
         "rotary": model.attention_layers,
         "swiglu": True,
+        "unpermute": model.layer_experts,
     }
     return [operation for operation in is_used if is_used[operation]]

@@ -193,5 +193,26 @@ def npu_grouped_matmul(
     return [torch.stack([_times(left[:, a:b], right[a:b]) for a, b in spans])]
 
 
+@kernel
+def npu_moe_token_permute(tokens, indices):
+    _check_inputs(tokens)
+    require(tokens.dtype == torch.bfloat16 and indices.dtype == torch.int64, "bfloat16 and int64")
+    require(tokens.ndim == indices.ndim == 2 and len(tokens) == len(indices), "a row a token")
+    require(indices.shape[1] <= 512 and indices.numel() < 2**24 - 1, "the sizes' limits")
+    order = indices.flatten().argsort(stable=True)
+    return tokens.float()[order // indices.shape[1]].bfloat16(), order.argsort().int()
+
+
+@kernel
+def npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs=None):
+    if probs is None:
+        raise NotImplementedError("The stand-in always sums by probs.")
+    _check_inputs(permuted_tokens, probs)
+    require(probs.dtype == torch.bfloat16 and sorted_indices.dtype == torch.int32, "its dtypes")
+    require(sorted_indices.shape == (probs.numel(),) == permuted_tokens.shape[:1], "a row a prob")
+    by_token = permuted_tokens.float()[sorted_indices].view(*probs.shape, -1)
+    return (by_token * probs.float()[..., None]).sum(1).bfloat16()
+
+
 def _times(left, right):
     return (left.float() @ right.float()).to(left.dtype)

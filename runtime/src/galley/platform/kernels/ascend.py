@@ -28,7 +28,7 @@ BY_ROWS, BY_INNER_AXIS = 0, 2
 
 
 def ascend_kernels(dtype: torch.dtype) -> dict[str, Kernel | Missing]:
-    return {
+    kernels: dict[str, Kernel | Missing] = {
         "attention": Kernel("npu_fusion_attention", FusionAttention()),
         "delta rule": _delta_rule_kernel(dtype),
         "experts": Kernel("npu_grouped_matmul", grouped_linear),
@@ -36,6 +36,10 @@ def ascend_kernels(dtype: torch.dtype) -> dict[str, Kernel | Missing]:
         "rotary": Kernel("npu_rotary_mul", rotary),
         "swiglu": Kernel("npu_swiglu", swiglu),
     }
+    if dtype == torch.bfloat16:  # these two are documented for no other dtype
+        kernels["permute"] = Kernel("npu_moe_token_permute", torch_npu.npu_moe_token_permute)
+        kernels["unpermute"] = Kernel("npu_moe_token_unpermute", unpermute)
+    return kernels
 
 
 class FusionAttention(TreeAttention):
@@ -154,6 +158,11 @@ def rotary(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         to_rotate[None], cos[None, :, None], sin[None, :, None]
     )[0]
     return torch.cat([rotated, unrotated], -1) if unrotated.shape[-1] else rotated
+
+
+def unpermute(rows: Tensor, weights: Tensor, places: Tensor) -> Tensor:
+    tokens: Tensor = torch_npu.npu_moe_token_unpermute(rows, places.int(), probs=weights)
+    return tokens
 
 
 def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:

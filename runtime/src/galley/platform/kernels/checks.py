@@ -80,6 +80,7 @@ def _results(
         x.detach().to(device).requires_grad_(n not in case.constant) for n, x in enumerate(inputs)
     ]
     rest = [replace(x, device=device) if isinstance(x, Segments) else x for x in case.rest]
+    rest = [x.to(device) if isinstance(x, Tensor) else x for x in rest]
     output = case.call(function, *inputs, *rest)
     output = (output[0] if isinstance(output, tuple) else output).float().cpu()
     output = output if case.counted is None else output[case.counted]
@@ -130,6 +131,11 @@ def _cases(operation: str, length: int) -> list[Case]:
                 (3, LARGE_VOCABULARY, 8, (1.0, LARGE_VOCABULARY)),
             )
         ]
+    if operation == "permute":
+        return [Case([random(length, WIDTH)], (random(length, 32).topk(8).indices,))]
+    if operation == "unpermute":
+        places = torch.randperm(8 * length, generator=generator)
+        return [Case([random(8 * length, WIDTH), random(length, 8).softmax(1)], (places,))]
     if operation == "rotary":
         angles = (random(length, half).repeat(1, 2) for half in (WIDTH // 2, WIDTH // 8))
         return [Case([random(length, 4, WIDTH), a.cos(), a.sin()], constant=(1, 2)) for a in angles]

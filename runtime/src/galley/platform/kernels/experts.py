@@ -40,24 +40,34 @@ def count_rows(chosen: Tensor, experts: int) -> Tensor:
 
 
 def permute(tokens: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
-    order = chosen.flatten().float().argsort(stable=True)  # some devices sort integers slowly
-    rows: Tensor = _Gather.apply(tokens, order, chosen.shape[1])
-    return rows, _inverse(order)
+    order = sorting_order(chosen)
+    return reordered(tokens, order, chosen.shape[1]), inverse(order)
 
 
-def unpermute(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
-    by_token: Tensor = _Gather.apply(rows, places, 1)
-    if weights is None:
-        return by_token
-    terms: Tensor = by_token.unflatten(0, weights.shape) * weights[..., None].to(rows.dtype)
-    return terms.sum(1)
+def unpermute(rows: Tensor, weights: Tensor, places: Tensor) -> Tensor:
+    by_token: Tensor = reordered(rows, places.long()).unflatten(0, weights.shape)
+    return (by_token * weights[..., None]).sum(1)
+
+
+def sorting_order(experts: Tensor) -> Tensor:
+    return experts.flatten().float().argsort(stable=True)  # some devices sort integers slowly
+
+
+def inverse(order: Tensor) -> Tensor:
+    return torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+
+
+def reordered(rows: Tensor, order: Tensor, copies: int = 1) -> Tensor:
+    """Repeats each row `copies` times, and puts the copies in `order`, which is a permutation."""
+    output: Tensor = _Gather.apply(rows, order, copies)
+    return output
 
 
 class _Gather(torch.autograd.Function):
-    """Repeats each row `copies` times, and puts the copies in `order`.
+    """Gathers in the backward pass too.
 
-    The backward pass gathers too. That of `index_select` adds atomically, which on a device is
-    slow, and rounds in an order that varies.
+    That of `index_select` adds atomically, which on a device is slow, and rounds in an order that
+    varies.
     """
 
     @staticmethod
@@ -68,9 +78,5 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        grad = grad.index_select(0, _inverse(*ctx.saved_tensors))
+        grad = grad.index_select(0, inverse(*ctx.saved_tensors))
         return grad.unflatten(0, (-1, ctx.copies)).sum(1) if ctx.copies > 1 else grad, None, None
-
-
-def _inverse(order: Tensor) -> Tensor:
-    return torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))

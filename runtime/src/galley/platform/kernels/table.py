@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from galley.platform.kernels.blocked_attention import BlockedAttention
-from galley.platform.kernels.experts import sequential_linear
+from galley.platform.kernels.experts import permute, sequential_linear, unpermute
 from galley.platform.kernels.head import ChunkedHead
 from galley.platform.kernels.pointwise import rms_norm, rotary, swiglu
 from galley.platform.kernels.recurrent import packed_convolution, packed_delta_rule
@@ -35,6 +35,8 @@ PORTABLE = {
     "experts": Kernel("one product an expert", sequential_linear),
     "head": Kernel("portable, in chunks", ChunkedHead()),
     "norm": Kernel("portable", rms_norm),
+    "permute": Kernel("portable, by sorting", permute),
     "rotary": Kernel("portable", rotary),
     "swiglu": Kernel("portable", swiglu),
+    "unpermute": Kernel("portable, by gathering", unpermute),
 }

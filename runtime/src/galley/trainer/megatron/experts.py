@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from galley.platform import Platform
-from galley.platform.kernels.experts import count_rows
+from galley.platform.kernels.experts import count_rows, inverse, reordered, sorting_order
 
 
 class Dispatch(NamedTuple):
@@ -122,9 +122,13 @@ class ExpertBlock(nn.Module):
         if dispatch is None:
             dispatch = self._params.dispatches[self._layer] = self._exchange_counts(chosen, parts)
         rows = tensor_parallel.all_to_all(group, rows, dispatch.received, dispatch.sent)
-        rows = self._on_received(rows, dispatch.counts)
+        is_sorted = self._own == 1 or not len(rows)
+        order = None if is_sorted else _order_by_expert(dispatch.counts, len(rows))
+        rows = rows if order is None else reordered(rows, order)
+        rows = platform.sorted_experts(rows, dispatch.counts.sum(0), self.gate_up(), self.down())
+        rows = rows if order is None else reordered(rows, inverse(order))
         rows = tensor_parallel.all_to_all(group, rows, dispatch.sent, dispatch.received)
-        return platform.unpermute(rows, places, weights)
+        return platform.unpermute(rows, weights, places)
 
     def _exchange_counts(self, chosen: Tensor, parts: Tensor) -> Dispatch:
         """Makes the layer's one host wait: an all-to-all takes its sizes from the host."""
@@ -132,12 +136,9 @@ class ExpertBlock(nn.Module):
         received = tensor_parallel.all_to_all(self._group, sent)
         return Dispatch(chosen, received, *torch.stack([sent, received]).sum(2).tolist())
 
-    def _on_received(self, rows: Tensor, counts: Tensor) -> Tensor:
-        """Applies this rank's experts to rows that are sorted by their sender, then by expert."""
-        platform, stacks = self.platform, (self.gate_up(), self.down())
-        if self._own == 1 or not len(rows):
-            return platform.sorted_experts(rows, counts.sum(0), *stacks)
-        numbers = torch.arange(len(rows), device=rows.device)
-        experts = torch.searchsorted(counts.flatten().cumsum(0), numbers, right=True) % self._own
-        rows, places = platform.permute(rows, experts[:, None])
-        return platform.unpermute(platform.sorted_experts(rows, counts.sum(0), *stacks), places)
+
+def _order_by_expert(counts: Tensor, rows: int) -> Tensor:
+    """Returns the order that sorts by expert the rows that arrive sorted by their sender first."""
+    numbers = torch.arange(rows, device=counts.device)
+    runs = torch.searchsorted(counts.flatten().cumsum(0), numbers, right=True)
+    return sorting_order(runs % counts.shape[1])
