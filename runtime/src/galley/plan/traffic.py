@@ -52,9 +52,7 @@ def trainer_traffic(recipe: Recipe, workload: Workload) -> Parts:
             offloaded = count * (stored * weights + FLOAT32 * learners * workload.trained)
     else:
         copies = needs.updates * learners * _redundant_parameters(recipe, workload, ranks)
-        # Experts have an optimizer of their own, and each of Megatron's gathers all the weights.
-        optimizers = 1 + bool(workload.adapter.experts if workload.adapter else model.experts)
-        gathered, reduced = optimizers * width * copies, FLOAT32 * copies
+        gathered, reduced = width * copies, FLOAT32 * copies
     if (teacher := workload.teacher) and (of_teacher := recipe.for_teacher):
         fetched = _passes(of_teacher, ranks) * width * teacher.parameters
         gathered += fetched * (ranks - 1) * is_sharded(of_teacher.trainer, ranks)

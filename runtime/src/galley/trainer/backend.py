@@ -68,7 +68,7 @@ class Backend(ABC):
         return False
 
     def reduce_gradients(self) -> None:  # noqa: B027 - FSDP2 has done it by the end of a pass
-        """Sums the ranks' gradients. Nothing may be accumulated again before `step`."""
+        """Completes the sum of the ranks' gradients. Nothing may be added before `step`."""
 
     @abstractmethod
     def tensors(self, part: Part) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """Trains a transformers model: unsharded on one rank, and with FSDP2 in a process group."""
 
+import math
 from collections.abc import Mapping
 
 import torch
@@ -10,9 +11,9 @@ from torch.distributed.fsdp import FSDPModule
 from galley.cluster.worker import Worker
 from galley.model.causal import CausalModel
 from galley.model.joined import join_projections
-from galley.packing.collectives import summed
 from galley.plan.parameter_groups import param_groups
 from galley.trainer.backend import GRADIENT, PARAMETER, Backend, Part
+from galley.trainer.clipping import total_norm
 from galley.trainer.fsdp.optimizer import MasterOptimizer
 from galley.trainer.fsdp.precision import lower_precision, refresh_from_masters
 from galley.trainer.fsdp.sharding import context_group, local, shard_model
@@ -86,14 +87,13 @@ class FsdpBackend(Backend):
     def step(self, lr: float | None) -> float:
         assert self._optimizer is not None
         gradients = {name: self._local_gradient(name) for name in self._masters}
-        norm = torch.nn.utils.get_total_norm(gradients.values()).to(self.worker.device)
-        norm = summed(norm.square(), self._world).sqrt()
-        if lr is not None and norm.isfinite():
-            self._optimizer.step(gradients, norm.item(), lr)
+        norm = total_norm(list(gradients.values()), self.worker.device, self._world)
+        if lr is not None and math.isfinite(norm):
+            self._optimizer.step(gradients, norm, lr)
         for tensor in (*self._parameters.values(), *self._masters.values()):
             tensor.grad = None
         self._refresh_from_masters()
-        return norm.item()
+        return norm
 
     def blocks(self, kind: str, name: str) -> list[Block]:
         if kind == PARAMETER:  # not from the masters, which may be offloaded with the optimizer

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from galley.plan.parameter_groups import ParamGroup
 from galley.recipe.schema import Optimizer
+from galley.trainer.clipping import clip
 from galley.weights.state_files import MOMENTS
 
 
@@ -36,11 +37,9 @@ class MasterOptimizer:
 
     def step(self, gradients: dict[str, Tensor], norm: float, lr: float) -> None:
         """Clips the gradients by `norm`, their norm over all ranks, and updates the masters."""
-        limit = self._settings.max_grad_norm
+        clip(list(gradients.values()), norm, self._settings.max_grad_norm)
         for name, master in self._masters.items():
             master.grad = gradients[name]
-        if limit is not None:
-            torch.nn.utils.clip_grads_with_norm_(self._masters.values(), limit, torch.tensor(norm))
         for group in self._adamw.param_groups:
             group["lr"] = lr * group["lr_factor"]
         self._adamw.step()

@@ -1,6 +1,7 @@
 """Runs micro-batches through Megatron's pipeline schedules."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -65,7 +66,8 @@ class MegatronBackend(Backend):
 
     def compute(self, microbatches: list[Microbatch]) -> list[MicrobatchResult]:
         trains = microbatches[0].loss is not None
-        with using_layout(self.spec.settings) as groups, torch.set_grad_enabled(trains):
+        reducing = self._optimizer.overlap.reducing if self._optimizer and trains else nullcontext
+        with using_layout(self.spec.settings) as groups, torch.set_grad_enabled(trains), reducing():
             shards = [Shard(microbatch, self.worker, groups) for microbatch in microbatches]
             get_forward_backward_func()(
                 forward_step_func=self._forward,
@@ -101,9 +103,10 @@ class MegatronBackend(Backend):
 
     def step(self, lr: float | None) -> float:
         assert self._optimizer is not None
-        return self._optimizer.step(lr)
+        return self._optimizer.step(lr, self.worker.device)
 
     def blocks(self, kind: str, name: str) -> list[Block]:
+        self._wait_for_parameters()  # in float32, even the masters are views of them
         if kind == PARAMETER or self._optimizer is None:
             return self._weights.blocks(name, whole_span)
         return self._weights.blocks(name, partial(self._optimizer.own_span, kind))
@@ -117,6 +120,7 @@ class MegatronBackend(Backend):
 
     def tensors(self, part: Part) -> list[Tensor]:
         if part in ("base", "weights"):
+            self._wait_for_parameters()
             return _parameters(self._base if part == "base" else self._trained)
         if self._optimizer is None:
             return []
@@ -133,6 +137,11 @@ class MegatronBackend(Backend):
         if self._optimizer:
             self._optimizer.set_updates(updates)
             self._optimizer.refresh_parameters()
+
+    def _wait_for_parameters(self) -> None:
+        """Waits for the gathers that the last update started."""
+        if self._optimizer:
+            self._optimizer.overlap.wait()
 
     def _read_tensor(self, name: str, read_rows: Callable[[slice], Tensor]) -> None:
         if not (targets := self.blocks(PARAMETER, name)):

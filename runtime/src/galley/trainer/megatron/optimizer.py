@@ -6,11 +6,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from megatron.core.distributed import (
-    DistributedDataParallel,
-    DistributedDataParallelConfig,
-    finalize_model_grads,
-)
+import torch.distributed as dist
+from megatron.core.distributed import finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer.optimizer_config import ParamKey, ParamWithNamePredicate
 from torch import Tensor
@@ -20,7 +17,9 @@ from galley.packing.collectives import summed
 from galley.plan.parameter_groups import ParamGroup
 from galley.recipe.schema import Optimizer
 from galley.trainer.backend import GRADIENT
+from galley.trainer.clipping import clip, total_norm
 from galley.trainer.megatron.model import Stage
+from galley.trainer.megatron.overlap import Overlap
 from galley.trainer.megatron.weights import Binding, Span
 from galley.weights.state_files import MOMENTS, WEIGHT
 
@@ -34,17 +33,14 @@ class ShardedOptimizer:
         param_groups: Mapping[str, ParamGroup],
     ) -> None:
         config = stages[0].config
-        reduction = DistributedDataParallelConfig(
-            use_distributed_optimizer=True, grad_reduce_in_fp32=True
-        )
-        self.chunks = [DistributedDataParallel(config, reduction, stage) for stage in stages]
+        self.overlap = Overlap(stages)
+        self.chunks, self._max_norm = self.overlap.chunks, settings.max_grad_norm
         self._chain = get_megatron_optimizer(
             OptimizerConfig(
                 lr=1.0,
                 adam_beta1=settings.beta1,
                 adam_beta2=settings.beta2,
                 adam_eps=settings.eps,
-                clip_grad=settings.max_grad_norm or 0.0,
                 use_distributed_optimizer=True,
                 bf16=config.bf16,
                 params_dtype=config.params_dtype,
@@ -54,7 +50,12 @@ class ShardedOptimizer:
         )
         self.parts: list[Any] = list(self._chain.chained_optimizers)
         """Holds one optimizer for the dense layers, and another for any experts."""
-        self._partial = [binding for binding in bindings if binding.has_partial_gradient]
+        self._partial: dict[dist.ProcessGroup, list[Tensor]] = {}
+        """Lists the gradients of which each rank of a group holds one term."""
+        for binding in bindings:
+            if binding.has_partial_gradient and binding.group.size() > 1:
+                gradients = self._partial.setdefault(binding.group, [])
+                gradients += [parameter.main_grad for parameter in binding.parameters]
         self._reduced = False
         self._updates = 0
         # torch's AdamW makes its state at the first step, but a checkpoint may come sooner.
@@ -80,26 +81,35 @@ class ShardedOptimizer:
                 group["step"] = count
 
     def reduce_gradients(self) -> None:
+        """Sums what TP ranks and a tied head's stages hold. The passes have summed over DP."""
         if not self._reduced:
-            for binding in self._partial:
-                for parameter in binding.parameters if binding.group.size() > 1 else ():
-                    summed(parameter.main_grad, binding.group)
+            for group, gradients in self._partial.items():
+                whole = summed(torch.cat([gradient.view(-1) for gradient in gradients]), group)
+                parts = whole.split([gradient.numel() for gradient in gradients])
+                for gradient, part in zip(gradients, parts, strict=True):
+                    gradient.view(-1).copy_(part)
             finalize_model_grads(self.chunks)
             self._reduced = True
 
-    def step(self, lr: float | None) -> float:
+    def step(self, lr: float | None, device: torch.device) -> float:
+        """Updates this rank's share, and starts to gather the others. `overlap` waits for them."""
+        self.overlap.wait()
         self.reduce_gradients()
         self._chain.prepare_grads()
-        norm = float(self._chain.get_grad_norm())
-        if lr is not None and math.isfinite(norm):  # Megatron checks this only under float16
+        # Without Transformer Engine, Megatron's own norm waits for the host once for each tensor.
+        counted = [grad for part in self.parts for grad in part.get_main_grads_for_grad_norm()]
+        norm = total_norm(counted, device, dist.group.WORLD)
+        if lr is not None and math.isfinite(norm):
+            gradients = [master.grad for _, master in self._masters() if master.grad is not None]
+            clip(gradients, norm, self._max_norm)
             for part in self.parts:
                 for group in part.param_groups:
                     group["lr"], group["weight_decay"] = lr * group["max_lr"], group["wd_mult"]
-            self._chain.step()
+            self._chain.step_with_ready_grads()
+            self.overlap.start_gathers()
             self._updates += 1
         self._chain.zero_grad()
-        for chunk in self.chunks:
-            chunk.zero_grad_buffer()
+        self.overlap.zero_gradients()
         self._reduced = False
         return norm
 
@@ -118,21 +128,15 @@ class ShardedOptimizer:
         """Rounds each rank's masters into the parameters, and all-gathers those, as a step does."""
         for part in self.parts:
             part._copy_main_params_to_model_params()
-        for chunk in self.chunks:
-            chunk.start_param_sync()
+        self.overlap.start_gathers()
 
     def gradient_tensors(self) -> list[Tensor]:
-        return [buffer.grad_data for buffer in self._buffers()]
+        return [buffer.grad_data for chunk in self.chunks for buffer in chunk.all_buffers]
 
     def state_tensors(self) -> list[Tensor]:
         moments = [optimizer.state[m][name] for optimizer, m in self._masters() for name in MOMENTS]
         # In float32 the masters are views of the weights.
         return moments + [master for _, master in self._masters() if self.chunks[0].config.bf16]
-
-    def _buffers(self) -> list[Any]:
-        return [
-            b for chunk in self.chunks for b in (*chunk.buffers, *chunk.expert_parallel_buffers)
-        ]
 
     def _masters(self) -> Iterator[tuple[Any, Tensor]]:
         for part in self.parts:
