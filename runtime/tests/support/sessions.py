@@ -5,16 +5,21 @@ from types import SimpleNamespace
 
 from galley.algorithms.registry import BUILTINS
 from galley.run.inputs import open_inputs
-from galley.run.resources import open_resources, open_workers, trainer_spec, training_specs
+from galley.run.resources import POLICY, fit_on, open_resources, open_workers, training_specs
 from galley.session import AttachedSession
 from galley.trainer.trainer import Trainer
+
+
+def _specs(inputs, workers):
+    fit = fit_on(workers, inputs.recipe, inputs.source, inputs.teacher)
+    return training_specs(inputs, inputs.recipe.algorithm.needs.models, fit)
 
 
 @contextmanager
 def open_job(recipe, trimmed_folder):
     """Starts only the workers, and leaves it to the test to load a model."""
     with open_inputs(recipe, trimmed_folder) as inputs, open_workers(inputs) as (workers, _):
-        spec = trainer_spec(recipe, inputs.source, inputs.adapter)
+        spec = _specs(inputs, workers)[POLICY]
         yield SimpleNamespace(
             workers=workers,
             source=inputs.source,
@@ -25,7 +30,7 @@ def open_job(recipe, trimmed_folder):
 @contextmanager
 def open_session(recipe, trimmed_folder):
     with open_inputs(recipe, trimmed_folder) as inputs, open_workers(inputs) as (workers, _):
-        specs = training_specs(inputs, recipe.algorithm.needs.models)
+        specs = _specs(inputs, workers)
         with open_resources(inputs, workers, specs, ()) as resources:
             yield AttachedSession(resources)
 

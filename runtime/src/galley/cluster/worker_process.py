@@ -95,6 +95,8 @@ def join(launch: Launch, spec: WorkerSpec, rendezvous: Rendezvous) -> Worker:
 def worker_variables(platform: Platform, spec: WorkerSpec, network: Network) -> dict[str, str]:
     """Returns a worker's environment variables. The user's values win over the platform's."""
     defaults = platform.worker_environment(network)
+    if spec.has_megatron_tp:
+        defaults |= platform.megatron_tp_environment()
     if spec.node_rank is not None:  # the replica's other nodes must reach this one
         defaults["VLLM_HOST_IP"] = network.address
     variables = {name: os.environ.get(name, value) for name, value in defaults.items()}

@@ -13,6 +13,7 @@ from galley.plan.peft_folder import adapter_of
 from galley.plan.placement import Placement
 from galley.plan.sampler_memory import MARGIN, SamplerMemory
 from galley.plan.traffic import step_traffic
+from galley.plan.unsharded import SPARE, Unsharded, choose_unsharded
 from galley.plan.workload import AdapterSize, Parts, Stage, Workload, fullest_stages
 from galley.recipe import Recipe
 
@@ -110,8 +111,22 @@ class Fit:
         return SamplerMemory(self.recipe, self.dimensions, self._width, self.device.memory_bytes)
 
     @cached_property
+    def unsharded(self) -> Unsharded:
+        """What FSDP2 keeps whole. It follows from the recipe and the device's size alone."""
+        allowed = (1 - SPARE) * USABLE_SHARE * self.device.memory_bytes
+        room = allowed - sum(self._least_phases["backward"].values())
+        return choose_unsharded(self.recipe, self.workload, room)
+
+    @cached_property
     def phases(self) -> dict[str, Parts]:
         """The bytes of each part in each phase, on the device that is then the fullest."""
+        phases, ranks = self._least_phases, Placement.of(self.recipe).trainer_devices
+        if extra := self.unsharded.extra_bytes(self.workload, ranks):
+            return phases | {"backward": phases["backward"] | {"unsharded": extra}}
+        return phases
+
+    @cached_property
+    def _least_phases(self) -> dict[str, Parts]:
         stages = fullest_stages(self.recipe.trainer, self.dimensions.layers)
         each = [memory_by_phase(self.recipe, self.workload, self.sampler, own) for own in stages]
         return {
@@ -125,7 +140,8 @@ class Fit:
 
     @cached_property
     def traffic(self) -> Parts:
-        return step_traffic(self.recipe, self.workload, self.sampler, self._sleep_keeps_weights)
+        keeps = self._sleep_keeps_weights
+        return step_traffic(self.recipe, self.workload, self.unsharded, self.sampler, keeps)
 
     @cached_property
     def problems(self) -> list[str]:

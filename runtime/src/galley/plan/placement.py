@@ -25,6 +25,8 @@ class WorkerSpec:
     runs_vllm: bool = False
     node_rank: int | None = None
     """Its place among the nodes of a replica that spans several."""
+    has_megatron_tp: bool = False
+    """True for a rank whose policy is divided by Megatron's tensor parallelism."""
 
     def __str__(self) -> str:
         if self.role == "follower":

@@ -31,6 +31,7 @@ def summarise(fit: Fit, *, suggest: bool = False) -> dict[str, Any]:
         "lora": describe_adapter(fit),
         "teacher": describe_teacher(fit),
         "layout": describe_layout(recipe.trainer, placement.trainer_devices),
+        "unsharded": fit.unsharded.names,
         "batch": _batch(recipe, placement.trainer_devices // recipe.trainer.replica_size),
         "nodes": [_node(recipe, list(own)) for _, own in groupby(specs, lambda spec: spec.node)],
         "device": fit.device.name,
@@ -88,6 +89,10 @@ def describe_teacher(fit: Fit) -> str | None:
     return f"{recipe.model.describe()}: {fit.teacher.parameters:,} parameters, on {layout}"
 
 
+def describe_unsharded(names: list[str]) -> str | None:
+    return f"each rank keeps whole {' and '.join(names)} between micro-batches" if names else None
+
+
 def _batch(recipe: Recipe, data_ranks: int) -> dict[str, int]:
     prompts, size = recipe.rows_per_step, recipe.samples_per_row
     return {
@@ -132,6 +137,7 @@ def as_text(plan: dict[str, Any]) -> str:
             if plan[label.lower()]
         ),
         f"Layout  {plan['layout']}; every layout rule holds",
+        *([f"        {text}"] if (text := describe_unsharded(plan["unsharded"])) else []),
         "Batch   {prompts} prompts x {samples_per_prompt} = {samples} samples a step, in {updates} "
         "update(s) over {data_ranks} data rank(s)".format(**batch),
         "        samples of up to {longest_sample_tokens} tokens, micro-batches of "

@@ -8,6 +8,7 @@ from galley.plan.pass_memory import microbatches
 from galley.plan.placement import Placement
 from galley.plan.sampler_memory import SamplerMemory
 from galley.plan.trainer_memory import is_sharded
+from galley.plan.unsharded import Unsharded
 from galley.plan.workload import Parts, Workload, pipeline_stages
 from galley.recipe import Recipe
 
@@ -16,10 +17,14 @@ REDUCTION, GATHERING = "gradient reduction", "parameter gathering"
 
 
 def step_traffic(
-    recipe: Recipe, workload: Workload, sampler: SamplerMemory, sleep_keeps_weights: bool
+    recipe: Recipe,
+    workload: Workload,
+    unsharded: Unsharded,
+    sampler: SamplerMemory,
+    sleep_keeps_weights: bool,
 ) -> Parts:
     """Returns the bytes that arrive anywhere in one step, summed over all the devices."""
-    moved = trainer_traffic(recipe, workload)
+    moved = trainer_traffic(recipe, workload, unsharded)
     if not has_sampler_copy(recipe):
         return moved
     devices, is_alone = Placement.of(recipe).sampler_devices, workload.syncs_adapter_alone
@@ -31,7 +36,7 @@ def step_traffic(
     return {WEIGHT_SYNC: devices * received} | moved
 
 
-def trainer_traffic(recipe: Recipe, workload: Workload) -> Parts:
+def trainer_traffic(recipe: Recipe, workload: Workload, unsharded: Unsharded) -> Parts:
     """Returns the traffic of the trainers alone. A collective counts as if it ran in a ring."""
     t, needs, model = recipe.trainer, recipe.algorithm.needs, workload.policy
     ranks, width = Placement.of(recipe).trainer_devices, workload.width
@@ -46,7 +51,11 @@ def trainer_traffic(recipe: Recipe, workload: Workload) -> Parts:
         if workload.adapter:
             weights += (2 * learners + scorers) * workload.trained
         gathered = count * width * weights * (ranks - 1)
-        reduced = count * FLOAT32 * learners * workload.trained * (ranks - 1)
+        if unsharded.parameters:  # each update gathers once, and so does each scoring
+            whole = model.parameters + sum(workload.adapter or ())
+            gathered = (needs.updates * learners + scorers) * width * whole * (ranks - 1)
+        reductions = needs.updates if unsharded.gradients else count
+        reduced = reductions * FLOAT32 * learners * workload.trained * (ranks - 1)
         if t.offload_params:  # shards go up as they are stored, and gradients come down
             stored = width if workload.adapter else FLOAT32
             offloaded = count * (stored * weights + FLOAT32 * learners * workload.trained)

@@ -37,6 +37,11 @@ class Accelerator(Platform):
         self._api.ipc_collect()
         self._api.empty_cache()
 
+    def megatron_tp_environment(self) -> dict[str, str]:
+        # With one queue, a layer's collective starts before the product that should hide it.
+        # MindSpeed asks for the same variable. It would slow FSDP2 and vLLM.
+        return {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+
     def replica_environment(self, devices: range) -> dict[str, str]:
         visible = os.environ.get(self.visible_devices_variable)
         names = visible.split(",") if visible else [str(n) for n in range(devices.stop)]

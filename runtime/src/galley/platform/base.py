@@ -130,6 +130,10 @@ class Platform(ABC):
         """Returns default environment variables for every process of a job."""
         return {"GLOO_SOCKET_IFNAME": network.interface} if network.interface else {}
 
+    def megatron_tp_environment(self) -> dict[str, str]:
+        """Returns default environment variables for a rank under Megatron's tensor parallelism."""
+        return {}
+
     def replica_environment(self, devices: range) -> dict[str, str]:
         """Returns the environment variables for a replica on these devices of the node."""
         return {}

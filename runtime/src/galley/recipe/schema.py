@@ -72,6 +72,8 @@ class Trainer(Section):
     """Keep weights, gradients and optimizer on the host, and fetch a layer at a time. FSDP only."""
     offload_optimizer: bool = False
     """Keep the optimizer's state on the host between updates."""
+    keep_unsharded: bool = True
+    """Where the plan finds room, FSDP2 keeps whole gradients and weights between micro-batches."""
     routing_replay: bool = False
     """The policy sends each token to the experts that the sampler chose for it."""
 
@@ -103,13 +105,14 @@ class Trainer(Section):
             keys = ("tp", "pp", "vpp", "ep", "etp", "first_stage_layers", "last_stage_layers")
             self.refuse_changed(*keys, because="on fsdp: set trainer.backend=megatron")
         else:
-            self.refuse_changed("offload_params", because="on megatron")
+            self.refuse_changed("offload_params", "keep_unsharded", because="on megatron")
         if self.tp == 1:
             self.refuse_changed("sequence_parallel", because="without tp")
         if self.offload_params:
             self.refuse_changed(
                 "offload_optimizer", because="with offload_params, which includes it"
             )
+            self.refuse_changed("keep_unsharded", because="with offload_params")
         return self
 
 

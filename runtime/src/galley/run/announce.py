@@ -4,7 +4,6 @@ import logging
 
 from galley.cluster.group import WorkerGroup
 from galley.cluster.worker import Worker
-from galley.plan.dimensions import Dimensions
 from galley.plan.fit import Fit
 from galley.plan.layout import describe_layout
 from galley.plan.suggest import suggestions
@@ -24,6 +23,7 @@ def announce(
     inputs: Inputs,
     workers: WorkerGroup,
     adaptation: Adaptation,
+    fit: Fit,
     algorithm: str | None,
     folder: RunFolder,
     display: Display,
@@ -38,9 +38,8 @@ def announce(
             display.say(describe_fields(part))
     if recipe.run.epochs:
         display.say(f"run.epochs={recipe.run.epochs:g} is {recipe.run.steps} steps.")
-    device = workers.call("asking for the device", Worker.describe_device)[0]
-    if not device.is_host:
-        display.say(f"Device: {device.name}")
+    if not fit.device.is_host:
+        display.say(f"Device: {fit.device.name}")
     if recipe.cluster.nodes > 1 and workers.distributed:
         _name_the_network(workers, display)
     kernels = "; ".join(f"{operation}: {name}" for operation, name in adaptation.kernels.items())
@@ -49,9 +48,6 @@ def announce(
         display.say(f"Quirk {quirk.name}: {quirk.reason}")
     for operation, reason in adaptation.slow.items():
         logger.warning("The %s runs on a slow, portable kernel: %s.", operation, reason)
-    source, teacher = inputs.source, inputs.teacher and inputs.teacher.source
-    sizes = Dimensions.of(teacher.family, teacher.text_config) if teacher else None
-    fit = Fit(recipe, source.family, source.text_config, device.shared_by(recipe), sizes)
     for label, text in (("LoRA", describe_adapter(fit)), ("Teacher", describe_teacher(fit))):
         if text:
             display.say(f"{label}: {text}")

@@ -2,16 +2,19 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from galley.cluster.group import WorkerGroup
+from galley.cluster.worker import Worker
 from galley.data.stream import PromptStream
 from galley.family import Quirk
 from galley.model.critic import CriticModel
 from galley.model.source import SourceModel
 from galley.packing.log_probs import Cutoff
 from galley.plan.adapter import Adapter
+from galley.plan.dimensions import Dimensions
+from galley.plan.fit import Fit
 from galley.plan.placement import Placement
 from galley.platform import Platform
 from galley.recipe import Recipe
@@ -63,6 +66,16 @@ def open_workers(
         yield workers, adapt(workers, source, recipe.trainer.dtype, has_vllm, teacher)
 
 
+def fit_on(
+    workers: WorkerGroup, recipe: Recipe, source: SourceModel, teacher: TrainerSpec | None
+) -> Fit:
+    """Returns the recipe's plan for the smallest of the ranks' devices."""
+    devices = workers.call("asking for the device", Worker.describe_device)
+    device = min(devices, key=lambda own: own.memory_bytes).shared_by(recipe)
+    sizes = Dimensions.of(teacher.source.family, teacher.source.text_config) if teacher else None
+    return Fit(recipe, source.family, source.text_config, device, sizes)
+
+
 def trainer_spec(
     recipe: Recipe, source: SourceModel, adapter: Adapter | None = None, *, frozen: bool = False
 ) -> TrainerSpec:
@@ -78,7 +91,7 @@ def trainer_spec(
     )
 
 
-def training_specs(inputs: Inputs, models: Collection[str]) -> dict[str, TrainerSpec]:
+def training_specs(inputs: Inputs, models: Collection[str], fit: Fit) -> dict[str, TrainerSpec]:
     """Returns the specs of the policy, and of the `models` that are kept beside it."""
     recipe, source, adapter = inputs.recipe, inputs.source, inputs.adapter
     specs = {POLICY: trainer_spec(recipe, source, adapter)}
@@ -87,6 +100,8 @@ def training_specs(inputs: Inputs, models: Collection[str]) -> dict[str, Trainer
         specs[REFERENCE] = trainer_spec(own_routes, source, frozen=True)
     if CRITIC in models:
         specs[CRITIC] = trainer_spec(own_routes, CriticModel(source.folder), adapter)
+    if set(models) <= set(recipe.algorithm.needs.models):  # else the plan misses a model's memory
+        specs = {role: replace(spec, unsharded=fit.unsharded) for role, spec in specs.items()}
     return specs | teacher_specs(inputs)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from galley.errors import InputError, WorkerLost
 from galley.journal import read_journal
 from galley.plan.peft_folder import TENSOR_FILE
+from galley.plan.summary import describe_unsharded
 from galley.platform import Platform
 from galley.recipe import Recipe
 from galley.run.announce import announce
@@ -21,7 +22,14 @@ from galley.run.loop import BUILT_IN, AlgorithmSteps, Loop
 from galley.run.pruning import remove_unfinished
 from galley.run.python_inputs import PythonInputs
 from galley.run.reference import precompute_reference
-from galley.run.resources import Resources, open_resources, open_workers, training_specs
+from galley.run.resources import (
+    POLICY,
+    Resources,
+    fit_on,
+    open_resources,
+    open_workers,
+    training_specs,
+)
 from galley.run.stopping import Stopping
 from galley.run.trackers import check_trackers
 from galley.run.trained import model_damage
@@ -121,8 +129,11 @@ class TrainingRun:
             inputs = stack.enter_context(opening)
             starting = open_workers(inputs, self._rehearse_on, folder.path)
             workers, adaptation = stack.enter_context(starting)
-            announce(inputs, workers, adaptation, name, folder, display)
-            specs = training_specs(inputs, self._models)
+            fit = fit_on(workers, inputs.recipe, inputs.source, inputs.teacher)
+            announce(inputs, workers, adaptation, fit, name, folder, display)
+            specs = training_specs(inputs, self._models, fit)
+            if kept := describe_unsharded(specs[POLICY].unsharded.names):
+                display.say(f"FSDP2: {kept}")
             loading = open_resources(inputs, workers, specs, adaptation.quirks)
             resources = stack.enter_context(loading)
             if self._recipe.algorithm.needs.precomputed_reference:

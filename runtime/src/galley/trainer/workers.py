@@ -91,7 +91,7 @@ def _launch(platform: Platform, placement: Placement, models: ModelLayouts) -> L
         f"galley.trainer.{settings.backend}.backend",
         f"transformers.models.{kind}.modeling_{kind}",
     )
-    ranks = placement.ranks
+    ranks = [replace(rank, has_megatron_tp=settings.tp > 1) for rank in placement.ranks]
     distributed = len(ranks) > 1 or needs_process_group(*layouts)
     specs = [*ranks, *placement.replicas, *placement.followers]
     return Launch(platform, specs, distributed, preload, VLLM_PRELOAD)

@@ -25,10 +25,12 @@ from galley.packing.batch import Sample
 from galley.plan.adapter import Adapter
 from galley.plan.layout import describe_layout
 from galley.plan.placement import Placement
+from galley.plan.unsharded import Unsharded
 from galley.platform import detect_platform
 from galley.platform.cpu import CpuPlatform
 from galley.recipe import Recipe
 from galley.run.inputs import open_source
+from galley.run.resources import fit_on
 from galley.run.teacher import open_teacher
 from galley.trainer.adaptation import adapt
 from galley.trainer.spec import TrainerSpec
@@ -84,9 +86,10 @@ def verify(recipe: Recipe) -> Verdict:
         workers = start_workers(placement, settings, source, here=platform, teacher=teacher)
         with closing(workers):
             kernels = adapt(workers, source, settings.dtype, teacher=teacher).kernels
+            unsharded = fit_on(workers, recipe, source, teacher).unsharded
             for case in (all_cases := cases(recipe, source, adapter)):
                 exact = _in_transformers(recipe, case, adapter, torch.float32)
-                actual = _in_layout(recipe, case, adapter, workers)
+                actual = _in_layout(recipe, case, adapter, workers, unsharded)
                 if dtype == torch.float32:
                     checks += _float32_checks(case, actual, exact)
                 else:
@@ -117,11 +120,11 @@ def _in_transformers(
 
 
 def _in_layout(
-    recipe: Recipe, case: Case, adapter: Adapter | None, workers: WorkerGroup
+    recipe: Recipe, case: Case, adapter: Adapter | None, workers: WorkerGroup, unsharded: Unsharded
 ) -> Computed:
     temperature = recipe.rollout.temperature
     spec = TrainerSpec(case.source, recipe.trainer, recipe.optimizer, temperature, adapter=adapter)
-    trainer = Trainer(workers, case.role, spec)
+    trainer = Trainer(workers, case.role, replace(spec, unsharded=unsharded))
     outputs = torch.cat(trainer.accumulate(case.samples, case.loss).outputs)
     return Computed(outputs, trainer.gradients(), trainer.step(recipe.optimizer.lr))
 

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule
 
 from galley.cluster.worker import Worker
 from galley.model.causal import CausalModel
@@ -16,7 +15,13 @@ from galley.trainer.backend import GRADIENT, PARAMETER, Backend, Part
 from galley.trainer.clipping import total_norm
 from galley.trainer.fsdp.optimizer import MasterOptimizer
 from galley.trainer.fsdp.precision import lower_precision, refresh_from_masters
-from galley.trainer.fsdp.sharding import context_group, local, shard_model
+from galley.trainer.fsdp.sharding import (
+    context_group,
+    local,
+    prepare_microbatch,
+    reshard,
+    shard_model,
+)
 from galley.trainer.microbatch import Microbatch, MicrobatchResult
 from galley.trainer.shard import Groups, Shard
 from galley.trainer.spec import TrainerSpec
@@ -45,7 +50,8 @@ class FsdpBackend(Backend):
         if settings.recompute:
             self.model.recompute_layers()
         if self._world:
-            shard_model(self.model, worker.device, self.dtype, settings.offload_params)
+            offload = settings.offload_params
+            shard_model(self.model, worker.device, self.dtype, offload, spec.unsharded)
         self.model.materialize(worker.device, parameters_on_host=settings.offload_params)
         self._has_own_masters = (
             not self._world and self.dtype != torch.float32 and bool(spec.optimizer)
@@ -72,7 +78,10 @@ class FsdpBackend(Backend):
 
     def compute(self, microbatches: list[Microbatch]) -> list[MicrobatchResult]:
         results = []
-        for microbatch in microbatches:
+        for number, microbatch in enumerate(microbatches, 1):
+            if self._world:
+                is_last = number == len(microbatches)
+                prepare_microbatch(self.model, self.spec.unsharded, is_last=is_last)
             shard = Shard(microbatch, self.worker, self._groups)
             with torch.set_grad_enabled(microbatch.loss is not None):
                 hidden = self.model(shard.tokens, shard.positions, shard.mixer)
@@ -80,8 +89,8 @@ class FsdpBackend(Backend):
                 if microbatch.loss is not None:
                     torch.autograd.backward(loss)
             results += shard.results()
-        if isinstance(self.model, FSDPModule):
-            self.model.reshard()  # or a forward-only pass leaves the root gathered and stale
+        if self._world:
+            reshard(self.model)
         return results
 
     def step(self, lr: float | None) -> float:

@@ -64,7 +64,6 @@ class Bucket:
         self._work: Any = None
 
     def start_reduction(self) -> None:
-        self.wait()
         self._work = dist.reduce_scatter_tensor(
             self._gradients[self._own], self._gradients, group=self._group, async_op=True
         )
