@@ -26,7 +26,7 @@ from galley.platform.base import LOOPBACK
 from galley.run.available_hardware import device_named, fit_of
 from galley.run.inputs import open_source
 from galley.trainer import workers as launching
-from galley.trainer.backend import PARAMETER, PARTS, Backend
+from galley.trainer.backend import PARTS, Backend
 from galley.trainer.spec import TrainerSpec
 from galley.trainer.trainer import Trainer
 from support import collectives
@@ -40,7 +40,6 @@ KEYS = [
     "trainer.tokens_per_microbatch=40",
     "optimizer={eps: 0.001, weight_decay: 0, max_grad_norm: 0.05}",
 ]
-H100 = device_named("h100")
 
 
 def full(*case):
@@ -189,12 +188,6 @@ def test_megatron_overlaps_one_reduction_and_one_gather_an_update(family, layout
                     assert 0 < events[: events.index("forward 0")].count("wait for gather") < count
 
 
-def parameters_are_finite(worker):
-    backend = worker.objects["policy"]
-    blocks = (block for name in backend.spec.tensors for block in backend.blocks(PARAMETER, name))
-    return all(block.values.isfinite().all() for block in blocks)
-
-
 @pytest.mark.parametrize(
     "layout", [slow("megatron 2"), full("megatron 4 pp=2 dtype=bfloat16 lora.rank=4")]
 )
@@ -219,7 +212,7 @@ def test_every_reader_waits_for_megatrons_gathers(layout, tmp_path):
     with watched(recipe, source, adapter=adapter) as (workers, trainer):
         readers = {
             "scoring": scores_are_finite,
-            "a sync": lambda: all(workers.call("reading", parameters_are_finite)),
+            "a sync": lambda: all(workers.call("reading", collectives.parameters_are_finite)),
             "an export": lambda: all(w.isfinite().all() for w in trainer.weights().values()),
             "offloading": offloads,
             "a checkpoint": saves_and_loads,
@@ -244,15 +237,14 @@ def test_only_tensor_parallel_ranks_get_one_queue(dense, platform, layout, expec
     monkeypatch.delenv(name := "CUDA_DEVICE_MAX_CONNECTIONS", raising=False)
     recipe = recipe_of(layout).with_keys("rollout", placement="split", devices=1)
     placement = Placement.of(recipe.with_keys("cluster", devices_per_node=3))
-    launch = launching._launch(PLATFORMS[platform](), placement, [(recipe.trainer, dense)])
+    launch = launching._launch(PLATFORMS[platform], placement, [(recipe.trainer, dense)])
     values = [worker_variables(launch.platform, spec, LOOPBACK).get(name) for spec in launch.specs]
     assert values == [expected, expected, None]
 
 
 def test_the_plan_keeps_more_whole_on_a_larger_device_and_never_breaks_a_fit():
-    name = "grpo-qwen3-8b-2n8d-fsdp-rlvr"
-    recipe = galley.load_recipe(name)
-    frugal = fit_of(galley.load_recipe(name, ["trainer.keep_unsharded=false"]), H100)
+    recipe = galley.load_recipe("grpo-qwen3-8b-2n8d-fsdp-rlvr", ["trainer.offload_params=false"])
+    frugal = fit_of(recipe.with_keys("trainer", keep_unsharded=False), device_named("b200"))
     assert frugal.unsharded == Unsharded()
     least, choices = sum(frugal.phases["backward"].values()), {}
     for gib in range(int(least / USABLE_SHARE / 2**30) + 1, 200, 8):
@@ -260,9 +252,10 @@ def test_the_plan_keeps_more_whole_on_a_larger_device_and_never_breaks_a_fit():
         assert sum(fit.phases["backward"].values()) <= USABLE_SHARE * fit.device.memory_bytes
         choices[tuple(fit.unsharded.names)] = fit
     assert list(choices) == [(), ("parameters",), ("gradients",), ("gradients", "parameters")]
-    model = fit.dimensions.parameters
-    assert fit.traffic["gradient reduction"] == recipe.algorithm.needs.updates * 4 * model * 15
-    assert fit.phases["backward"]["unsharded"] == pytest.approx((4 + 2) * model, rel=0.11)
+    model, ranks = fit.dimensions.parameters, Placement.of(recipe).trainer_devices
+    updates = recipe.algorithm.needs.updates
+    assert fit.traffic["gradient reduction"] == updates * 4 * model * (ranks - 1)
+    assert fit.phases["backward"]["unsharded"] == pytest.approx((4 - 4 / ranks + 2) * model, rel=0.1)
     assert "keeps whole gradients and parameters" in as_text(summarise(fit))
 
 

@@ -10,6 +10,8 @@ from torch.distributed.fsdp._fully_shard._fsdp_collectives import (
     DefaultReduceScatter,
 )
 
+from galley.trainer.backend import PARAMETER
+
 EVENTS = []
 SMALL_BUCKET = 2000
 
@@ -73,6 +75,12 @@ class _Delayed:
         EVENTS.append(f"wait for {self._event}")
         self._work.wait()
         self._output.copy_(self._result)
+
+
+def parameters_are_finite(worker):
+    backend = worker.objects["policy"]
+    blocks = (block for name in backend.spec.tensors for block in backend.blocks(PARAMETER, name))
+    return all(block.values.isfinite().all() for block in blocks)
 
 
 def count_buckets(worker):

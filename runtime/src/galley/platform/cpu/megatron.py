@@ -7,7 +7,6 @@ from functools import cache, wraps
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 CPU = torch.device("cpu")
 
@@ -24,7 +23,6 @@ class _NoStream:
 @cache
 def redirect_megatron_to_cpu() -> None:
     from megatron.core.tensor_parallel import random
-    from megatron.core.transformer.moe import token_dispatcher
 
     replacements: list[tuple[Any, str, Any]] = [
         (torch.cuda, "current_device", lambda: CPU),
@@ -38,8 +36,6 @@ def redirect_megatron_to_cpu() -> None:
         (torch.Tensor, "type", _named_as_cuda(torch.Tensor.type)),
         (random, "_get_cuda_rng_state", lambda *args, **kwargs: torch.get_rng_state()),
         (random, "_set_cuda_rng_state", lambda state, *args, **kwargs: torch.set_rng_state(state)),
-        (token_dispatcher, "maybe_move_tensor_to_cpu", _already_on_cpu),
-        (dist, "all_gather", _of_any_sizes(dist.all_gather)),
     ]
     # `with torch.device(...)` lists torch's factories at its first use, and must see the real ones.
     with torch.device("meta"):
@@ -73,23 +69,3 @@ def _named_as_cuda(type_of: Callable[..., Any]) -> Callable[..., Any]:
         )
 
     return named
-
-
-def _already_on_cpu(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
-    return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
-
-
-def _of_any_sizes(all_gather: Callable[..., Any]) -> Callable[..., Any]:
-    """Extends Gloo's all-gather to the unequal sizes that tensor-parallel experts send."""
-
-    def gather(
-        outputs: list[torch.Tensor], own: torch.Tensor, group: Any = None, **kwargs: Any
-    ) -> Any:
-        if len({output.shape for output in outputs}) == 1:
-            return all_gather(outputs, own, group, **kwargs)
-        outputs[dist.get_rank(group)].copy_(own)
-        for rank, output in enumerate(outputs):
-            dist.broadcast(output, group=group, group_src=rank)
-        return None
-
-    return gather

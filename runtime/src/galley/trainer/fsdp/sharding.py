@@ -56,8 +56,9 @@ def prepare_microbatch(model: CausalModel, unsharded: Unsharded, *, is_last: boo
 
 def reshard(model: CausalModel) -> None:
     """Frees what a forward pass has left gathered, which an update would make stale."""
-    for module in (*model.model.layers, model):
-        module.reshard()
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
 
 
 def context_group(cp: int) -> Group:

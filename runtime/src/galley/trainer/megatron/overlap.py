@@ -2,7 +2,7 @@
 
 Megatron's DDP lays out the buckets, and this module times their collectives. Megatron's own timing
 allows one schedule for each update and needs every parameter to get a gradient. It also waits for
-a parameter in its own module's forward pass, which the head and the experts never run.
+a parameter in its own module's forward pass, which the head never runs.
 """
 
 from collections import deque
