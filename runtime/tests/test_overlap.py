@@ -255,7 +255,9 @@ def test_the_plan_keeps_more_whole_on_a_larger_device_and_never_breaks_a_fit():
     model, ranks = fit.dimensions.parameters, Placement.of(recipe).trainer_devices
     updates = recipe.algorithm.needs.updates
     assert fit.traffic["gradient reduction"] == updates * 4 * model * (ranks - 1)
-    assert fit.phases["backward"]["unsharded"] == pytest.approx((4 - 4 / ranks + 2) * model, rel=0.1)
+    assert fit.phases["backward"]["unsharded"] == pytest.approx(
+        (4 - 4 / ranks + 2) * model, rel=0.1
+    )
     assert "keeps whole gradients and parameters" in as_text(summarise(fit))
 
 
