@@ -37,7 +37,7 @@ def verify(recipe, keys, fault=""):
             f"{FLOAT32} {MEGATRON} trainer.ep=2 cluster.devices_per_node=2",
             EVERY_FAMILY | {"npu_grouped_matmul"},
         ),
-        ("qwen3_8/tiny", "", EVERY_FAMILY | {"flash_gated_delta_rule"}),
+        ("qwen3_8/tiny", "", EVERY_FAMILY | {"flash_gated_delta_rule", "npu_causal_conv1d_bwd"}),
         ("qwen3_moe/tiny", FLOAT32, EVERY_FAMILY | {"npu_grouped_matmul"}),
         ("qwen3/tiny-dpo", f"{FLOAT32} {TP2_PP2}", EVERY_FAMILY),
         (

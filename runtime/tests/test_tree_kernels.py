@@ -2,11 +2,16 @@ import pytest
 import torch
 
 from galley.platform.kernels.blocked_attention import BlockedAttention
+from galley.platform.kernels.convolution import (
+    convolution_step,
+    final_states,
+    initial_states,
+    packed_convolution,
+)
 from galley.platform.kernels.cpu import FlashAttention
 from galley.platform.kernels.recurrent import (
     blocked_delta_rule,
     delta_rule_by_level,
-    packed_convolution,
     packed_delta_rule,
 )
 from galley.platform.kernels.segments import Segments
@@ -83,6 +88,28 @@ def test_convolution_equals_conv1d_on_each_sequence():
     ]
     actual = packed_convolution(row, weight, SEGMENTS)
     assert_same_values_and_gradients(actual, torch.cat(expected), [row, weight])
+
+
+def test_a_segment_inherits_the_last_inputs_of_all_its_ancestors():
+    row = torch.arange(1.0, sum(SEGMENTS.lengths) + 1)[:, None]
+    before = [[0.0] * 4 + row[whole[: -len(own)], 0].tolist() for own, whole in sequences()]
+    assert initial_states(row, 4, SEGMENTS)[:, 0].tolist() == [inputs[-4:] for inputs in before]
+
+
+@pytest.mark.parametrize("has_state", [False, True])
+def test_a_convolution_from_states_equals_its_steps(has_state):
+    torch.manual_seed(0)
+    segments = Segments((1, 6, 2, 3, 4), (None,) * 5)
+    row, weight, states = torch.randn(16, 6), torch.randn(6, 4), torch.randn(5, 6, 4) * has_state
+    initial = states.clone() if has_state else None
+    stepped = [
+        convolution_step(token[None], weight, state[None], silu=True)
+        for run, state in zip(row.split(segments.lengths), states, strict=True)
+        for token in run
+    ]
+    actual = packed_convolution(row, weight, segments, True, initial)
+    torch.testing.assert_close(actual, torch.cat(stepped))
+    assert torch.equal(final_states(row, 4, segments, initial), states)
 
 
 @pytest.mark.parametrize("kernel", [BlockedAttention, FlashAttention])

@@ -37,3 +37,28 @@ def packed_delta_rule(
         results.append(rule(*own, chunk_size=size, initial_state=state, output_final_state=True))
     outputs, states = zip(*results, strict=True)
     return torch.cat(outputs, 1).to(v.dtype), torch.cat(states)
+
+
+def with_options(
+    q: Tensor,
+    k: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Does what flash-linear-attention does before the rule, where value heads may share a key."""
+    require(g.shape[2] % k.shape[2] == 0, "each key head has as many value heads as the others")
+    if use_qk_l2norm_in_kernel:
+        q, k = (
+            (x / (x.float().square().sum(-1, keepdim=True) + 1e-6).sqrt()).to(x.dtype)
+            for x in (q, k)
+        )
+    if use_beta_sigmoid_in_kernel:
+        beta = beta.float().sigmoid()
+    if A_log is not None:
+        g = -A_log.float().exp() * torch.nn.functional.softplus(g.float() + dt_bias)
+    of_value_head = torch.arange(g.shape[2]) // (g.shape[2] // k.shape[2])
+    return q[:, :, of_value_head], k[:, :, of_value_head], g, beta

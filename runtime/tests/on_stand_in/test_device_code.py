@@ -3,6 +3,7 @@
 import os
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from galley.cluster.worker import Worker
 from galley.ops.doctor.kernels import examine_kernels
 from galley.ops.verify.reference import make_samples
 from galley.ops.verify.scaled_down import scaled_down
+from galley.packing.mixer import PackedMixer
 from galley.platform.base import Transport
 from galley.platform.kernels.recurrent import packed_delta_rule
 from galley.platform.kernels.segments import Segments
@@ -43,7 +45,8 @@ def test_the_fused_kernels_agree_with_the_portable_ones(platform):
     findings = list(examine_kernels(platform, lengths=[75]))
     assert not [finding for finding in findings if finding.verdict == "FAILED"]
     passed = {finding.subject for finding in findings if finding.verdict == "ok"}
-    assert passed >= {f"{op}, bfloat16" for op in ("attention", "delta rule", "experts", "norm")}
+    operations = ("attention", "convolution", "delta rule", "experts", "gated norm", "norm")
+    assert passed >= {f"{operation}, bfloat16" for operation in operations}
 
 
 @pytest.mark.parametrize(("keys", "values"), [(8, 24), (128, 136), (256, 16)])
@@ -98,15 +101,19 @@ def test_the_doctor_finds_a_fault_in_the_attention_of_wide_heads(platform, monke
 
 @gpu
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_only_the_first_layer_of_the_delta_rule_waits(platform, device, waits, mode):
+def test_only_the_first_layer_of_gated_delta_net_waits(platform, device, waits, mode):
+    """The row has more levels than flash-linear-attention's own cache of indices holds."""
     with mode():
-        heads = torch.zeros(3, 9, 2, 16, dtype=torch.bfloat16, device=device)
-        gates = torch.zeros(2, 9, 2, device=device)
-        segments = Segments((4, 3, 2), (None, 0, 0), device)
-        platform.delta_rule(*heads, *gates, segments)
-        assert set(waits()) == {"upload"}
-        platform.delta_rule(*heads, *gates, segments)
-        assert waits() == []
+        zeros = partial(torch.zeros, dtype=torch.bfloat16, device=device)
+        qkv, gates = zeros(7, 48).requires_grad_(), zeros(2, 7, 1)
+        weights = {"conv_weight": zeros(48, 4), "a_log": zeros(1), "dt_bias": zeros(1)}
+        mixer = PackedMixer(platform, Segments((3, 1, 1, 1, 1), (None, 0, 1, 2, 3), device))
+        for allowed in ({"upload"}, set()):
+            output = mixer.gated_delta_net(0, qkv, *gates, **weights, key_dim=16, value_dim=16)
+            output = mixer.gated_norm(output, output, zeros(16), 1e-6)
+            if output.requires_grad:
+                output.sum().backward()
+            assert set(waits()) <= allowed
 
 
 @gpu

@@ -8,7 +8,6 @@ import torch
 
 import galley
 from galley.algorithms.losses import LikelihoodLoss
-from galley.ops.doctor.kernels import examine_kernels
 from galley.ops.verify.reference import (
     make_samples,
     plain_gradients,
@@ -17,6 +16,7 @@ from galley.ops.verify.reference import (
     relative_errors,
     root_mean_square,
 )
+from galley.platform.kernels.checks import check_kernel
 from galley.run.inputs import open_source
 from strict_device.kernels import calls
 from support.models import start_trainer
@@ -24,14 +24,24 @@ from support.models import start_trainer
 pytestmark = pytest.mark.skipif(os.environ["TRITON_INTERPRET"] != "1", reason="needs --real-fla")
 
 
-def test_the_kernels_agree_with_the_portable_rule_in_values_and_gradients(platform, monkeypatch):
+@pytest.mark.parametrize(
+    ("operation", "kernel", "launches"),
+    [
+        ("convolution", "compute_dh0_kernel", 2),  # each of two cases takes all levels at once
+        ("convolution step", "causal_conv1d_update_kernel", 2),
+        ("delta rule", "chunk_gated_delta_rule_bwd_kernel_dhu_blockdim64", 2 * 3),  # three levels
+        ("delta rule step", "fused_recurrent_gated_delta_rule_fwd_kernel", 2),
+        ("gated norm", "layer_norm_gated_bwd_kernel", 1),
+    ],
+)
+def test_the_kernels_agree_with_the_portable_ones(platform, device, operation, kernel, launches):
     assert metadata.version("fla-core") == platform.stack["flash-linear-attention"]
-    fused = {"delta rule": platform.kernel("delta rule", torch.bfloat16)}
-    monkeypatch.setattr(platform, "fused_kernels", lambda dtype: fused)
-    finding = next(examine_kernels(platform, lengths=[135]))
-    print(finding)
-    assert finding.verdict == "ok", finding
-    assert calls["chunk_gated_delta_rule_bwd_kernel_dhu_blockdim64"] == 3, "one for each level"
+    calls.clear()
+    fused = platform.kernel(operation, torch.bfloat16)
+    check = check_kernel(operation, fused, device, torch.bfloat16, lengths=[75])
+    print(check)
+    assert check.passed, check
+    assert calls[kernel] == launches
 
 
 @pytest.mark.full

@@ -2,13 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn.functional import linear, rms_norm, silu, softplus
+from torch.nn.functional import linear
 
 from galley.layers import Mixer
-
-L2_EPSILON = 1e-6
 
 
 def gated_delta_net(module: Any, hidden: Tensor, mixer: Mixer, layer: int) -> Tensor:
@@ -32,28 +29,19 @@ def mix_heads(
     layer: int,
 ) -> Tensor:
     """Computes the layer between its input and output projections, for any number of heads."""
-    heads, value_width = beta.shape[1], gate.shape[1]
-    key_width = (qkv.shape[1] - value_width) // 2
-    qkv = silu(mixer.convolve(layer, qkv, conv_weight))
-    query, key, value = qkv.split([key_width, key_width, value_width], 1)
-
-    def l2_normalized(flat: Tensor) -> Tensor:
-        vectors: Tensor = flat.unflatten(1, (-1, module.head_k_dim)).float()
-        vectors = vectors * torch.rsqrt(vectors.square().sum(-1, keepdim=True) + L2_EPSILON)
-        return vectors.repeat_interleave(heads // vectors.shape[1], 1)
-
-    output = mixer.delta_rule(
+    output = mixer.gated_delta_net(
         layer,
-        l2_normalized(query) * module.head_k_dim**-0.5,
-        l2_normalized(key),
-        value.unflatten(1, (heads, -1)),
-        log_decay=-module.A_log.float().exp() * softplus(step.float() + module.dt_bias),
-        beta=beta.float().sigmoid(),
+        qkv,
+        step,
+        beta,
+        conv_weight=conv_weight,
+        a_log=module.A_log,
+        dt_bias=module.dt_bias,
+        key_dim=module.head_k_dim,
+        value_dim=len(norm_weight),
     )
-    normed = rms_norm(
-        output.float(), output.shape[-1:], norm_weight.float(), module.layer_norm_epsilon
-    )
-    return (normed.flatten(1) * silu(gate.float())).to(gate.dtype)
+    gate = gate.reshape(output.shape)
+    return mixer.gated_norm(output, gate, norm_weight, module.layer_norm_epsilon).flatten(1)
 
 
 def sparse_experts(block: Any, hidden: Tensor, mixer: Mixer, layer: int) -> Tensor:

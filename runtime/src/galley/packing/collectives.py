@@ -31,11 +31,6 @@ def exchange(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
     return output
 
 
-def gather_rows(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-    output: Tensor = _AllGather.apply(tensor, group)
-    return output
-
-
 class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
@@ -46,18 +41,3 @@ class _AllToAll(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return exchange(grad, ctx.group), None
-
-
-class _AllGather(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.group, ctx.shape = group, tensor.shape
-        output = tensor.new_empty(group.size() * len(tensor), *tensor.shape[1:])
-        dist.all_gather_into_tensor(output, tensor.contiguous(), group)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        output = grad.new_empty(ctx.shape)
-        dist.reduce_scatter_tensor(output, grad.contiguous(), group=ctx.group)
-        return output, None

@@ -50,7 +50,10 @@ class SamplerMemory:
     @property
     def state(self) -> float:
         """The recurrent state of one sample, which is the same at any length."""
-        return self.model.state_bytes(self.width) / self.recipe.rollout.tp
+        model, rollout = self.model, self.recipe.rollout
+        # The built-in sampler's convolutions keep one input more than vLLM's.
+        more = (rollout.engine != "vllm") * model.recurrent_layers * model.convolution_channels
+        return (model.state_bytes(self.width) + self.width * more) / rollout.tp
 
     @property
     def least_cache(self) -> float:

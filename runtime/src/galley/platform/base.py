@@ -17,6 +17,7 @@ from torch.profiler import ProfilerActivity
 from galley.hardware import HARDWARE
 from galley.platform.kernels.experts import AdaptedExperts, Experts, count_rows
 from galley.platform.kernels.head import HeadTask, add_weight_gradient
+from galley.platform.kernels.recurrent import DecayWeights
 from galley.platform.kernels.segments import Segments
 from galley.platform.kernels.table import PORTABLE, Kernel, Missing
 from galley.platform.rating import measured_flops
@@ -203,8 +204,18 @@ class Platform(ABC):
         """Computes causal attention on [tokens, heads, dim]. A segment also sees its ancestors."""
         return self._run("attention", query, key, value, segments, scale)
 
-    def convolution(self, row: Tensor, weight: Tensor, segments: Segments) -> Tensor:
-        return self._run("convolution", row, weight, segments)
+    def convolution(
+        self,
+        row: Tensor,
+        weight: Tensor,
+        segments: Segments,
+        silu: bool = False,
+        initial: Tensor | None = None,
+    ) -> Tensor:
+        return self._run("convolution", row, weight, segments, silu, initial)
+
+    def convolution_step(self, inputs: Tensor, weight: Tensor, state: Tensor, silu: bool) -> Tensor:
+        return self._run("convolution step", inputs, weight, state, silu)
 
     def delta_rule(
         self,
@@ -214,14 +225,28 @@ class Platform(ABC):
         log_decay: Tensor,
         beta: Tensor,
         segments: Segments,
+        raw: DecayWeights | None = None,
+        initial: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Runs the gated delta rule. A segment starts from its parent's final state.
 
-        It also returns the final states, which are valid only without parents and gradients.
+        In a row without parents, it may start from its `initial` state. The final states, which
+        are also returned, are valid only without parents and gradients.
         """
         kernel = self.kernel("delta rule", value.dtype).function
-        output, states = kernel(query, key, value, log_decay, beta, segments)
+        output, states = kernel(query, key, value, log_decay, beta, segments, raw, initial)
         return output, states
+
+    def delta_rule_step(
+        self, columns: Sequence[Tensor], state: Tensor, raw: DecayWeights | None
+    ) -> Tensor:
+        """Runs one token of each sample, given as `delta_rule` takes it, and updates `state`."""
+        kernel = self.kernel("delta rule step", columns[2].dtype).function
+        output: Tensor = kernel(*columns, state, raw)
+        return output
+
+    def gated_norm(self, hidden: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self._run("gated norm", hidden, gate, weight, eps)
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
         if offset or weight.dtype != hidden.dtype:  # bfloat16 would round the weight away

@@ -74,7 +74,7 @@ def _adapt(
     kernels = {
         operation: platform.kernel(operation, platform.compute_dtype(dtype))
         for source in sources
-        for operation in _operations(Dimensions.of(source.family, source.text_config))
+        for operation in _operations(Dimensions.of(source.family, source.text_config), vllm)
     }
     return Adaptation(
         quirks,
@@ -83,12 +83,15 @@ def _adapt(
     )
 
 
-def _operations(model: Dimensions) -> list[str]:
+def _operations(model: Dimensions, vllm: bool) -> list[str]:
     is_used = {
         "attention": model.attention_layers,
         "convolution": model.convolution_state,
+        "convolution step": model.convolution_state and not vllm,
         "delta rule": model.recurrent_state,
+        "delta rule step": model.recurrent_state and not vllm,
         "experts": model.layer_experts,
+        "gated norm": model.recurrent_state,
         "head": True,
         "norm": True,
         "permute": model.layer_experts,

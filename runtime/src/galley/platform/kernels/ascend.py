@@ -13,7 +13,14 @@ from torch.nn.functional import pad
 import torch_npu
 from galley.platform.kernels.attention import TreeAttention
 from galley.platform.kernels.experts import sequential_linear
-from galley.platform.kernels.recurrent import LevelKernel, blocked_delta_rule, delta_rule_by_level
+from galley.platform.kernels.recurrent import (
+    L2_EPSILON,
+    DecayWeights,
+    LevelKernel,
+    blocked_delta_rule,
+    delta_rule_by_level,
+    prepared_columns,
+)
 from galley.platform.kernels.segments import AttentionPart, Segments, Sequences
 from galley.platform.kernels.state_tokens import StateTokens
 from galley.platform.kernels.table import Kernel, Missing
@@ -30,8 +37,9 @@ BY_ROWS, BY_INNER_AXIS = 0, 2
 def ascend_kernels(dtype: torch.dtype) -> dict[str, Kernel | Missing]:
     kernels: dict[str, Kernel | Missing] = {
         "attention": Kernel("npu_fusion_attention", FusionAttention()),
-        "delta rule": _delta_rule_kernel(dtype),
+        **_recurrent_kernels(dtype),
         "experts": Kernel("npu_grouped_matmul", grouped_linear),
+        "gated norm": Kernel("npu_rms_norm and npu_swiglu", gated_norm),
         "norm": Kernel("npu_rms_norm", rms_norm),
         "rotary": Kernel("npu_rotary_mul", rotary),
         "swiglu": Kernel("npu_swiglu", swiglu),
@@ -146,6 +154,16 @@ def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
     return normed
 
 
+def gated_norm(hidden: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return swiglu(gate, rms_norm(hidden, weight.to(hidden.dtype), eps))
+
+
+def l2_normalized(heads: Tensor, scale: float) -> Tensor:
+    """Calls RMSNorm, which differs from the L2 norm only by the root of the width."""
+    width = heads.shape[-1]
+    return rms_norm(heads, heads.new_full((width,), scale * width**-0.5), L2_EPSILON / width)
+
+
 def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
     output: Tensor = torch_npu.npu_swiglu(gate if up is None else torch.cat([gate, up], -1), dim=-1)
     return output
@@ -195,16 +213,32 @@ def _grouped(left: Tensor, right: Tensor, ends: Tensor, axis: int) -> Tensor:
     return product
 
 
-def _delta_rule_kernel(dtype: torch.dtype) -> Kernel | Missing:
+def _recurrent_kernels(dtype: torch.dtype) -> dict[str, Kernel | Missing]:
+    operations = ("convolution", "delta rule")
     if find_spec("fla_npu") is None:
-        return Missing("fla_npu is not installed; ci/stacks/install-fla-npu builds it")
+        absent = Missing("fla_npu is not installed; ci/stacks/install-fla-npu builds it")
+        return dict.fromkeys(operations, absent)
     if dtype == torch.float32:
-        return Missing("fla_npu has no float32")
+        return dict.fromkeys(operations, Missing("fla_npu has no float32"))
+    return {"convolution": _convolution_kernel(), "delta rule": _delta_rule_kernel()}
+
+
+def _convolution_kernel() -> Kernel | Missing:
+    try:
+        from galley.platform.kernels.ascend_convolution import convolution
+    except ImportError as error:
+        return Missing(f"ci/stacks/install-fla-npu builds an fla_npu that has it ({error})")
+    return Kernel("fla_npu", convolution)
+
+
+def _delta_rule_kernel() -> Kernel | Missing:
     try:
         from mindspeed.core.ssm.ops.flash_gated_delta_rule import flash_gated_delta_rule
     except ImportError as error:
         return Missing(f"fla_npu is called through MindSpeed and triton-ascend ({error})")
-    return Kernel("fla_npu", partial(delta_rule, partial(_on_level, flash_gated_delta_rule)))
+    return Kernel(
+        "fla_npu", partial(delta_rule, partial(_on_level, flash_gated_delta_rule)), is_triton=True
+    )
 
 
 def delta_rule(
@@ -212,16 +246,19 @@ def delta_rule(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    log_decay: Tensor,
+    decay: Tensor,
     beta: Tensor,
     segments: Segments,
+    raw: DecayWeights | None = None,
+    initial: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Goes level by level, unless repeating the prefixes takes fewer tokens than their states."""
-    columns, lengths = (query, key, value, log_decay, beta), segments.lengths
+    columns = prepared_columns((query, key, value, decay, beta), raw, l2_normalized)
+    (query, key, value, decay, beta), lengths = columns, segments.lengths
     parents = [parent for parent in segments.parents if parent is not None]
     with_states = sum(lengths) + key.shape[-1] * (len(parents) + len(set(parents)))
     if with_states <= sum(lengths[index] for path in segments.leaf_paths for index in path):
-        return delta_rule_by_level(on_level, *columns, segments)
+        return delta_rule_by_level(on_level, query, key, value, decay, beta, segments, initial)
     row, copied, places = segments.unshared
     repeated = [column.index_select(0, copied) for column in columns]
     output, _ = on_level(repeated, row.levels[0].sequences, None, False)

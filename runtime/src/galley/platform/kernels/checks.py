@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from galley.platform.kernels.head import HeadTask
+from galley.platform.kernels.recurrent import DecayWeights
 from galley.platform.kernels.segments import Segments
 from galley.platform.kernels.table import PORTABLE, Kernel
 
@@ -32,6 +33,8 @@ class Case:
     """Marks the rows of the output to compare. None compares all."""
     call: Callable[..., Any] = operator.call
     """Gets the kernel, the inputs and the rest, for a kernel that takes them in another form."""
+    updated: int | None = None
+    """Names the state that a decode step updates. It is compared in place of gradients."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,11 @@ def _error(
 def _results(
     case: Case, function: Callable[..., Any], inputs: list[Tensor], device: torch.device
 ) -> list[Tensor]:
+    if case.updated is not None:
+        inputs = [x.to(device, copy=True) for x in inputs]
+        with torch.no_grad():
+            output = case.call(function, *inputs, *case.rest)
+        return [output.float().cpu(), inputs[case.updated].float().cpu()]
     inputs = [
         x.detach().to(device).requires_grad_(n not in case.constant) for n, x in enumerate(inputs)
     ]
@@ -116,10 +124,28 @@ def _cases(operation: str, length: int) -> list[Case]:
             for width in HEAD_WIDTHS
             for s, counted in ((packed, None), (padded, real))
         ]
+    if operation == "convolution":
+        row, weight = random(tokens, WIDTH + 16), random(WIDTH + 16, 4)
+        return [Case([row, weight], (packed, silu)) for silu in (True, False)]
+    if operation == "convolution step":
+        inputs = [random(3, WIDTH + 16), random(WIDTH + 16, 4), random(3, WIDTH + 16, 4)]
+        return [Case(inputs, (silu,), updated=2) for silu in (True, False)]
     if operation == "delta rule":
-        query, key = (normalize(random(tokens, 2, WIDTH), dim=-1) for _ in range(2))
-        slow_decay, beta = -0.02 * random(tokens, 2).abs(), random(tokens, 2).sigmoid()
-        return [Case([query, key, random(tokens, 2, WIDTH), slow_decay, beta], (packed,), (3,))]
+        prepared, raw = _delta_rule_inputs(random, tokens)
+        # The decay's weights are constant here. Their gradients are sums that nearly cancel, so
+        # rounding alone could pass the limit. The steps' gradient has each term of those sums.
+        return [
+            Case(prepared, (packed,), (3,)),
+            Case(raw, (packed,), constant=(5, 6), call=_with_decay_weights),
+        ]
+    if operation == "delta rule step":
+        prepared, raw = _delta_rule_inputs(random, 2)
+        return [
+            Case([*prepared, random(2, 1, WIDTH, WIDTH)], precise=(3, 5), updated=5),
+            Case([*raw, random(2, 4, WIDTH, WIDTH)], (), (7,), call=_with_decay_weights, updated=7),
+        ]
+    if operation == "gated norm":
+        return [Case([random(length, 2, WIDTH), random(length, 2, WIDTH), random(WIDTH)], (0.1,))]
     if operation == "experts":
         counts = torch.tensor([length - 40, 0, 39, 1])
         return [Case([random(length, WIDTH), random(4, 2 * WIDTH, WIDTH)], (counts,))]
@@ -144,3 +170,19 @@ def _cases(operation: str, length: int) -> list[Case]:
     if operation == "swiglu":
         return [Case([random(length, WIDTH) for _ in range(parts)]) for parts in (1, 2)]
     raise KeyError(f"There is no case for the operation {operation}.")
+
+
+def _delta_rule_inputs(
+    random: Callable[..., Tensor], tokens: int
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Returns prepared columns, and raw ones with their decay's weights. Both decay slowly."""
+    query, key = (normalize(random(tokens, 1, WIDTH), dim=-1) for _ in range(2))
+    gates = [-0.02 * random(tokens, 1).abs(), random(tokens, 1).sigmoid()]
+    raw = [random(tokens, heads, WIDTH) for heads in (2, 2, 4)]
+    raw += [random(tokens, 4), random(tokens, 4), random(4) / 2 - 2, random(4) / 2 - 2]
+    return [query, key, random(tokens, 1, WIDTH), *gates], raw
+
+
+def _with_decay_weights(kernel: Callable[..., Any], *arguments: Any) -> Any:
+    *columns, a_log, dt_bias, segments_or_state = arguments
+    return kernel(*columns, segments_or_state, DecayWeights(a_log, dt_bias))

@@ -1,32 +1,31 @@
 """Calls the fused kernels of torch and flash-linear-attention on NVIDIA GPUs."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from galley.platform.kernels.attention import TreeAttention
 from galley.platform.kernels.experts import sequential_linear
-from galley.platform.kernels.recurrent import delta_rule_by_level
-from galley.platform.kernels.segments import AttentionPart, Sequences
+from galley.platform.kernels.segments import AttentionPart
 from galley.platform.kernels.table import Kernel, Missing
 
 AMPERE = 8
 ALIGNMENT_BYTES = 16
+RECURRENT = ("convolution", "convolution step", "delta rule", "delta rule step", "gated norm")
 
 
 def cuda_kernels(dtype: torch.dtype, generation: int) -> dict[str, Kernel | Missing]:
     kernels: dict[str, Kernel | Missing] = {
         "attention": Kernel("variable-length flash attention", FlashAttention()),
-        "delta rule": _delta_rule_kernel(),
+        **_recurrent_kernels(),
         "experts": Kernel("grouped GEMM", grouped_linear),
         "norm": Kernel("torch's fused RMSNorm", fused_norm),
         **_own_triton_kernels(generation),
     }
     if dtype != torch.bfloat16 or generation < AMPERE:
         unfit = Missing("the fused kernel needs bfloat16, on Ampere or later")
-        kernels |= dict.fromkeys(("attention", "delta rule", "experts"), unfit)
+        kernels |= dict.fromkeys(("attention", "experts", *RECURRENT), unfit)
     return kernels
 
 
@@ -91,35 +90,19 @@ def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     return nn.functional.grouped_mm(rows, weights.mT, offs=ends)
 
 
-def _delta_rule_kernel() -> Kernel | Missing:
+def _recurrent_kernels() -> dict[str, Kernel | Missing]:
     try:
-        from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+        from galley.platform.kernels import cuda_recurrent
     except ImportError as error:
-        return Missing(f"pip install flash-linear-attention ({error})")
-    on_level = partial(fused_delta_rule, chunk_gated_delta_rule)
-    return Kernel("flash-linear-attention", partial(delta_rule_by_level, on_level))
-
-
-def fused_delta_rule(
-    kernel: Callable[..., tuple[Tensor, Tensor | None]],
-    columns: Sequence[Tensor],
-    sequences: Sequences,
-    initial: Tensor | None,
-    needs_states: bool,
-) -> tuple[Tensor, Tensor | None]:
-    query, key, value, log_decay, beta = (column[None] for column in columns)
-    query, key, beta = (column.to(value.dtype) for column in (query, key, beta))
-    on_device, on_host = sequences.long_bounds
-    output, states = kernel(
-        query,
-        key,
-        value,
-        log_decay,
-        beta,
-        scale=1.0,
-        initial_state=initial,
-        output_final_state=needs_states,
-        cu_seqlens=on_device,
-        cu_seqlens_cpu=on_host,
-    )
-    return output[0], states
+        return dict.fromkeys(RECURRENT, Missing(f"pip install -U flash-linear-attention ({error})"))
+    functions: dict[str, Callable[..., object]] = {
+        "convolution": cuda_recurrent.convolution,
+        "convolution step": cuda_recurrent.convolution_step,
+        "delta rule": cuda_recurrent.delta_rule,
+        "delta rule step": cuda_recurrent.delta_rule_step,
+        "gated norm": cuda_recurrent.gated_norm,
+    }
+    return {
+        operation: Kernel("flash-linear-attention", function, is_triton=True)
+        for operation, function in functions.items()
+    }

@@ -9,6 +9,11 @@ def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
     return normed.to(hidden.dtype)
 
 
+def gated_norm(hidden: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    normed = nn.functional.rms_norm(hidden.float(), weight.shape, weight.float(), eps)
+    return (normed * nn.functional.silu(gate.float())).to(hidden.dtype)
+
+
 def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
     """Returns silu(gate) * up. Without `up`, it splits `gate` into the two."""
     if up is None:

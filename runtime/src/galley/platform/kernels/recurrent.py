@@ -1,37 +1,51 @@
-"""Implements linear attention's causal convolution and gated delta rule on a packed row."""
+"""Implements linear attention's gated delta rule on a packed row."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import pad, softplus
 
 from galley.platform.kernels.segments import Segments, Sequences
 
 CHUNK_TOKENS = 64
+L2_EPSILON = 1e-6
 LevelKernel = Callable[
     [Sequence[Tensor], Sequences, Tensor | None, bool], tuple[Tensor, Tensor | None]
 ]
 """Runs the delta rule's five columns from initial states, and returns final ones if asked to."""
 
 
-def packed_convolution(row: Tensor, weight: Tensor, segments: Segments) -> Tensor:
-    """Convolves [tokens, channels] by [channels, taps]. A segment continues from its parent."""
-    shifted = pad(row, (0, 0, 0, 1))
-    output = row * weight[:, -1]
-    for tap in reversed(weight.unbind(1)[:-1]):
-        shifted = shifted.index_select(0, segments.predecessors)
-        output = torch.addcmul(output, shifted[:-1], tap)
-    return output
+class DecayWeights(NamedTuple):
+    """Holds Gated DeltaNet's two weights for each value head.
+
+    A kernel that gets them takes its columns raw, and itself does what `prepared_columns` does.
+    """
+
+    a_log: Tensor
+    dt_bias: Tensor
 
 
-def convolution_state(row: Tensor, taps: int, segments: Segments) -> Tensor:
-    """Returns each segment's last inputs, oldest first, as [segments, channels, taps - 1]."""
-    places = [segments.last_tokens]
-    for _ in range(taps - 2):
-        places.insert(0, segments.predecessors[places[0]])
-    return pad(row, (0, 0, 0, 1))[torch.stack(places, 1)].mT
+def l2_normalized(heads: Tensor, scale: float) -> Tensor:
+    heads = heads.float()
+    return heads * (torch.rsqrt(heads.square().sum(-1, keepdim=True) + L2_EPSILON) * scale)
+
+
+def prepared_columns(
+    columns: Sequence[Tensor],
+    raw: DecayWeights | None,
+    normalize: Callable[[Tensor, float], Tensor] = l2_normalized,
+) -> Sequence[Tensor]:
+    """Normalises raw queries and keys, repeats them for each value head, and computes the gates."""
+    if raw is None:
+        return columns
+    query, key, value, step, beta = columns
+    query, key = normalize(query, key.shape[-1] ** -0.5), normalize(key, 1.0)
+    if (group := value.shape[1] // key.shape[1]) > 1:
+        query, key = (heads.repeat_interleave(group, 1) for heads in (query, key))
+    log_decay = -raw.a_log.float().exp() * softplus(step.float() + raw.dt_bias)
+    return query, key, value, log_decay, beta.float().sigmoid()
 
 
 def delta_rule_by_level(
@@ -42,16 +56,18 @@ def delta_rule_by_level(
     log_decay: Tensor,
     beta: Tensor,
     segments: Segments,
+    initial: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Calls `kernel` once for each level, whose segments start from their parents' final states.
 
-    It returns the outputs, and the final states of the first level if the kernel gave them.
+    The first level starts from `initial`. It returns the outputs, and the final states of that
+    level if the kernel gave them.
     """
     columns, levels = (query, key, value, log_decay, beta), segments.levels
     whole = torch.empty_like(value)
     states: list[Tensor] = []
     for level in levels:
-        sequences, initial = level.sequences, None
+        sequences = level.sequences
         if level.parents is not None:
             initial = states[-1].index_select(0, level.parents)
         # Only the next level and the sampler's prefill read the final states.
@@ -84,7 +100,20 @@ def blocked_delta_rule(
     return output, torch.cat(finals).index_select(0, blocks.order) if needs_states else None
 
 
-packed_delta_rule = partial(delta_rule_by_level, blocked_delta_rule)
+def packed_delta_rule(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    decay: Tensor,
+    beta: Tensor,
+    segments: Segments,
+    raw: DecayWeights | None = None,
+    initial: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    query, key, value, decay, beta = prepared_columns((query, key, value, decay, beta), raw)
+    return delta_rule_by_level(
+        blocked_delta_rule, query, key, value, decay, beta, segments, initial
+    )
 
 
 def chunked_delta_rule(
@@ -132,9 +161,16 @@ def chunked_delta_rule(
 
 
 def delta_rule_step(
-    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    decay: Tensor,
+    beta: Tensor,
+    state: Tensor,
+    raw: DecayWeights | None = None,
 ) -> Tensor:
     """Runs one token of [batch, heads, dim], and updates the [batch, heads, key, value] state."""
+    query, key, value, log_decay, beta = prepared_columns((query, key, value, decay, beta), raw)
     q, k, v = (column.float()[:, :, None] for column in (query, key, value))
     state.mul_(log_decay.exp()[..., None, None])
     state.addcmul_(k.mT, (v - k @ state) * beta[..., None, None])

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from galley.platform.kernels.blocked_attention import BlockedAttention
+from galley.platform.kernels.convolution import convolution_step, packed_convolution
 from galley.platform.kernels.experts import permute, sequential_linear, unpermute
 from galley.platform.kernels.head import ChunkedHead
-from galley.platform.kernels.pointwise import rms_norm, rotary, swiglu
-from galley.platform.kernels.recurrent import packed_convolution, packed_delta_rule
+from galley.platform.kernels.pointwise import gated_norm, rms_norm, rotary, swiglu
+from galley.platform.kernels.recurrent import delta_rule_step, packed_delta_rule
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,11 @@ class Missing:
 PORTABLE = {
     "attention": Kernel("portable, on blocks of segments", BlockedAttention()),
     "convolution": Kernel("portable, by gathering", packed_convolution),
+    "convolution step": Kernel("portable", convolution_step),
     "delta rule": Kernel("portable, in chunks", packed_delta_rule),
+    "delta rule step": Kernel("portable", delta_rule_step),
     "experts": Kernel("one product an expert", sequential_linear),
+    "gated norm": Kernel("portable", gated_norm),
     "head": Kernel("portable, in chunks", ChunkedHead()),
     "norm": Kernel("portable", rms_norm),
     "permute": Kernel("portable, by sorting", permute),

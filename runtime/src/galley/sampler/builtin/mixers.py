@@ -5,9 +5,10 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from galley.errors import InputError
-from galley.packing.mixer import CANNOT_REPLAY, Mixer, PackedMixer
+from galley.packing.mixer import CANNOT_REPLAY, Columns, Mixer, PackedMixer
 from galley.platform import Platform
-from galley.platform.kernels.recurrent import blocked_delta_rule, convolution_state, delta_rule_step
+from galley.platform.kernels.convolution import final_states
+from galley.platform.kernels.recurrent import DecayWeights
 from galley.platform.kernels.segments import Segments
 from galley.sampler.builtin.cache import ROUTES, Cache
 from galley.sampler.builtin.decode_attention import DecodeAttention, DecodeShape
@@ -38,19 +39,22 @@ class PrefillMixer(PackedMixer):
         self._write_heads(layer, key, value)
         return super().attend(layer, query, key, value, scale)
 
-    def convolve(self, layer: int, inputs: Tensor, weight: Tensor) -> Tensor:
-        state = convolution_state(inputs, weight.shape[1], self._segments)
-        self._cache.write_states(("convolution", layer), self._slots, state)
-        return super().convolve(layer, inputs, weight)
+    def _convolve(self, layer: int, inputs: Tensor, weight: Tensor, silu: bool) -> Tensor:
+        name = ("convolution", layer)
+        initial = self._initial(name)
+        states = final_states(inputs, weight.shape[1], self._segments, initial)
+        self._cache.write_states(name, self._slots, states)
+        return self._platform.convolution(inputs, weight, self._segments, silu, initial)
 
-    def delta_rule(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor
-    ) -> Tensor:
-        output, states = self._platform.delta_rule(
-            query, key, value, log_decay, beta, self._segments
-        )
-        self._cache.write_states(("recurrence", layer), self._slots, states)
+    def _delta_rule(self, layer: int, columns: Columns, raw: DecayWeights | None) -> Tensor:
+        name = ("recurrence", layer)
+        initial = self._initial(name)
+        output, states = self._platform.delta_rule(*columns, self._segments, raw, initial)
+        self._cache.write_states(name, self._slots, states)
         return output
+
+    def _initial(self, name: tuple[str, int]) -> Tensor | None:
+        return None
 
     def keep_routes(self) -> None:
         routes = _stacked(self.routes)
@@ -82,27 +86,8 @@ class ContinuingMixer(PrefillMixer):
                 outputs.append(output[0].transpose(0, 1))
         return torch.cat(outputs)
 
-    def convolve(self, layer: int, inputs: Tensor, weight: Tensor) -> Tensor:
-        states, taps = self._cache.prompt_states["convolution", layer], weight.shape[1]
-        lengths, places = (
-            self._segments.lengths,
-            (self._segments.of_token, self._segments.positions),
-        )
-        padded = inputs.new_zeros(len(lengths), max(lengths), inputs.shape[1])
-        padded[places] = inputs
-        windows = torch.cat([states[self._slots].mT, padded], 1).unfold(1, taps, 1)[places]
-        states[self._slots] = windows[self._segments.last_tokens, :, 1:]
-        return (windows * weight).sum(-1)
-
-    def delta_rule(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor
-    ) -> Tensor:
-        states = self._cache.prompt_states["recurrence", layer]
-        (level,), columns = self._segments.levels, (query, key, value, log_decay, beta)
-        output, final = blocked_delta_rule(columns, level.sequences, states[self._slots], True)
-        assert final is not None
-        states[self._slots] = final
-        return output
+    def _initial(self, name: tuple[str, int]) -> Tensor:
+        return self._cache.prompt_states[name][self._slots]
 
 
 class DecodeMixer(Mixer):
@@ -116,17 +101,13 @@ class DecodeMixer(Mixer):
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         return self._attention(layer, query, key, value, scale)
 
-    def convolve(self, layer: int, inputs: Tensor, weight: Tensor) -> Tensor:
+    def _convolve(self, layer: int, inputs: Tensor, weight: Tensor, silu: bool) -> Tensor:
         state = self._cache.sample_states["convolution", layer][: len(inputs)]
-        window = torch.cat([state, inputs[..., None]], -1)
-        state.copy_(window[..., 1:])
-        return (window * weight).sum(-1)
+        return self._platform.convolution_step(inputs, weight, state, silu)
 
-    def delta_rule(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor
-    ) -> Tensor:
-        state = self._cache.sample_states["recurrence", layer][: len(query)]
-        return delta_rule_step(query, key, value, log_decay, beta, state)
+    def _delta_rule(self, layer: int, columns: Columns, raw: DecayWeights | None) -> Tensor:
+        state = self._cache.sample_states["recurrence", layer][: len(columns[0])]
+        return self._platform.delta_rule_step(columns, state, raw)
 
     def keep_routes(self) -> None:
         places = self._attention.places

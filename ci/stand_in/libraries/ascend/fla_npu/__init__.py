@@ -1,0 +1,1 @@
+"""A stand-in for fla_npu. Galley calls its convolution, and MindSpeed its delta rule."""
