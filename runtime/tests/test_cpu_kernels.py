@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from galley.platform.kernels import cpu_matmul
 from galley.platform.kernels.blocked_attention import BlockedAttention
 from galley.platform.kernels.cpu import KERNELS
 from galley.platform.kernels.cpu_matmul import ONEDNN_WEIGHTS_ON_AVX2, fast_linear
+from galley.platform.kernels.recompute import recomputable
 from galley.platform.kernels.segments import Segments
 from galley.platform.sampling import sampler_pass
 from galley.run.inputs import open_source
@@ -55,7 +57,7 @@ def test_training_products_and_their_gradients_equal_float64(transposed):
 
 
 @pytest.mark.usefixtures("either_library")
-@pytest.mark.parametrize("outputs", [40, ONEDNN_WEIGHTS_ON_AVX2 // 56 + 3])
+@pytest.mark.parametrize("outputs", [40, 192, ONEDNN_WEIGHTS_ON_AVX2 // 56 + 3])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_products_with_few_rows_equal_float64(outputs, transposed):
     weight = torch.randn(outputs, 56)
@@ -65,6 +67,20 @@ def test_products_with_few_rows_equal_float64(outputs, transposed):
             actual = fast_linear(rows, weight)
         expected = (rows.double() @ weight.double().T).float()
         torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.usefixtures("either_library")
+def test_the_down_projection_does_not_keep_the_output_of_swiglu():
+    leaves = [torch.randn(shape, requires_grad=True) for shape in [(131, 96), (131, 96), (8, 96)]]
+    gate, up, down = leaves
+    inner = recomputable(CpuPlatform().swiglu, gate, up)
+    output, reference = fast_linear(inner, down), weakref.ref(inner.untyped_storage())
+    del inner
+    assert reference() is None
+    exact = (torch.nn.functional.silu(gate.double()) * up) @ down.double().T
+    ours, theirs = (torch.autograd.grad(x.square().sum(), leaves) for x in (output, exact))
+    for own, expected in zip(ours, theirs, strict=True):
+        assert (own - expected).abs().max() <= 1e-5 * expected.abs().max()
 
 
 @pytest.mark.usefixtures("either_library")

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from galley.model.lora import recomputable
 from galley.model.source import SourceModel
 from galley.packing.mixer import Mixer
 from galley.platform import Platform
 from galley.platform.kernels import pointwise
+from galley.platform.kernels.recompute import recomputable
 from galley.platform.sampling import is_sampling
 
 PROBE_WIDTH, PROBE_TOKENS = 8, 3

@@ -10,6 +10,7 @@ from torch.nn.functional import linear
 
 from galley.plan.adapter import AdaptedWeight, Adapter
 from galley.platform.kernels.experts import AdaptedExperts
+from galley.platform.kernels.recompute import Origin, origin_of
 
 
 def add_adapter(model: nn.Module, adapter: Adapter, family_blocks: list[nn.Module]) -> None:
@@ -42,20 +43,10 @@ def merged_router(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
     return torch.addmm(weight.float(), b.float(), a.float(), alpha=scale)
 
 
-def recomputable(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """Calls a cheap function whose backward pass keeps its inputs, and notes that on the output.
-
-    A frozen layer needs no copy of that output. So an adapter, which does, computes it again.
-    """
-    output = function(*inputs)
-    vars(output)["made_by"] = function, *inputs
-    return output
-
-
 def _add_update(scale: float, module: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
     (rows,), a, b = inputs, module.weight_a, module.weight_b
-    made_by = vars(rows).get("made_by", (Tensor.detach, rows))
-    total: Tensor = _AddUpdate.apply(output, rows, a, b, scale, made_by)
+    # The frozen layer needs no copy of its input, so the adapter does without one where it can.
+    total: Tensor = _AddUpdate.apply(output, rows, a, b, scale, origin_of(rows))
     return total
 
 
@@ -64,12 +55,12 @@ class _AddUpdate(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, output: Tensor, rows: Tensor, a: Tensor, b: Tensor, scale: float, made_by: Any
+        ctx: Any, output: Tensor, rows: Tensor, a: Tensor, b: Tensor, scale: float, origin: Origin
     ) -> Tensor:
         low_rank = linear(rows, a).flatten(0, -2).mul_(scale)
         # MindSpeed patches `Tensor.view` to copy a slice, such as one of joined projections.
         torch.ops.aten.view(output, (-1, output.shape[-1])).addmm_(low_rank, b.T)
-        ctx.scale, (ctx.make_rows, *inputs) = scale, made_by
+        ctx.scale, (ctx.make_rows, inputs) = scale, origin
         ctx.save_for_backward(low_rank, a, b, *inputs)
         ctx.mark_dirty(output)
         return output

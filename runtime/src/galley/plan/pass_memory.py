@@ -104,7 +104,8 @@ def _layer_bytes(
     normed = FLOAT32 * (2 if is_portable and trains else 1)
     swiglu = width * (4 if is_portable else 3)
     norm = stream * model.hidden * (normed + width)
-    shared = 2 * norm + tokens * swiglu * model.ffn_width / t.tp
+    recomputed = width * (trains and not is_portable and t.backend == "fsdp")  # SwiGLU's output
+    shared = 2 * norm + tokens * (swiglu - recomputed) * model.ffn_width / t.tp
     if model.experts:  # the tokens are taken to be routed evenly
         row = 2 * width * model.hidden * t.etp + swiglu * model.expert_width
         shared += stream * (model.experts_per_token * row + FLOAT32 * model.hidden)

@@ -1,13 +1,16 @@
 """Runs each float32 matrix product by the library and in the layout that suits its shape."""
 
+import math
 import os
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.backends import mkldnn
 from torch.nn.functional import linear, pad
 
+from galley.platform.kernels.recompute import Origin, kept, origin_of
 from galley.platform.sampling import is_sampling
 
 FEW_ROWS = 128
@@ -15,6 +18,7 @@ VECTOR_ROWS = 8  # 27 rows take half as long again as 32
 # Below these, oneDNN's cost for each call and for each new shape outweighs its speed.
 ONEDNN_WEIGHTS, ONEDNN_WEIGHTS_ON_AVX2 = 2**16, 2**19
 BLOCK_OUTPUTS = 1024
+STREAMED_OUTPUTS = 128
 CACHED_SHAPES = 64
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
 
@@ -44,15 +48,18 @@ def fast_linear(rows: Tensor, weight: Tensor) -> Tensor:
     # Only the sampler takes this path. A reference must round as the policy does, or KL is not 0.
     if is_sampling() and 0 < count <= FEW_ROWS and weight.dtype == torch.float32:
         return _streaming(rows.reshape(count, -1), weight).view(*rows.shape[:-1], -1)
-    if trains_on_onednn(rows, weight):
-        output: Tensor = _OnednnLinear.apply(rows, weight)
-        return output
-    return linear(rows, weight)
+    # SwiGLU's output is a fifth of a layer's activations, and the one input that is worth computing
+    # again. A norm's is narrower, and would be computed for each of the projections that read it.
+    origin = origin_of(rows) if weight.shape[1] > weight.shape[0] else kept(rows)
+    if origin.inputs[0] is rows and not trains_on_onednn(rows, weight):
+        return linear(rows, weight)
+    output: Tensor = _Linear.apply(rows, weight, origin)
+    return output
 
 
 def trains_on_onednn(rows: Tensor, weight: Tensor) -> bool:
     is_large = weight.numel() >= ONEDNN_WEIGHTS and rows.numel() > FEW_ROWS * weight.shape[1]
-    return PREFERS_ONEDNN and is_large and rows.dtype == torch.float32
+    return PREFERS_ONEDNN and is_large and rows.dtype == torch.float32 and mkldnn.enabled
 
 
 def add_in_blocks(total: Tensor, output_grad: Tensor, rows: Tensor) -> None:
@@ -63,21 +70,21 @@ def add_in_blocks(total: Tensor, output_grad: Tensor, rows: Tensor) -> None:
 
 
 def _streaming(rows: Tensor, weight: Tensor) -> Tensor:
-    """Multiplies a few rows with the weight on the left, where the library does not repack it.
-
-    The result is then transposed in memory, which is also how the next product wants it.
-    """
-    count, is_wide = len(rows), len(rows) > VECTOR_ROWS // 2
-    # MKL multiplies a single row on one thread, which takes twice as long as two rows do.
-    missing = -count % VECTOR_ROWS if is_wide else int(count == 1)
-    is_large = weight.numel() >= (ONEDNN_WEIGHTS if PREFERS_ONEDNN else ONEDNN_WEIGHTS_ON_AVX2)
-    if HAS_ONEDNN and is_wide and is_large:
+    """Multiplies a few rows by a weight, in a way in which the library does not repack that."""
+    count, (outputs, inputs) = rows.shape[0], weight.shape
+    is_large = outputs * inputs >= (ONEDNN_WEIGHTS if PREFERS_ONEDNN else ONEDNN_WEIGHTS_ON_AVX2)
+    if HAS_ONEDNN and mkldnn.enabled and is_large and count > VECTOR_ROWS // 2:
+        # The result is transposed in memory, which is also how the next product wants it.
+        missing = -count % VECTOR_ROWS
         columns = pad(rows.T, (0, missing)) if missing else rows.T
         product = _onednn(weight, columns.contiguous().T)
-    else:
-        rows = pad(rows, (0, 0, 0, missing)) if missing else rows
-        product = torch.mm(weight, rows.T if count > VECTOR_ROWS else rows.contiguous().T)
-    return (product[:, :count] if missing else product).T
+        return (product[:, :count] if missing else product).T
+    # In a batch of products, each thread reads blocks of its own.
+    block = math.gcd(outputs, STREAMED_OUTPUTS)
+    block = block if block >= 2 * VECTOR_ROWS else outputs
+    blocks = weight.reshape(-1, block, inputs).mT
+    product = torch.bmm(rows.expand(outputs // block, count, inputs), blocks)
+    return product.transpose(0, 1).reshape(count, outputs)
 
 
 def _onednn(rows: Tensor, weight: Tensor) -> Tensor:
@@ -90,15 +97,19 @@ def _weight_gradient(output_grad: Tensor, rows: Tensor) -> Tensor:
     return _onednn(output_grad.T, rows.contiguous().T)
 
 
-class _OnednnLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
-        return _onednn(rows, weight)
+class _Linear(torch.autograd.Function):
+    """Multiplies by either library, and keeps only the `origin` of its rows."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
-        (rows, weight), weight_grad = ctx.saved_tensors, None
-        if rows is not None:
-            weight_grad = _weight_gradient(grad.flatten(0, -2), rows.flatten(0, -2))
-        return _onednn(grad, weight.T), weight_grad
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, origin: Origin) -> Tensor:
+        ctx.make_rows, ctx.on_onednn = origin.function, trains_on_onednn(rows, weight)
+        ctx.save_for_backward(weight, *(origin.inputs if ctx.needs_input_grad[1] else ()))
+        return _onednn(rows, weight) if ctx.on_onednn else linear(rows, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        (weight, *inputs), weight_grad = ctx.saved_tensors, None
+        if inputs:
+            flat, rows = grad.flatten(0, -2), ctx.make_rows(*inputs).flatten(0, -2)
+            weight_grad = _weight_gradient(flat, rows) if ctx.on_onednn else flat.T @ rows
+        return _onednn(grad, weight.T) if ctx.on_onednn else grad @ weight, weight_grad, None
