@@ -11,7 +11,7 @@ from galley.model.trim import trim_model
 from galley.recipe.model import Trim
 from processes import Failed, measure
 from shop_model import tuned_model
-from workloads import MODEL, TRIMMED_PARAMETERS, WORKLOADS
+from workloads import MODEL, SAME_BLAS, TRIMMED_PARAMETERS, WORKLOADS
 
 GENERATION_MODES = ("generate", "generate_batch")
 
@@ -30,14 +30,17 @@ def compare_with_trl(
         best = _fastest_settings(name, model, workload.questions(gsm8k, 1), choices)
         questions = workload.questions(gsm8k, steps)
         theirs = measure("trl", name, model, questions, *best)
-        ours = measure("galley", name, model, questions)
+        ours = measure("galley", name, model, questions, SAME_BLAS)
+        by_default = measure("galley", name, model, questions)
         flops = peak_flops()
         floor = step_flops(workload, model, questions, ours.sampled, theirs.inserted) / flops
     print(
-        f"  Galley is {theirs.seconds / ours.seconds:.2f}x as fast as TRL, on "
+        f"  On the same BLAS, Galley is {theirs.seconds / ours.seconds:.2f}x as fast as TRL, on "
         f"{ours.sampled / theirs.sampled:.0%} of its sampled tokens and in "
         f"{ours.peak_gib / theirs.peak_gib:.0%} of its memory. At {flops / 1e9:.0f} GFLOP/s the "
-        f"matmul floor is {floor:.1f} s, or {floor / ours.seconds:.0%} of Galley's step."
+        f"matmul floor is {floor:.1f} s, or {floor / ours.seconds:.0%} of Galley's step.\n"
+        f"  With its own choice of BLAS, it is {theirs.seconds / by_default.seconds:.2f}x as fast, "
+        f"in {by_default.peak_gib / theirs.peak_gib:.0%} of TRL's memory."
     )
 
 

@@ -5,7 +5,7 @@ from transformers import AutoTokenizer
 
 from galley.model.source import SourceModel
 from galley.plan.dimensions import Dimensions
-from galley.platform.cpu import CpuPlatform
+from galley.platform.rating import measured_flops
 from shop import TOOLS
 from workloads import Workload
 
@@ -13,7 +13,8 @@ PASSES = 4  # one forward pass to generate; training costs three
 
 
 def peak_flops() -> float:
-    return CpuPlatform().peak_flops(torch.float32, torch.device("cpu"))
+    """Returns the best rate of torch's default library."""
+    return measured_flops(torch.nn.functional.linear, torch.float32, torch.device("cpu"))
 
 
 def step_flops(

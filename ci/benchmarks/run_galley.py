@@ -6,6 +6,8 @@ from pathlib import Path
 from statistics import mean
 from types import ModuleType
 
+import torch
+
 import galley
 import shop
 from galley.recipe import Recipe
@@ -13,6 +15,7 @@ from workloads import (
     EPISODE_TOKENS,
     LEARNING_RATE,
     MAX_PROMPT_TOKENS,
+    SAME_BLAS,
     TURNS,
     WORKLOADS,
     write_result,
@@ -54,7 +57,8 @@ def recipe_of(name: str, model: str, folder: Path, *more: str) -> Recipe:
 
 
 def main(name: str, model: str, folder: Path, *more: str) -> None:
-    recipe = recipe_of(name, model, folder, *more)
+    torch.backends.mkldnn.enabled = SAME_BLAS not in more
+    recipe = recipe_of(name, model, folder, *(key for key in more if key != SAME_BLAS))
     steps, rollout = galley.train(recipe).metrics, recipe.rollout
     if any(step["train/skipped_groups"] for step in steps):
         raise RuntimeError("A group was skipped, so the comparison would be unfair.")

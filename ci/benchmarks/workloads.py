@@ -14,6 +14,8 @@ INSTRUCTION = "\nThink step by step, then give the final answer as a number."
 FIRST_EXAMPLE_ROW = 115  # three examples from here bring a prompt to about 770 tokens
 # Left alone, transformers' paged cache takes most of the host's memory.
 PAGED_CACHE = {"num_blocks": 96, "max_batch_tokens": 1024}
+SAME_BLAS = "without oneDNN"
+"""With this setting Galley's products go to torch's default library, as all of TRL's do."""
 TURNS = 4
 MAX_PROMPT_TOKENS = 2048
 EPISODE_TOKENS = 512  # all that follows an agent's prompt; its episodes need about 320
