@@ -15,7 +15,7 @@ from galley import load_recipe
 from galley.model.causal import CausalModel
 from galley.ops.verify.reference import plain_model
 from galley.run.inputs import open_source
-from galley.sampler.builtin import mixers
+from galley.sampler.builtin import decoding, mixers
 from galley.sampler.builtin.engine import BuiltinEngine
 from galley.sampler.builtin.sampler import BuiltinSampler
 from galley.sampler.engine import Changes, Request, SamplingParams
@@ -118,13 +118,14 @@ def test_each_turn_computes_only_what_is_new(bench):
 
 
 def test_a_groups_later_turns_read_one_copy_of_what_all_prompts_begin_with(bench, monkeypatch):
-    shapes, start = [], mixers.DecodeMixer.__init__
+    shapes, window = [], decoding.CacheWindow
 
-    def noted(mixer, platform, cache, shape, rows):
-        shapes.append(shape)
-        start(mixer, platform, cache, shape, rows)
+    def noted(cache, shape):
+        if shape.samples:
+            shapes.append(shape)
+        return window(cache, shape)
 
-    monkeypatch.setattr(mixers.DecodeMixer, "__init__", noted)
+    monkeypatch.setattr(decoding, "CacheWindow", noted)
     # The first to end takes its slot with it, and leaves prompts that have more in common.
     prompts = [SYSTEM, SYSTEM + TOOLS + A, SYSTEM + TOOLS + D, SYSTEM + TOOLS + D]
     requests = [

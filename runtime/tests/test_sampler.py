@@ -12,7 +12,7 @@ from galley.run.inputs import open_source
 from galley.sampler import router
 from galley.sampler.base import SamplingParams
 from galley.sampler.builtin import engine
-from galley.sampler.builtin.draw import draw
+from galley.sampler.builtin.draw import draw_batch
 from galley.sampler.builtin.sampler import BuiltinSampler
 from galley.seeds import derive_seed
 from support import engines, faults
@@ -235,9 +235,8 @@ def test_the_tokens_of_a_very_unlikely_block_are_drawn_alike():
     logits = torch.zeros(3, 128)
     logits[1] = -15  # this block is a few of float32's steps wide
     uniforms = np.random.default_rng(0).uniform(0.5 - 1e-7, 0.5 + 1e-7, 4000)
-    tokens = draw(
-        logits.flatten().expand(4000, -1), uniforms.tolist(), SamplingParams(1, STOPS)
-    ).tokens
-    counts = Counter(token for token in tokens if 128 <= token < 256)
+    params = [SamplingParams(1, STOPS)] * 4000
+    drawn = draw_batch(logits.flatten().expand(4000, -1), uniforms.tolist(), params)
+    counts = Counter(draw.token for draw in drawn if 128 <= draw.token < 256)
     assert len(counts) == 128
     assert max(counts.values()) < 3 * counts.total() / 128

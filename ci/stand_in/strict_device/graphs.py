@@ -39,6 +39,9 @@ class Graph:
         self._steps.append((compute, *kept, outputs))
         return result
 
+    def pool(self) -> None:
+        """Graphs share no memory here, so a replay never overwrites another graph's result."""
+
     def undo(self) -> None:
         """Puts back what the recording changed, since a real one computes nothing."""
         with unchecked():

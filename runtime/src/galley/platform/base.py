@@ -162,7 +162,10 @@ class Platform(ABC):
         return False
 
     def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """Captures `step` as a graph without running it, and returns a function to replay it."""
+        """Captures `step` as a graph without running it, and returns a function to replay it.
+
+        The replay's result is valid until the next replay of any graph.
+        """
         return step
 
     def fused_kernels(self, dtype: torch.dtype) -> Mapping[str, Kernel | Missing]:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from types import MappingProxyType
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -43,6 +44,10 @@ class CudaPlatform(Accelerator):
             "flash-linear-attention": "0.6.2",
         }
     )
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
 
     @property
     def _api(self) -> Any:
@@ -103,9 +108,13 @@ class CudaPlatform(Accelerator):
 
     def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         graph = torch.cuda.CUDAGraph()
+        # Graphs run one at a time, so they share their memory. A pool ends with its last graph.
+        living = next(iter(self._graphs), None)
+        pool = None if living is None else living.pool()
         # NCCL's watchdog thread makes calls that the default mode would forbid.
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
             output = step()
+        self._graphs.add(graph)
 
         def replay() -> Tensor:
             graph.replay()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from galley.plan.sampler_memory import CACHE_GROWTH
+from galley.platform.transfers import upload
 
 # Beyond this a batch gains little speed, and its logits take much memory.
 MAX_SAMPLES = 512
@@ -26,6 +27,9 @@ class CacheShape(NamedTuple):
     prompt_tokens: int
     sample_slots: int
     sample_tokens: int
+
+    def covers(self, other: "CacheShape") -> bool:
+        return all(has >= needs for has, needs in zip(self, other, strict=True))
 
 
 class Cache:
@@ -56,7 +60,7 @@ class Cache:
         """Keeps each prompt's last hidden state, from which its samples draw their first token."""
         if self._prompt_hidden is None:
             self._prompt_hidden = new.new_empty(self.shape.prompt_slots, new.shape[1])
-        self._prompt_hidden[slots] = new
+        self._prompt_hidden[self._indices(slots)] = new
 
     def heads_of_prompt(self, slot: int, start: int, end: int) -> Tensors:
         return {name: heads[slot, :, start:end] for name, heads in self.prompt_heads.items()}
@@ -95,9 +99,10 @@ class Cache:
     def fork(self, prompt_slots: list[int], first_slot: int) -> Tensor:
         """Gives new samples their prompts' states, and returns the prompts' last hidden states."""
         assert self._prompt_hidden is not None
+        slots = self._indices(prompt_slots)
         for name, states in self.sample_states.items():
-            states[first_slot:][: len(prompt_slots)] = self.prompt_states[name][prompt_slots]
-        return self._prompt_hidden[prompt_slots]
+            states[first_slot:][: len(slots)] = self.prompt_states[name][slots]
+        return self._prompt_hidden[slots]
 
     def resize(self, shape: CacheShape) -> None:
         """Changes the shape one tensor at a time, so that two whole caches never exist at once."""
@@ -117,7 +122,7 @@ class Cache:
 
     def move_samples(self, moves: Mapping[int, int], tokens: int) -> None:
         if moves:
-            old, new = torch.tensor(list(moves)), torch.tensor(list(moves.values()))
+            old, new = self._indices(list(moves)), self._indices(list(moves.values()))
             for heads in self.sample_heads.values():
                 heads[new, :, :tokens] = heads[old, :, :tokens]
             for states in self.sample_states.values():
@@ -129,6 +134,11 @@ class Cache:
         tokens = shape.prompt_slots * shape.prompt_tokens + shape.sample_slots * shape.sample_tokens
         state_bytes = sum(states[0].nbytes for states in self.prompt_states.values())
         return token_bytes * tokens + state_bytes * (shape.prompt_slots + shape.sample_slots)
+
+    def _indices(self, slots: list[int]) -> Tensor:
+        """Returns the slots on the cache's device. Indexing by a list would wait for it."""
+        assert self._prompt_hidden is not None
+        return upload(torch.tensor(slots), self._prompt_hidden.device)
 
     def _prompt_heads(self, name: tuple[str, int], token: Tensor) -> Tensor:
         if name not in self.prompt_heads:

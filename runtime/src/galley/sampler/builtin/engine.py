@@ -25,8 +25,9 @@ from galley.sampler.stop_strings import StopStrings
 class BuiltinEngine(Engine):
     """Generates with the trainer's model code.
 
-    It holds a cache only while it has requests. What the cache leaves of `cache_bytes` keeps
-    prefixes, until the engine is next preempted.
+    It frees its cache whenever it has no requests, unless it `keeps_cache`, and with that its
+    captured graphs. The model's weights must then stay at their addresses. What the cache leaves
+    of `cache_bytes` keeps prefixes, until the engine is next preempted.
     """
 
     def __init__(
@@ -37,10 +38,12 @@ class BuiltinEngine(Engine):
         prefill_tokens: int,
         *,
         reports_routes: bool = False,
+        keeps_cache: bool = False,
     ) -> None:
         self._model, self._platform, self._reports_routes = model, platform, reports_routes
         self._cache_bytes, self._prefill_tokens = cache_bytes, prefill_tokens
-        self._stop_strings = StopStrings(model.source.folder)
+        self._stop_strings, self._keeps_cache = StopStrings(model.source.folder), keeps_cache
+        self._decoder: Decoder | None = None
         self._clear()
 
     @sampler_pass()
@@ -48,6 +51,7 @@ class BuiltinEngine(Engine):
         try:
             return super().generate(changes)
         except BaseException:  # a step that was cut short leaves the cache and the batch at odds
+            self._decoder = None
             self._clear()
             raise
 
@@ -58,11 +62,12 @@ class BuiltinEngine(Engine):
 
     def _clear(self) -> None:
         self._prefixes = PrefixCache()
-        self._free_cache()
+        self._go_idle()
 
-    def _free_cache(self) -> None:
+    def _go_idle(self) -> None:
         self._scheduler, self._has_arrivals = Scheduler(), False
-        self._decoder: Decoder | None = None
+        if not self._keeps_cache:
+            self._decoder = None
 
     def _add(self, requests: Sequence[Request]) -> None:
         self._scheduler.add(requests)
@@ -93,10 +98,10 @@ class BuiltinEngine(Engine):
             [sample.request.params for sample in batch],
         )
         finished = {}
-        for slot, sample in enumerate(batch):
-            sample.tokens.append(drawn.tokens[slot])
-            sample.log_probs.append(drawn.log_probs[slot])
-            sample.support.append(drawn.support[slot])
+        for slot, (sample, draw) in enumerate(zip(batch, drawn, strict=True)):
+            sample.tokens.append(draw.token)
+            sample.log_probs.append(draw.log_prob)
+            sample.support.append(draw.support)
             request, tokens = sample.request, sample.tokens
             if tokens[-1] in request.params.stop_ids or self._stop_strings.end_response(
                 request, tokens
@@ -113,7 +118,7 @@ class BuiltinEngine(Engine):
             longest = max(len(sample.tokens) for sample in self._scheduler.batch)
             self._decoder.cache.move_samples(self._scheduler.retire(slots), longest)
         if not self._is_busy():
-            self._free_cache()
+            self._go_idle()
 
     def _make_room(self) -> Decoder:
         """Makes or resizes the cache for the waiting samples, and returns its decoder."""
@@ -125,24 +130,25 @@ class BuiltinEngine(Engine):
             shape = self._best_shape(self._open_samples()) or self._best_shape([first])
             if shape is None:
                 raise self._too_long(first.request)
-            scheduler.use_cache(shape, is_empty=True)
-            self._decoder = self._new_decoder(
-                Cache(shape, keeps_routes=self._reports_routes), shape
-            )
+            if self._decoder is None or not self._decoder.cache.shape.covers(shape):
+                cache = Cache(shape, keeps_routes=self._reports_routes)
+                self._decoder = Decoder(self._model, self._platform, cache)
+            self._limit_prefixes(self._decoder.cache.shape)
+            scheduler.use_cache(self._decoder.cache.shape, is_empty=True)
         elif scheduler.waiting and (has_arrivals or scheduler.next_is_too_long()):
             cache, best = self._decoder.cache, self._best_shape(self._open_samples())
             shape = best and self._budget.regrow(cache.shape, best, scheduler.next_is_too_long())
             if shape and shape != cache.shape and scheduler.fits_in(shape):
-                self._decoder = self._new_decoder(cache, shape)  # graphs hold the old addresses
+                self._limit_prefixes(shape)
+                # The old decoder's views and graphs would keep the old tensors.
+                self._decoder = Decoder(self._model, self._platform, cache)
                 cache.resize(shape)
                 scheduler.use_cache(shape, is_empty=False)
         return self._decoder
 
-    def _new_decoder(self, cache: Cache, shape: CacheShape) -> Decoder:
+    def _limit_prefixes(self, shape: CacheShape) -> None:
         """Evicts the prefixes that are in the way of a cache of this shape."""
         self._prefixes.limit_to(self._cache_bytes - self._budget.probe.bytes_at(shape))
-        largest_group = max(prompt.open_samples for prompt in self._scheduler.prompts)
-        return Decoder(self._model, self._platform, cache, largest_group)
 
     def _best_shape(self, samples: Sequence[OpenSample]) -> CacheShape | None:
         return self._budget.best_shape(

@@ -11,7 +11,7 @@ from galley.platform.kernels.convolution import final_states
 from galley.platform.kernels.recurrent import DecayWeights
 from galley.platform.kernels.segments import Segments
 from galley.sampler.builtin.cache import ROUTES, Cache
-from galley.sampler.builtin.decode_attention import DecodeAttention, DecodeShape
+from galley.sampler.builtin.decode_attention import DecodeAttention
 
 # It bounds the mask, and the scores where torch has no fused kernel for masked attention.
 QUERIES_AT_ONCE = 256
@@ -93,10 +93,9 @@ class ContinuingMixer(PrefillMixer):
 class DecodeMixer(Mixer):
     """Computes a new token for each sample."""
 
-    def __init__(self, platform: Platform, cache: Cache, shape: DecodeShape, rows: Tensor) -> None:
+    def __init__(self, platform: Platform, cache: Cache, attention: DecodeAttention) -> None:
         super().__init__(platform)
-        self._cache, self._attention = cache, DecodeAttention(cache, shape, rows)
-        self.positions = self._attention.positions
+        self._cache, self._attention = cache, attention
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         return self._attention(layer, query, key, value, scale)

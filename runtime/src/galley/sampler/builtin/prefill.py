@@ -11,6 +11,7 @@ from torch import Tensor
 from galley.model.causal import CausalModel
 from galley.platform import Platform
 from galley.platform.kernels.segments import Segments
+from galley.platform.transfers import upload
 from galley.sampler.builtin.cache import Cache, Tensors
 from galley.sampler.builtin.mixers import ContinuingMixer, PrefillMixer
 from galley.sampler.builtin.prefixes import CacheNode, PrefixCache
@@ -33,7 +34,7 @@ def compute(model: CausalModel, platform: Platform, cache: Cache, row: Sequence[
     device = model.head_weight.device
     slots, starts = [piece.slot for piece in row], [piece.start for piece in row]
     segments = Segments(tuple(len(piece.tokens) for piece in row), (None,) * len(row), device)
-    tokens = torch.tensor([token for piece in row for token in piece.tokens], device=device)
+    tokens = upload(torch.tensor([token for piece in row for token in piece.tokens]), device)
     mixer = (ContinuingMixer if starts[0] else PrefillMixer)(
         platform, segments, cache, slots, starts
     )

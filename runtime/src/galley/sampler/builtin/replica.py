@@ -15,7 +15,9 @@ class BuiltinReplica(BuiltinEngine, ReplicaEngine):
     def __init__(self, spec: TrainerSpec, cache_bytes: int, worker: Worker) -> None:
         model, self._parameters = sampling_model(spec, worker)
         tokens, replays = spec.settings.tokens_per_microbatch, spec.settings.routing_replay
-        super().__init__(model, worker.platform, cache_bytes, tokens, reports_routes=replays)
+        super().__init__(
+            model, worker.platform, cache_bytes, tokens, reports_routes=replays, keeps_cache=True
+        )
         self._worker = worker
 
     def wanted(self) -> list[Boxes]:
