@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -214,6 +215,18 @@ def test_a_max_num_seqs_above_the_states_is_kept_with_a_warning():
     fit = fit_on_h100(FLAGSHIP, "rollout.tp=1", "rollout.vllm_arguments={max_num_seqs: 1024}")
     assert fit.sampler.max_num_seqs == 1024
     assert any("may refuse to start" in warning for warning in fit.warnings)
+
+
+def test_the_built_in_sampler_stays_on_a_device_only_where_there_is_room():
+    fit = fit_on_h100("grpo-qwen3-0.6b-1n1d-fsdp", "rollout.engine=builtin")
+    cache = fit.phases["sampling"]["sampler cache"]
+    assert fit.resident_sampler == {"sampler cache": cache}
+    assert fit.phases["backward"]["sampler cache"] == cache
+    peak = max(sum(parts.values()) for parts in fit.phases.values())
+    small = replace(fit, device=replace(fit.device, memory_bytes=1.2 * peak))
+    assert not small.resident_sampler
+    assert "sampler cache" not in small.phases["backward"]
+    assert not small.problems
 
 
 def test_one_samples_state_must_fit_either_sampler():

@@ -1,5 +1,6 @@
 """What Galley does only on a device: kernels' callers, offload, graphs, IPC and the network."""
 
+import math
 import os
 from contextlib import closing
 from dataclasses import replace
@@ -23,6 +24,7 @@ from galley.run.inputs import open_source
 from galley.sampler.base import SamplingParams
 from galley.sampler.builtin.engine import BuiltinEngine
 from galley.sampler.builtin.sampler import BuiltinSampler
+from galley.sampler.engine import Changes, Request
 from galley.sampler.sender import Sender
 from galley.trainer import offloading
 from galley.trainer.fsdp.backend import FsdpBackend
@@ -253,6 +255,54 @@ def test_recorded_decoding_draws_the_same_tokens(platform, family, tmp_path, mon
     assert recorded["train/reward"] == eager["train/reward"]
     assert recorded["train/max_logprob_error"] < 2e-5
     assert len(replays) > 60
+
+
+@gpu
+def test_graphs_last_from_step_to_step_and_read_the_new_weights(platform, tmp_path, monkeypatch):
+    recorded, record = [], platform.record
+    monkeypatch.setattr(platform, "record", lambda step: recorded.append(step) or record(step))
+    keys = ["rollout.max_new_tokens=4", "rollout.prompts_per_step=1", "validation.rows=1"]
+    keys += ["reward.function=hashed", "trainer.dtype=float32", "optimizer.lr=0.05"]
+    steps = train(tmp_path, *keys, "run.steps=5", recipe="qwen3/tiny").metrics[1:]
+    assert len(recorded) <= 3, "one for each validation, and one for all the steps"
+    assert max(step["train/max_logprob_error"] for step in steps) < 2e-5
+
+
+@gpu
+@pytest.mark.full
+@pytest.mark.parametrize("keys", ["", "lora.rank=4", "rollout.placement=split rollout.devices=1"])
+def test_the_graphs_of_a_samplers_own_copy_read_the_new_weights(keys, tmp_path):
+    keys = [*keys.split(), "cluster.devices_per_node=2", "rollout.max_new_tokens=4", "run.steps=3"]
+    keys += ["rollout.prompts_per_step=2", "validation.rows=1", "reward.function=hashed"]
+    run = train(tmp_path, *keys, "trainer.dtype=float32", "optimizer.lr=0.05", recipe="qwen3/tiny")
+    assert max(step["train/max_logprob_error"] for step in run.metrics[1:]) < 2e-5
+
+
+def test_a_step_waits_once_although_samples_end_and_differ(platform, checkpoint, waits):
+    workers, _ = start_trainer(checkpoint)
+    (model,) = workers.call("asking", lambda worker: worker.objects["policy"].model)
+    settings = [{}, {"top_p": 0.9}, {"temperature": 0.0}, {"top_k": 5}]
+    requests = [
+        Request(n, tuple(range(40)), SamplingParams(2 + n, frozenset(), **own), n, n % 2)
+        for n, own in enumerate(settings)
+    ]
+    engine = BuiltinEngine(model, platform, 2**30, 64)
+    engine.generate(Changes(requests, [], math.inf, steps=1))
+    waits()
+    assert len(engine.generate(Changes([], [], math.inf))) == len(requests)
+    assert waits() == ["tolist"] * 4
+
+
+@gpu
+def test_a_kept_cache_serves_other_requests_as_a_new_one_does(platform, checkpoint, monkeypatch):
+    workers, _ = start_trainer(checkpoint, dtype="float32")
+    (model,) = workers.call("asking", lambda worker: worker.objects["policy"].model)
+    engine = BuiltinEngine(model, platform, 2**30, 64, keeps_cache=True)
+    served = engines.serve_at_random(engine, seed=1)
+    engine.preempt()
+    cache = engine._decoder.cache
+    engines.assert_each_is_as_if_alone(served[-4:], engine)
+    assert engine._decoder.cache is cache
 
 
 @gpu

@@ -18,6 +18,7 @@ from galley.plan.workload import AdapterSize, Parts, Stage, Workload, fullest_st
 from galley.recipe import Recipe
 
 USABLE_SHARE = 0.9  # the rest goes to the runtime, communication buffers and fragmentation
+SAMPLER_PARTS = ("sampler weights", "sampler cache")
 
 
 @dataclass(frozen=True)
@@ -118,8 +119,27 @@ class Fit:
         return choose_unsharded(self.recipe, self.workload, room)
 
     @cached_property
+    def resident_sampler(self) -> Parts:
+        """What the colocated built-in sampler keeps while the trainers work, if there is room.
+
+        Its captured graphs last only as long as its weights and its cache stay where they are.
+        """
+        rollout, phases = self.recipe.rollout, self._phases_taking_turns
+        is_beside_trainer = rollout.engine != "vllm" and rollout.placement == "colocated"
+        if self.device.is_host or not is_beside_trainer or "sampling" not in phases:
+            return {}
+        kept = {name: size for name, size in phases["sampling"].items() if name in SAMPLER_PARTS}
+        peak = max(sum((parts | kept).values()) for parts in phases.values())
+        return kept if peak <= (1 - SPARE) * USABLE_SHARE * self.device.memory_bytes else {}
+
+    @cached_property
     def phases(self) -> dict[str, Parts]:
         """The bytes of each part in each phase, on the device that is then the fullest."""
+        kept = self.resident_sampler
+        return {phase: parts | kept for phase, parts in self._phases_taking_turns.items()}
+
+    @cached_property
+    def _phases_taking_turns(self) -> dict[str, Parts]:
         phases, ranks = self._least_phases, Placement.of(self.recipe).trainer_devices
         if extra := self.unsharded.extra_bytes(self.workload, ranks):
             return phases | {"backward": phases["backward"] | {"unsharded": extra}}

@@ -91,6 +91,11 @@ def trainer_spec(
     )
 
 
+def is_planned(recipe: Recipe, models: Collection[str]) -> bool:
+    """True if the recipe's plan counts the memory of all these models, so that its room is real."""
+    return set(models) <= set(recipe.algorithm.needs.models)
+
+
 def training_specs(inputs: Inputs, models: Collection[str], fit: Fit) -> dict[str, TrainerSpec]:
     """Returns the specs of the policy, and of the `models` that are kept beside it."""
     recipe, source, adapter = inputs.recipe, inputs.source, inputs.adapter
@@ -100,7 +105,7 @@ def training_specs(inputs: Inputs, models: Collection[str], fit: Fit) -> dict[st
         specs[REFERENCE] = trainer_spec(own_routes, source, frozen=True)
     if CRITIC in models:
         specs[CRITIC] = trainer_spec(own_routes, CriticModel(source.folder), adapter)
-    if set(models) <= set(recipe.algorithm.needs.models):  # else the plan misses a model's memory
+    if is_planned(recipe, models):
         specs = {role: replace(spec, unsharded=fit.unsharded) for role, spec in specs.items()}
     return specs | teacher_specs(inputs)
 
@@ -112,7 +117,12 @@ def teacher_specs(inputs: Inputs) -> dict[str, TrainerSpec]:
 
 @contextmanager
 def open_resources(
-    inputs: Inputs, workers: WorkerGroup, specs: Mapping[str, TrainerSpec], quirks: Sequence[Quirk]
+    inputs: Inputs,
+    workers: WorkerGroup,
+    specs: Mapping[str, TrainerSpec],
+    quirks: Sequence[Quirk],
+    *,
+    has_resident_sampler: bool = False,
 ) -> Iterator[Resources]:
     """Loads a model for each spec, and starts the sampler if the algorithm needs rollouts."""
     trainers = {role: Trainer(workers, role, spec) for role, spec in specs.items()}
@@ -120,6 +130,8 @@ def open_resources(
     with ExitStack() as stack:
         if inputs.recipe.algorithm.needs.rollouts:
             policy, everyone = trainers[POLICY], list(trainers.values())
-            starting = open_rollouts(inputs, stream, workers, policy, everyone, quirks)
+            starting = open_rollouts(
+                inputs, stream, workers, policy, everyone, quirks, has_resident_sampler
+            )
             rollouts = stack.enter_context(starting)
         yield Resources(inputs, stream, workers, trainers, rollouts)

@@ -26,6 +26,7 @@ from galley.run.resources import (
     POLICY,
     Resources,
     fit_on,
+    is_planned,
     open_resources,
     open_workers,
     training_specs,
@@ -134,7 +135,10 @@ class TrainingRun:
             specs = training_specs(inputs, self._models, fit)
             if kept := describe_unsharded(specs[POLICY].unsharded.names):
                 display.say(f"FSDP2: {kept}")
-            loading = open_resources(inputs, workers, specs, adaptation.quirks)
+            stays = bool(fit.resident_sampler) and is_planned(inputs.recipe, self._models)
+            loading = open_resources(
+                inputs, workers, specs, adaptation.quirks, has_resident_sampler=stays
+            )
             resources = stack.enter_context(loading)
             if self._recipe.algorithm.needs.precomputed_reference:
                 precompute_reference(resources, folder)

@@ -18,16 +18,24 @@ from galley.trainer.trainer import Trainer
 
 
 def start_sampler(
-    workers: WorkerGroup, policy: Trainer, recipe: Recipe, quirks: Sequence[Quirk] = ()
+    workers: WorkerGroup,
+    policy: Trainer,
+    recipe: Recipe,
+    quirks: Sequence[Quirk] = (),
+    *,
+    is_resident: bool = False,
 ) -> Sampler:
-    """Starts `rollout.engine` for the policy. The caller first offloads trainers in its way."""
+    """Starts `rollout.engine` for the policy. The caller first offloads trainers in its way.
+
+    With `is_resident`, a colocated built-in sampler keeps its memory between rollouts.
+    """
     rollout = recipe.rollout
     if rollout.engine == "vllm":
         arguments = engine_arguments(workers, policy, recipe, quirks)
         with starting_followers(workers.pool, arguments, quirks):
             return VllmSampler(workers, policy, arguments, quirks, rollout)
     if rollout.placement == "colocated":
-        return BuiltinSampler(workers, policy, rollout.cache_gib)
+        return BuiltinSampler(workers, policy, rollout.cache_gib, is_resident=is_resident)
     replicas, source = WorkerGroup(workers.pool, "replica"), policy.spec.source
     adapt(replicas, source, recipe.trainer.dtype)
     start = partial(BuiltinReplica, policy.spec, int(rollout.cache_gib * 2**30))

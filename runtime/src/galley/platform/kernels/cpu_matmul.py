@@ -59,7 +59,7 @@ def fast_linear(rows: Tensor, weight: Tensor) -> Tensor:
 
 def trains_on_onednn(rows: Tensor, weight: Tensor) -> bool:
     is_large = weight.numel() >= ONEDNN_WEIGHTS and rows.numel() > FEW_ROWS * weight.shape[1]
-    return PREFERS_ONEDNN and is_large and rows.dtype == torch.float32 and mkldnn.enabled
+    return PREFERS_ONEDNN and is_large and rows.dtype == torch.float32 and bool(mkldnn.enabled)
 
 
 def add_in_blocks(total: Tensor, output_grad: Tensor, rows: Tensor) -> None:
