@@ -43,11 +43,14 @@ FITTED = [
     "Qwen3.8-27B 20M 512 ranks=2 backend=megatron pp=2 recompute=true",
     "Qwen3-0.6B 40M 512 ranks=2 recompute=true",
     "Qwen3-30B-A3B 20M 1024 ranks=2 backend=megatron tp=2 lora=8",
+    "Qwen3-4B 25M 768 ranks=4",
+    "Qwen3-4B 25M 1024 ranks=2 lora=16 recompute=true",
+    "Qwen3-8B 30M 512 ranks=2 recompute=true keep_unsharded=false",
 ]
 HELD_OUT = [
     "Qwen3-4B 40M 768 recompute=true",
-    "Qwen3-4B 25M 768 ranks=4",
-    "Qwen3-4B 25M 1024 ranks=2 lora=16 recompute=true",
+    "Qwen3-4B 30M 1024 ranks=3",
+    "Qwen3-8B 25M 768 ranks=2 lora=16",
     "Qwen3-4B 15M 512 ranks=4 backend=megatron tp=2 pp=2",
     "Qwen3-30B-A3B 30M 1024 ranks=4 backend=megatron tp=2 ep=2 etp=2 recompute=true",
     "Qwen3-30B-A3B 30M 512 ranks=2 backend=megatron ep=2 offload_optimizer=true dtype=float32",

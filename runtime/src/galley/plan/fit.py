@@ -9,11 +9,12 @@ from galley.plan.adapter import VLLM_RANKS, Adapter
 from galley.plan.dimensions import FLOAT32, Dimensions
 from galley.plan.host_memory import host_memory
 from galley.plan.memory import memory_by_phase, receiving_bytes
+from galley.plan.pass_memory import microbatches
 from galley.plan.peft_folder import adapter_of
 from galley.plan.placement import Placement
 from galley.plan.sampler_memory import MARGIN, SamplerMemory
 from galley.plan.traffic import step_traffic
-from galley.plan.unsharded import SPARE, Unsharded, choose_unsharded
+from galley.plan.unsharded import NOTHING_WHOLE, SPARE, Unsharded
 from galley.plan.workload import AdapterSize, Parts, Stage, Workload, fullest_stages
 from galley.recipe import Recipe
 
@@ -114,9 +115,18 @@ class Fit:
     @cached_property
     def unsharded(self) -> Unsharded:
         """What FSDP2 keeps whole. It follows from the recipe and the device's size alone."""
-        allowed = (1 - SPARE) * USABLE_SHARE * self.device.memory_bytes
-        room = allowed - sum(self._least_phases["backward"].values())
-        return choose_unsharded(self.recipe, self.workload, room)
+        recipe, t = self.recipe, self.recipe.trainer
+        ranks = Placement.of(recipe).trainer_devices
+        if t.backend != "fsdp" or ranks == 1 or t.offload_params or not t.keep_unsharded:
+            return NOTHING_WHOLE
+
+        def has_room(kept: Unsharded) -> bool:
+            needed = sum(self._phases_keeping(kept)["backward"].values())
+            return needed <= (1 - SPARE) * USABLE_SHARE * self.device.memory_bytes
+
+        accumulates = microbatches(recipe, ranks).per_step > recipe.algorithm.needs.updates
+        options = [Unsharded(True, True), Unsharded(gradients=True)] if accumulates else []
+        return next(filter(has_room, [*options, Unsharded(parameters=True)]), NOTHING_WHOLE)
 
     @cached_property
     def resident_sampler(self) -> Parts:
@@ -140,15 +150,13 @@ class Fit:
 
     @cached_property
     def _phases_taking_turns(self) -> dict[str, Parts]:
-        phases, ranks = self._least_phases, Placement.of(self.recipe).trainer_devices
-        if extra := self.unsharded.extra_bytes(self.workload, ranks):
-            return phases | {"backward": phases["backward"] | {"unsharded": extra}}
-        return phases
+        return self._phases_keeping(self.unsharded)
 
-    @cached_property
-    def _least_phases(self) -> dict[str, Parts]:
-        stages = fullest_stages(self.recipe.trainer, self.dimensions.layers)
-        each = [memory_by_phase(self.recipe, self.workload, self.sampler, own) for own in stages]
+    def _phases_keeping(self, unsharded: Unsharded) -> dict[str, Parts]:
+        each = [
+            memory_by_phase(self.recipe, self.workload, self.sampler, stage, unsharded)
+            for stage in fullest_stages(self.recipe.trainer, self.dimensions.layers)
+        ]
         return {
             phase: max((own[phase] for own in each), key=lambda parts: sum(parts.values()))
             for phase in each[0]

@@ -5,6 +5,7 @@ from galley.plan.pass_memory import pass_memory
 from galley.plan.placement import Placement, needs_process_group
 from galley.plan.sampler_memory import SamplerMemory
 from galley.plan.trainer_memory import TrainerMemory, trainer_memory
+from galley.plan.unsharded import NOTHING_WHOLE, Unsharded
 from galley.plan.workload import Parts, Stage, Workload, fullest_stages
 from galley.recipe import Recipe
 
@@ -52,7 +53,11 @@ def stays_on_host(recipe: Recipe, role: str) -> bool:
 
 
 def memory_by_phase(
-    recipe: Recipe, workload: Workload, sampler: SamplerMemory, stage: Stage
+    recipe: Recipe,
+    workload: Workload,
+    sampler: SamplerMemory,
+    stage: Stage,
+    unsharded: Unsharded = NOTHING_WHOLE,
 ) -> dict[str, Parts]:
     """Returns the bytes of each part in each phase."""
     settings, needs, turns = recipe.trainer, recipe.algorithm.needs, takes_turns(recipe)
@@ -85,8 +90,10 @@ def memory_by_phase(
         )
         phases["teacher"] = in_passes | max(passes, key=lambda parts: sum(parts.values()))
     phases["backward"] = in_passes | pass_memory(
-        recipe, model, workload, ranks, stage, "adapter" if workload.adapter else "all"
+        recipe, model, workload, ranks, stage, "adapter" if workload.adapter else "all", unsharded
     )
+    if any(unsharded):
+        phases["backward"]["unsharded"] = unsharded.extra_bytes(workload, ranks)
     phases["optimizer step"] = resident | others
     # A save or an export brings an offloaded optimizer back, and releases the gradients' buffers.
     exporting = {"buffers": 2 * _arriving(FLOAT32 * workload.trained)}

@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 from galley.plan.dimensions import FLOAT32, Dimensions
 from galley.plan.trainer_memory import is_sharded
+from galley.plan.unsharded import NOTHING_WHOLE, Unsharded
 from galley.plan.workload import Parts, Stage, Workload
 from galley.recipe import Recipe
 
@@ -56,6 +57,7 @@ def pass_memory(
     ranks: int,
     stage: Stage,
     gradient: Gradient,
+    unsharded: Unsharded = NOTHING_WHOLE,
 ) -> Parts:
     """Returns the parts of the fullest moment: at the head, in a layer, or at the embedding."""
     t, width, batches = recipe.trainer, workload.width, microbatches(recipe, ranks)
@@ -71,7 +73,7 @@ def pass_memory(
         at_head, in_layer = layers * mean, max(layers * mean, in_layer)
     in_layer += width * stream * t.etp * model.experts_per_token * model.hidden  # a gradient
 
-    buffers = _buffers(recipe, model, workload, ranks, stage, trains)
+    buffers = _buffers(recipe, model, workload, ranks, stage, trains, unsharded)
     moments = [(in_layer, 0.0, buffers.in_layer), (0.0, 0.0, buffers.at_embedding)]
     if buffers.reducing:
         moments.append((at_head - (inputs if t.recompute else mean), 0.0, buffers.reducing))
@@ -149,7 +151,13 @@ class _Buffers(NamedTuple):
 
 
 def _buffers(
-    recipe: Recipe, model: Dimensions, workload: Workload, ranks: int, stage: Stage, trains: bool
+    recipe: Recipe,
+    model: Dimensions,
+    workload: Workload,
+    ranks: int,
+    stage: Stage,
+    trains: bool,
+    unsharded: Unsharded,
 ) -> _Buffers:
     t, width = recipe.trainer, workload.width
     if not is_sharded(t, ranks):
@@ -162,17 +170,20 @@ def _buffers(
         return _Buffers(0, waiting + trains * width * weight, 0, at_embedding)
     layer, ends = model.layer_dense + model.layer_experts, (2 - model.tied) * model.embedding
     # The embedding and the head stay gathered, and one layer computes while the next one arrives.
+    arriving = 0 if unsharded.parameters else width * layer  # else it is counted with those kept
     if not trains:  # the forward pass keeps the buffer in which a layer, or those two, arrived
-        gathered = width * (ends + 2 * layer)
+        gathered = width * (ends + layer) + arriving
         return _Buffers(gathered, gathered + width * layer, 0, 2 * width * ends)
     # Gradients are reduced in a float32 buffer, which lives until the next is made. gloo copies it.
     reduced = FLOAT32 * (1 + 1 / ranks + workload.is_host)
     root = width * (ends + model.embedding)
+    freed = FLOAT32 * layer * unsharded.gradients  # a kept gradient goes once it is in the buffer
     return _Buffers(
         at_head=width * (ends + layer),
-        in_layer=root + (3 * width + FLOAT32) * layer,
-        reducing=root + (width + reduced) * layer,
+        in_layer=root + arriving + (2 * width + FLOAT32) * layer - freed,
+        reducing=root + arriving + max(reduced * layer - freed, FLOAT32 * layer),
         at_embedding=max(
-            root + width * model.embedding + FLOAT32 * layer, max(reduced, width + FLOAT32) * ends
+            root + width * model.embedding + FLOAT32 * layer - freed,
+            max(reduced, width + FLOAT32) * ends,
         ),
     )

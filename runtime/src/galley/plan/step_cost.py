@@ -4,7 +4,7 @@ from galley.plan.fit import Fit
 from galley.plan.pass_memory import microbatches
 from galley.plan.placement import Placement
 from galley.plan.traffic import GATHERING, OFFLOADING, REDUCTION, trainer_traffic
-from galley.plan.unsharded import Unsharded
+from galley.plan.unsharded import NOTHING_WHOLE
 from galley.plan.workload import pipeline_stages
 from galley.recipe.schema import Trainer
 
@@ -47,7 +47,7 @@ def step_cost(fit: Fit, trainer: Trainer) -> float:
     layers = max(stage.layers for stage in pipeline_stages(t, model.layers))
     pipeline = layer * layers * (count + BUBBLE_FACTOR * (t.pp - 1) / t.vpp)
 
-    unsharded = fit.changed(recipe).unsharded if t.backend == "fsdp" else Unsharded()
+    unsharded = fit.changed(recipe).unsharded if t.backend == "fsdp" else NOTHING_WHOLE
     moved = trainer_traffic(recipe, workload, unsharded)
     on_host = moved[OFFLOADING] / HOST_BANDWIDTH
     on_host += t.offload_params * HOST_ADAMW_SECONDS * workload.trained

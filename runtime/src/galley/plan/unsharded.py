@@ -1,12 +1,9 @@
-"""Chooses what FSDP2 keeps whole between micro-batches, where a device has room for it."""
+"""Describes what FSDP2 keeps whole between micro-batches. `Fit.unsharded` chooses it."""
 
 from typing import NamedTuple
 
 from galley.plan.dimensions import FLOAT32
-from galley.plan.pass_memory import microbatches
-from galley.plan.placement import Placement
 from galley.plan.workload import Workload
-from galley.recipe import Recipe
 
 SPARE = 0.25
 """This share of the usable memory stays free. It covers the estimate's error, and the sharded
@@ -26,7 +23,7 @@ class Unsharded(NamedTuple):
         return [name for name, is_kept in self._asdict().items() if is_kept]
 
     def extra_bytes(self, workload: Workload, ranks: int) -> float:
-        """Returns what this adds to the backward pass."""
+        """Returns the bytes that are kept, beyond those that a pass holds anyway."""
         model = workload.policy
         # The embedding and the head stay gathered anyway, and so does the layer that computes.
         layers = (model.layers - 1) * (model.layer_dense + model.layer_experts)
@@ -36,11 +33,4 @@ class Unsharded(NamedTuple):
         return self.gradients * gradients + self.parameters * parameters
 
 
-def choose_unsharded(recipe: Recipe, workload: Workload, room: float) -> Unsharded:
-    """Returns the most that fits in `room` bytes, the gradients first."""
-    t, ranks = recipe.trainer, Placement.of(recipe).trainer_devices
-    if t.backend != "fsdp" or ranks == 1 or t.offload_params or not t.keep_unsharded:
-        return Unsharded()
-    accumulates = microbatches(recipe, ranks).per_step > recipe.algorithm.needs.updates
-    options = (Unsharded(g, p) for g in (accumulates, False) for p in (True, False))
-    return next((own for own in options if own.extra_bytes(workload, ranks) <= room), Unsharded())
+NOTHING_WHOLE = Unsharded()

@@ -7,7 +7,7 @@ from galley.family.tensors import HEAD
 from galley.model.source import SourceModel
 from galley.packing.log_probs import Cutoff
 from galley.plan.adapter import Adapter
-from galley.plan.unsharded import Unsharded
+from galley.plan.unsharded import NOTHING_WHOLE, Unsharded
 from galley.recipe import schema
 
 
@@ -24,7 +24,7 @@ class TrainerSpec:
     adapter: Adapter | None = None
     vocabulary: int | None = None
     """If set, the head's rows from this one on are padding, and get no probability."""
-    unsharded: Unsharded = Unsharded()  # noqa: RUF009 - it is a tuple
+    unsharded: Unsharded = NOTHING_WHOLE
 
     @property
     def tensors(self) -> dict[str, TensorSpec]:
