@@ -2,8 +2,10 @@
 
 import argparse
 import os
+import subprocess
 import sys
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 from beside_trl import GENERATION_MODES, compare_with_trl
@@ -39,6 +41,7 @@ ALL_WORKLOADS = (
     "traffic",
     "export",
     "report",
+    "counts",
 )
 SCALE = 10
 
@@ -61,6 +64,16 @@ def compare_sizes(gsm8k: Any, steps: int) -> None:
         f"  {SCALE} times the samples take {large.seconds / small.seconds:.2f}x the time and "
         f"{large.peak_gib / small.peak_gib:.2f}x the memory."
     )
+
+
+def count_on_stand_ins() -> None:
+    folder = Path(__file__).resolve().parent
+    for vendor in ("cuda", "ascend"):
+        stand_in = [sys.executable, folder.parent / "stand_in/launch.py", vendor]
+        command = [*stand_in, sys.executable, folder / "counts.py"]
+        run = subprocess.run(command, stderr=subprocess.PIPE, text=True)
+        if run.returncode:
+            raise Failed(run.stderr)
 
 
 def main() -> None:
@@ -94,6 +107,7 @@ def main() -> None:
         "traffic": count_traffic,
         "export": measure_export,
         "report": time_large_report,
+        "counts": count_on_stand_ins,
     }
     try:
         for name in options.workloads:

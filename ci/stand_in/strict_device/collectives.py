@@ -1,5 +1,6 @@
 """NCCL and HCCL as gloo, behind the checks that they make of each tensor."""
 
+from collections import Counter
 from types import SimpleNamespace
 from weakref import WeakSet
 
@@ -10,12 +11,23 @@ from torch._ops import OpOverload
 from torch.distributed import distributed_c10d
 
 from strict_device import memory
+from strict_device.launches import launch
 from strict_device.memory import tensors_in
 from strict_device.state import require, unchecked
 
 DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64}
 DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _device_groups: WeakSet[dist.ProcessGroup] = WeakSet()
+KINDS = {
+    "allreduce": "all-reduce",
+    "allgather": "all-gather",
+    "reducescatter": "reduce-scatter",
+    "alltoall": "all-to-all",
+}
+calls: Counter[str] = Counter()
+"""This process's collectives among two or more ranks, by kind."""
+sizes: Counter[str] = Counter()
+"""Their bytes. A call counts its input or its output, whichever is larger."""
 
 
 def serve_backend(name: str) -> None:
@@ -52,6 +64,9 @@ def run(operator: OpOverload, args: tuple, kwargs: dict):
     group = dist.ProcessGroup.unbox(boxed)
     if group in _device_groups and name != "barrier":
         _check(name, tensors_in(args))
+        if group.size() > 1:
+            launch(name)
+            _count(name, max(_bytes_in(argument) for argument in args))
         if name == "allgather_" and len({part.shape for part in args[0][0]}) > 1:
             return _gather_unequal(group, args[0], args[1][0])
     return operator(*args, **kwargs)
@@ -62,7 +77,20 @@ def check_functional(operator: OpOverload, args: tuple) -> None:
     group = args[-1]
     group = distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
     if isinstance(group, dist.ProcessGroup) and group in _device_groups:
-        memory.require_on_device(operator._opname, tensors_in(args))
+        name = operator._opname
+        memory.require_on_device(name, tensors_in(args))
+        if group.size() > 1:
+            _count(name, _bytes_in(args[0]) * (group.size() if "all_gather" in name else 1))
+
+
+def _count(name: str, size: int) -> None:
+    kind = next((KINDS[key] for key in KINDS if key in name.replace("_", "")), name.strip("_"))
+    calls[kind] += 1
+    sizes[kind] += size
+
+
+def _bytes_in(argument: object) -> int:
+    return sum(tensor.nbytes for tensor in tensors_in([argument]))
 
 
 def _check(name: str, tensors: list[Tensor]) -> None:

@@ -2,20 +2,34 @@
 
 import os
 import sys
+from collections import Counter
 from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
 
-from strict_device import runtime
+from strict_device import launches, runtime
 from strict_device.collectives import SideGroup, serve_backend
 from strict_device.flash_attention import serve_flash_attention
+from strict_device.functions import HANDLERS
+from strict_device.fused_norm import rms_norm
 from strict_device.graphs import Graph, recording
 from strict_device.state import process, require
 from strict_device.wide_products import serve_wide_products
 
 NAME, CAPABILITY = "stand-in GPU", (9, 0)
 ALIGNMENT_BYTES = 16
+
+
+class CountedGraph(Graph):
+    def __init__(self) -> None:
+        super().__init__()
+        self.launches: Counter[str] = Counter()
+
+    def replay(self) -> None:
+        launches.launch("graph")
+        launches.replayed.update(self.launches)
+        super().replay()
 
 
 def serve_cuda() -> None:
@@ -29,7 +43,7 @@ def serve_cuda() -> None:
         name=NAME, total_memory=79 * 2**30, major=CAPABILITY[0], minor=CAPABILITY[1]
     )
     vars(torch.cuda).update(
-        CUDAGraph=Graph,
+        CUDAGraph=CountedGraph,
         graph=recording,
         get_device_capability=lambda device=None: CAPABILITY,
         get_device_name=lambda device=None: NAME,
@@ -42,6 +56,7 @@ def serve_cuda() -> None:
     serve_backend("nccl")
     serve_flash_attention()
     serve_wide_products()
+    HANDLERS[torch.nn.functional.rms_norm] = rms_norm
     if os.environ.get("TRITON_INTERPRET") == "1":
         from strict_device.interpreter import serve_triton
 

@@ -7,7 +7,7 @@ from functools import wraps
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from strict_device import memory
+from strict_device import launches, memory
 from strict_device.memory import put, require_on_device, tensors_in
 from strict_device.state import require, thread, unchecked
 
@@ -40,6 +40,7 @@ class _Launch(torch.autograd.Function):
     def forward(ctx, reference, layout, result, *values):
         ctx.save_for_backward(*(x for x in values if torch.is_tensor(x)))
         ctx.reference, ctx.layout = reference, layout
+        launches.launch(reference.__name__)
         ctx.constants = {n: x for n, x in enumerate(values) if not torch.is_tensor(x)}
         with unchecked():
             args, kwargs = tree_unflatten(values, layout)
@@ -49,6 +50,7 @@ class _Launch(torch.autograd.Function):
     @staticmethod
     def backward(ctx, *grads):
         saved, needed = iter(ctx.saved_tensors), ctx.needs_input_grad[3:]
+        launches.launch(f"{ctx.reference.__name__} backward")
         with unchecked(), torch.enable_grad():
             require_on_device(ctx.reference.__name__, list(grads))
             values = [

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from strict_device import collectives
 from strict_device.arithmetic import on_device
+from strict_device.launches import launch
 from strict_device.memory import HOST, Place, place_of, put, require_resident, tensors_in
 from strict_device.state import Refused, process, thread
 from strict_device.waits import require_arrived, transfer, wait
@@ -21,6 +22,9 @@ COPIES = {"copy_", "_foreach_copy_"}
 SHAPE_ONLY = {"set_", "resize_", "_has_compatible_shallow_copy_type", "is_same_size"}
 TAKE_A_HOST_SCALAR = {*INDEXING, "fill_", "masked_fill", "masked_fill_", "index_fill_"}
 OTHER_WAITS = {"_linalg_check_errors"}
+# These are views that their schemas do not declare, or only reserve memory.
+NO_KERNEL = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "wait_tensor"}
+NO_KERNEL |= {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Traits:
     takes_host_scalars: bool
     has_new_outputs: bool
     waits: bool
+    launches: bool
 
 
 @cache
@@ -52,6 +57,9 @@ def traits_of(operator: OpOverload) -> Traits:
         or name.startswith("_foreach_"),
         has_new_outputs=all(result.alias_info is None for result in schema.returns),
         waits=(depends_on_data and name not in INDEXING) or name in OTHER_WAITS,
+        launches=operator.namespace != "profiler"
+        and not (operator.is_view or torch.Tag.inplace_view in tags)
+        and name not in SHAPE_ONLY | NO_KERNEL,
     )
 
 
@@ -93,6 +101,8 @@ def _run(operator: OpOverload, args: tuple, kwargs: dict):
     compute = on_device(operator) if device else operator
     if traits.has_new_outputs:
         place = thread.target or place
+    if traits.launches and (place != HOST or (device and traits.reads_values)):
+        launch(traits.name)
     if thread.graph is not None and (device or place != HOST):
         result = thread.graph.record(operator, compute, args, kwargs, traits.has_new_outputs)
     else:

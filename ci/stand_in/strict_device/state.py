@@ -39,6 +39,8 @@ class Thread(threading.local):
     """This is true once an operator has made a tensor whose place it could not tell."""
     graph: Any = None
     """This is the graph that is being recorded."""
+    is_in_kernel: bool = False
+    """This is true while several operators stand for one kernel."""
 
 
 process, thread = Process(), Thread()
