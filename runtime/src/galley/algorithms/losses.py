@@ -10,7 +10,7 @@ from torch.nn.functional import logsigmoid
 
 from galley.algorithms.corrections import chosen_correction, importance_weights
 from galley.recipe.algorithms import Dpo, PolicyGradient
-from galley.trainer.loss import Loss, TokenOutputs, k3
+from galley.trainer.loss import Loss, TokenOutputs, k3, like_outputs
 
 # Keeps exp() finite; far outside any ratio that a healthy run sees.
 LARGEST_LOG_RATIO = 20.0
@@ -19,7 +19,7 @@ LARGEST_LOG_RATIO = 20.0
 def _joined(columns: Iterable[Tensor | None], batch: TokenOutputs) -> Tensor:
     """Joins the samples' values of one field. If they have none, the present outputs stand in."""
     present = [column for column in columns if column is not None]
-    return torch.cat(present).to(batch.outputs) if present else batch.outputs.detach()
+    return like_outputs(torch.cat(present), batch) if present else batch.outputs.detach()
 
 
 def _log_ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
@@ -98,17 +98,19 @@ class PolicyLoss(Loss[PolicyTarget]):
             log_ratio = batch.spread(batch.sums(log_ratio) / batch.lengths)
         ratio = log_ratio.exp()
         bounded = ratio.clamp(1 - settings.clip, 1 + (settings.clip_high or settings.clip))
-        loss = torch.maximum(-advantages * ratio, -advantages * bounded)
+        costs = -advantages
+        unclipped = costs * ratio
+        loss = torch.maximum(unclipped, costs * bounded)
         if settings.dual_clip:
-            loss = torch.where(advantages < 0, loss.minimum(-advantages * settings.dual_clip), loss)
-        return loss, {"clip_fraction": (loss != -advantages * ratio).float()}
+            loss = torch.where(advantages < 0, loss.minimum(costs * settings.dual_clip), loss)
+        return loss, {"clip_fraction": (loss != unclipped).float()}
 
     def _normalized(self, loss: Tensor, batch: TokenOutputs) -> Tensor:
         match self.settings.loss_normalization:
             case "token":
                 return loss.sum() / self.size.tokens
             case "sequence":
-                shares = loss.new_tensor([target.episode_share for target in self.targets])
+                shares = like_outputs([target.episode_share for target in self.targets], batch)
                 return (loss / batch.spread(batch.lengths / shares)).sum() / self.size.episodes
             case "constant":
                 return loss.sum() / (self.size.episodes * self.size.longest_possible)
@@ -145,7 +147,7 @@ class PreferenceLoss(Loss[float]):
 
     def __call__(self, batch: TokenOutputs) -> dict[str, Tensor]:
         beta, smoothing = self.settings.beta, self.settings.label_smoothing
-        gains = batch.sums(batch.outputs) - batch.outputs.new_tensor(self.targets)
+        gains = batch.sums(batch.outputs) - like_outputs(self.targets, batch)
         margins = beta * (gains[0::2] - gains[1::2])
         if self.settings.loss == "ipo":
             per_token = gains / batch.lengths

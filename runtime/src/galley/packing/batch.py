@@ -12,6 +12,7 @@ from torch import Tensor
 
 from galley.packing.tree import PrefixTree
 from galley.platform.kernels.segments import Segments
+from galley.platform.transfers import upload
 
 Span = tuple[int, int]
 Routes = NDArray[np.unsignedinteger]
@@ -97,10 +98,26 @@ class PackedBatch:
     """Counts the tokens that are not padding."""
     replay: Replay | None = None
 
+    @property
+    def max_support(self) -> int | None:
+        return int(self.support.max()) if self.support is not None and len(self.support) else None
+
     def to(self, device: torch.device) -> Self:
         """Moves the batch, and widens its tensors. They are sent to the ranks as int32."""
-        tensors = {k: v.to(device).long() for k, v in vars(self).items() if isinstance(v, Tensor)}
-        return replace(self, segments=replace(self.segments, device=device), **tensors)  # type: ignore[arg-type]
+        on_host = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        joined = upload(torch.cat(list(on_host.values())), device, torch.int64)
+        tensors = dict(zip(on_host, joined.split(list(map(len, on_host.values()))), strict=True))
+        return replace(self, segments=replace(self.segments, device=device), **tensors)
+
+    def predicted_from(self, span: slice) -> tuple[Self, Tensor]:
+        """Keeps the targets whose sources are in `span`, and returns their places among all.
+
+        The sources then count from the span's start. `target_counts` still counts all the targets.
+        """
+        own = ((self.sources >= span.start) & (self.sources < span.stop)).nonzero()[:, 0]
+        support = None if self.support is None else self.support[own]
+        sources, targets = self.sources[own] - span.start, self.targets[own]
+        return replace(self, sources=sources, targets=targets, support=support), own
 
     def extended(self, length: int) -> Self:
         """Returns the batch padded to `length` tokens by one more segment."""

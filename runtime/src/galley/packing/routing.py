@@ -13,6 +13,7 @@ from torch import Tensor
 
 from galley.packing.batch import PackedBatch
 from galley.packing.collectives import Group, summed
+from galley.platform.transfers import upload
 
 
 class RoutingMonitor:
@@ -82,7 +83,7 @@ class RoutingMonitor:
         routes, has_route = (column[self._own_tokens] for column in self._batch.replay)
         device = self._batch.tokens.device
         experts = torch.from_numpy(routes.astype(np.int32))
-        return _upload(experts, device), _upload(torch.tensor(has_route), device)
+        return upload(experts, device), upload(torch.tensor(has_route), device)
 
     @cached_property
     def _cuts(self) -> list[int]:
@@ -101,13 +102,8 @@ class RoutingMonitor:
         ]
         lengths = torch.tensor([*self._cuts, len(batch.tokens)]).diff()
         of_token, device = torch.repeat_interleave(lengths)[self._own_tokens], batch.tokens.device
-        samples, pieces = _upload(of_token.new_tensor(pairs).view(-1, 2).T.contiguous(), device)
-        return _upload(of_token, device), samples, pieces
-
-
-def _upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copies a tensor to the device. From pinned memory, the host need not wait for that."""
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+        samples, pieces = upload(of_token.new_tensor(pairs).view(-1, 2).T.contiguous(), device)
+        return upload(of_token, device), samples, pieces
 
 
 class _AttachAuxLoss(torch.autograd.Function):

@@ -30,12 +30,15 @@ class BatchResult:
         entropy = imbalance = replayed = disagreeing = 0.0
         for result in results:
             outputs |= result.outputs
-            entropy += result.entropy
-            imbalance += result.expert_imbalance
-            replayed += result.replayed_routes
-            disagreeing += result.disagreeing_routes
+            if result.entropy is not None:
+                entropy += result.entropy.item()
+            if result.expert_imbalance is not None:
+                imbalance += sum(result.expert_imbalance.tolist())
+            if result.routes is not None:
+                disagreeing += result.routes[0].item()
+                replayed += result.routes[1].item()
             for name, value in result.sums.items():
-                sums[name] += value
+                sums[name] += value.item()
             for layer, load in result.expert_loads.items():
                 loads[layer] = load + loads.get(layer, 0)
         observations = {"train/entropy": entropy / max(sum(map(len, outputs.values())), 1)}

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from typing_extensions import TypeVar
 
 from galley.errors import InputError
+from galley.platform.transfers import upload
 
 Target = TypeVar("Target", default=Any)
 
@@ -31,11 +32,18 @@ class TokenOutputs:
 
     def spread(self, per_sample: Tensor) -> Tensor:
         """Repeats each sample's value for each of its tokens."""
-        return per_sample.repeat_interleave(self.lengths.long())
+        repeats = upload(torch.tensor(self.counts, dtype=torch.int64), self.outputs.device)
+        return per_sample.repeat_interleave(repeats, output_size=sum(self.counts))
 
     @property
     def lengths(self) -> Tensor:
-        return self.outputs.new_tensor(self.counts)
+        return like_outputs(self.counts, self)
+
+
+def like_outputs(values: Tensor | Sequence[float], batch: TokenOutputs) -> Tensor:
+    """Gives values the outputs' device and dtype, without a host wait."""
+    device, dtype = batch.outputs.device, batch.outputs.dtype
+    return upload(torch.as_tensor(values, dtype=dtype), device)
 
 
 @dataclass(frozen=True)
@@ -73,7 +81,8 @@ def evaluate_loss(loss: Loss, batch: TokenOutputs) -> dict[str, Tensor]:
 
     def to_device(tensor: Tensor) -> Tensor:
         # Floats also take the outputs' dtype, because some devices have no float64.
-        return tensor.to(batch.outputs if tensor.is_floating_point() else batch.outputs.device)
+        dtype = batch.outputs.dtype if tensor.is_floating_point() else None
+        return upload(tensor, batch.outputs.device, dtype)
 
     on_device = _with_targets(loss, tree_map_only(Tensor, to_device, loss.targets))
     return checked_terms(on_device(batch))

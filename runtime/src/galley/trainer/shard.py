@@ -11,6 +11,7 @@ from galley.packing.log_probs import token_log_probs
 from galley.packing.mixer import PackedMixer
 from galley.packing.routing import RoutingMonitor
 from galley.packing.ulysses import UlyssesMixer
+from galley.platform.transfers import upload
 from galley.trainer.loss import TokenOutputs
 from galley.trainer.microbatch import Microbatch, MicrobatchResult
 from galley.trainer.spec import TrainerSpec
@@ -36,9 +37,12 @@ def own_part(length: int, group: Group) -> slice:
 class Shard:
     def __init__(self, microbatch: Microbatch, worker: Worker, groups: Groups) -> None:
         self._microbatch, self._groups, self._platform = microbatch, groups, worker.platform
-        self._batch = batch = microbatch.batch.to(worker.device)
-        self._span = own_part(len(batch.tokens), groups.context)
-        self.tokens, self.positions = batch.tokens[self._span], batch.segments.positions[self._span]
+        batch, span = microbatch.batch, own_part(len(microbatch.batch.tokens), groups.context)
+        if groups.context is not None:
+            batch, places = batch.predicted_from(span)
+            self._places = upload(places, worker.device)
+        self._batch = batch = batch.to(worker.device)
+        self.tokens, self.positions = batch.tokens[span], batch.segments.positions[span]
         routed = own_part(len(batch.tokens), groups.routed_tokens)
         self._routing = RoutingMonitor(
             batch, microbatch.router_loss_scale, routed, groups.routed_tokens
@@ -52,29 +56,25 @@ class Shard:
 
     def loss(self, hidden: Tensor, head: Tensor, spec: TrainerSpec) -> Tensor:
         """Returns the whole micro-batch's loss, with a gradient for this rank's tokens only."""
-        batch, span = self._batch, self._span
-        own = ((batch.sources >= span.start) & (batch.sources < span.stop)).nonzero()[:, 0]
-        sources = batch.sources[own] - span.start
+        batch = self._batch
         if spec.source.predicts_values:
-            outputs = (hidden.float() @ head[0].float()).index_select(0, sources)
+            outputs = (hidden.float() @ head[0].float()).index_select(0, batch.sources)
             entropy = torch.zeros_like(outputs)
         else:
-            support = spec.cutoff if batch.support is None else batch.support[own]
-            targets, group = batch.targets[own], self._groups.vocabulary
+            support = spec.cutoff if batch.support is None else batch.support
             outputs, entropy = token_log_probs(
                 self._platform,
                 hidden,
                 head,
-                sources,
-                targets,
+                batch.sources,
+                batch.targets,
                 None if self._microbatch.whole_vocabulary else support,
                 spec.temperature,
-                group,
+                self._groups.vocabulary,
                 spec.vocabulary,
+                self._microbatch.batch.max_support,
             )
-        token_outputs = TokenOutputs(
-            self._whole(outputs, own), self._whole(entropy, own), batch.target_counts
-        )
+        token_outputs = TokenOutputs(*self._whole(outputs, entropy), batch.target_counts)
         loss, self._result = self._microbatch.evaluate(token_outputs)
         return loss
 
@@ -84,9 +84,11 @@ class Shard:
             return []
         return [self._result, MicrobatchResult.of_routing(self._routing)]
 
-    def _whole(self, values: Tensor, places: Tensor) -> Tensor:
+    def _whole(self, outputs: Tensor, entropy: Tensor) -> tuple[Tensor, Tensor]:
+        """Adds the other CP ranks' values to this rank's, which alone have a gradient."""
         if self._groups.context is None:
-            return values
-        whole = torch.zeros_like(self._batch.targets, dtype=values.dtype)
-        summed(whole.index_copy_(0, places, values.detach()), self._groups.context)
-        return whole.index_copy(0, places, values)
+            return outputs, entropy
+        places, both = self._places, outputs.new_zeros(2, sum(self._batch.target_counts))
+        both.index_copy_(1, places, torch.stack([outputs, entropy]).detach())
+        summed(both, self._groups.context)
+        return both[0].index_copy(0, places, outputs), both[1].index_copy(0, places, entropy)

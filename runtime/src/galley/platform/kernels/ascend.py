@@ -24,6 +24,7 @@ from galley.platform.kernels.recurrent import (
 from galley.platform.kernels.segments import AttentionPart, Segments, Sequences
 from galley.platform.kernels.state_tokens import StateTokens
 from galley.platform.kernels.table import Kernel, Missing
+from galley.platform.transfers import upload
 
 # These are npu_fusion_attention's sparse modes, and the limits of one variable-length call.
 WHOLE_MASK, BOTTOM_RIGHT_CAUSAL = 1, 3
@@ -128,7 +129,7 @@ def padded_mask(segments: Segments) -> Tensor:
     A padding query still sees the real keys: the operator is wrong on rows that see nothing.
     """
     places = torch.arange(segments.lengths[0], device=segments.device)
-    real_lengths = len(places) - torch.tensor(segments.padding, device=segments.device)
+    real_lengths = len(places) - upload(torch.tensor(segments.padding), segments.device)
     return (places > places[:, None]) | (places >= real_lengths.view(-1, 1, 1, 1))
 
 

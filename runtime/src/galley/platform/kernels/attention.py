@@ -7,6 +7,7 @@ kernel's backward pass on a part returns that part's exact share of the gradient
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -61,7 +62,7 @@ class _Merged(torch.autograd.Function):
             )
             log_sum_so_far = queries.gather(log_sum)
             share = (added_log_sum - log_sum_so_far).sigmoid_()
-            queries.put(output, queries.gather(output).lerp_(added.float(), share[..., None]))
+            queries.update(output, methodcaller("lerp_", added.float(), share[..., None]))
             queries.put(log_sum, torch.logaddexp(log_sum_so_far, added_log_sum))
         output = output.to(query.dtype)
         ctx.save_for_backward(query, key, value, output, log_sum)
@@ -72,11 +73,13 @@ class _Merged(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (own, *ancestors), rows = ctx.parts, (grad.contiguous(), *ctx.saved_tensors)
         totals = ctx.kernel.backward(own, ctx.scale, rows)
+        if len(ancestors) > 1:  # one addition is rounded once, whatever the dtype
+            totals = [total.float() for total in totals]
         for part in ancestors:
-            totals, queries, keys = [total.float() for total in totals], part.queries, part.keys
+            queries, keys = part.queries, part.keys
             sides = (queries, queries, keys, keys, queries, queries)
             inputs = [side.gather(row) for side, row in zip(sides, rows, strict=True)]
             added = ctx.kernel.backward(part, ctx.scale, inputs)
             for total, side, gradient in zip(totals, (queries, keys, keys), added, strict=True):
-                side.put(total, side.gather(total).add_(gradient))
+                side.update(total, methodcaller("add_", gradient))
         return *(total.to(grad.dtype) for total in totals), None, None, None

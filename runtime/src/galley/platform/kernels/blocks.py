@@ -8,6 +8,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from galley.platform.transfers import upload
+
 # Lengths within this factor share a block: a little padding for far fewer kernel calls.
 SIMILAR_LENGTH = 1.3
 SHORT_LENGTH = 16
@@ -27,8 +29,8 @@ class Blocks:
 
     def __init__(self, lengths: Sequence[int], groups: list[list[int]], device: torch.device):
         starts, sizes = torch.tensor([0, *accumulate(lengths)]), torch.tensor(lengths)
-        self.members = [torch.tensor(group, device=device) for group in groups]
-        self.order = torch.tensor([i for group in groups for i in group]).argsort().to(device)
+        self.members = [upload(torch.tensor(group), device) for group in groups]
+        self.order = upload(torch.tensor([i for group in groups for i in group]).argsort(), device)
         """Holds each sequence's place among the members of all the blocks."""
         self.real: list[Tensor | None] = []
         """For each block that has padding, a [sequences, longest] mask of what is not padding."""
@@ -40,11 +42,11 @@ class Blocks:
             real = columns < own
             self._places[tokens[real]] = filled + real.flatten().nonzero()[:, 0]
             filled += real.numel()
-            self.real.append(None if real.all() else real.to(device))
+            self.real.append(None if real.all() else upload(real, device))
             is_view = real.all() and group[-1] - group[0] + 1 == len(group)
             span = slice(int(starts[group[0]]), int(starts[group[-1] + 1]))
-            self._tokens.append(span if is_view else tokens.flatten().to(device))
-        self._places = self._places.to(device)
+            self._tokens.append(span if is_view else upload(tokens.flatten(), device))
+        self._places = upload(self._places, device)
 
     def split(self, row: Tensor) -> list[Tensor]:
         """Returns each block as [sequences, longest, ...]."""

@@ -1,6 +1,6 @@
 """Describes the segments of a packed row, in the forms that kernels read."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from galley.platform.kernels.blocks import Blocks, similar_lengths
+from galley.platform.transfers import upload
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Sequences:
     @cached_property
     def bounds(self) -> Tensor:
         """Returns `cu_seqlens` in int32: zero, and then each sequence's end."""
-        return torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32, device=self.device)
+        return upload(torch.tensor([0, *accumulate(self.lengths)]), self.device, torch.int32)
 
     @cached_property
     def long_bounds(self) -> tuple[Tensor, Tensor]:
@@ -49,13 +50,19 @@ class Sequences:
         else:
             row.index_copy_(0, self._places, values)
 
+    def update(self, row: Tensor, change: Callable[[Tensor], Tensor]) -> None:
+        """Applies `change`, which works in place, to the places that `gather` reads."""
+        changed = change(self.gather(row))
+        if not isinstance(self._places, slice):
+            self.put(row, changed)
+
     @cached_property
     def _places(self) -> slice | Tensor:
         first, last = self.starts[0], self.starts[-1] + self.lengths[-1]
         if last - first == sum(self.lengths):
             return slice(first, last)
         runs = zip(self.starts, self.lengths, strict=True)
-        return torch.cat([torch.arange(start, start + n) for start, n in runs]).to(self.device)
+        return upload(torch.cat([torch.arange(start, start + n) for start, n in runs]), self.device)
 
 
 @dataclass(frozen=True)
@@ -102,7 +109,7 @@ class Segments:
         places: dict[int, int] = {}
         for members in self._by_depth:
             parents = [places[parent] for i in members if (parent := self.parents[i]) is not None]
-            in_level_before = torch.tensor(parents, device=self.device) if parents else None
+            in_level_before = upload(torch.tensor(parents), self.device) if parents else None
             levels.append(Level(self._sequences(members), in_level_before))
             places = {index: place for place, index in enumerate(members)}
         return levels
@@ -145,11 +152,11 @@ class Segments:
         places.scatter_reduce_(0, copied, torch.arange(len(copied)), "amax")
         lengths = tuple(sum(self.lengths[index] for index in path) for path in self.leaf_paths)
         row = Segments(lengths, (None,) * len(lengths), self.device)
-        return row, copied.to(self.device), places.to(self.device)
+        return row, upload(copied, self.device), upload(places, self.device)
 
     @cached_property
     def last_tokens(self) -> Tensor:
-        return torch.tensor(self._bounds[1:], device=self.device) - 1
+        return upload(torch.tensor(self._bounds[1:]) - 1, self.device)
 
     @cached_property
     def predecessors(self) -> Tensor:
@@ -158,12 +165,12 @@ class Segments:
         inherited = [end if p is None else self._bounds[p + 1] - 1 for p in self.parents]
         before = torch.arange(-1, end)
         before[self._bounds] = torch.tensor([*inherited, end])
-        return before.to(self.device)
+        return upload(before, self.device)
 
     @cached_property
     def of_token(self) -> Tensor:
         """Returns the index of each token's segment."""
-        return torch.repeat_interleave(torch.tensor(self.lengths)).to(self.device)
+        return upload(torch.repeat_interleave(torch.tensor(self.lengths)), self.device)
 
     @cached_property
     def positions(self) -> Tensor:
@@ -171,8 +178,9 @@ class Segments:
         firsts: list[int] = []
         for parent in self.parents:
             firsts.append(0 if parent is None else firsts[parent] + self.lengths[parent])
-        offsets = (torch.tensor(firsts) - torch.tensor(self._bounds[:-1])).to(self.device)
-        return torch.arange(self._bounds[-1], device=self.device) + offsets[self.of_token]
+        offsets = torch.tensor(firsts) - torch.tensor(self._bounds[:-1])
+        by_token = offsets.repeat_interleave(torch.tensor(self.lengths))
+        return upload(torch.arange(len(by_token)) + by_token, self.device)
 
     @cached_property
     def _bounds(self) -> list[int]:

@@ -91,7 +91,7 @@ class FsdpBackend(Backend):
             results += shard.results()
         if self._world:
             reshard(self.model)
-        return results
+        return MicrobatchResult.on_host(results)
 
     def step(self, lr: float | None) -> float:
         assert self._optimizer is not None

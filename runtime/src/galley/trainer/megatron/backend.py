@@ -78,7 +78,7 @@ class MegatronBackend(Backend):
                 micro_batch_size=1,
                 forward_only=not trains,
             )
-        return [result for shard in shards for result in shard.results()]
+        return MicrobatchResult.on_host([result for shard in shards for result in shard.results()])
 
     def _forward(
         self, shards: Iterator[Shard], stage: Any
