@@ -88,3 +88,10 @@ def count_buckets(worker):
     chunks = worker.objects["policy"]._optimizer.chunks
     buffers = [b for chunk in chunks for b in (*chunk.buffers, *chunk.expert_parallel_buffers)]
     return sum(len(b.buckets) for b in buffers if b.data_parallel_world_size > 1)
+
+
+def count_host_waits(worker):
+    """Returns the waits so far, on a rank that runs over the stand-in."""
+    from strict_device import waits
+
+    return waits.counts.total()
