@@ -16,9 +16,10 @@ from galley.cluster.worker import Worker
 from galley.ops.doctor.kernels import examine_kernels
 from galley.ops.verify.reference import make_samples
 from galley.ops.verify.scaled_down import scaled_down
-from galley.packing.mixer import PackedMixer
+from galley.packing.mixer import PackedMixer, split_qkv
 from galley.platform.base import Transport
-from galley.platform.kernels.recurrent import packed_delta_rule
+from galley.platform.kernels.convolution import final_states
+from galley.platform.kernels.recurrent import DecayWeights, packed_delta_rule
 from galley.platform.kernels.segments import Segments
 from galley.run.inputs import open_source
 from galley.sampler.base import SamplingParams
@@ -116,6 +117,44 @@ def test_only_the_first_layer_of_gated_delta_net_waits(platform, device, waits, 
             if output.requires_grad:
                 output.sum().backward()
             assert set(waits()) <= allowed
+
+
+@gpu
+@torch.inference_mode()
+def test_a_graph_of_the_triton_decode_step_goes_on_from_prefill(platform, device, waits):
+    generator = torch.Generator().manual_seed(0)
+    qkv, gates, weight, a_log, dt_bias, norm = (
+        torch.randn(shape, generator=generator).bfloat16().to(device)
+        for shape in [(6, 64), (6, 2, 2), (64, 4), (2,), (2,), (16,)]
+    )
+    raw = DecayWeights(a_log - 2, dt_bias)
+
+    def columns(mixed, gates):
+        return *split_qkv(mixed, 1, 2, 16, 16), *gates.unbind(1)
+
+    def prefill(tokens):
+        segments = Segments((tokens,), (None,), device)
+        mixed = platform.convolution(qkv[:tokens], weight, segments, silu=True)
+        output, state = platform.delta_rule(*columns(mixed, gates[:tokens]), segments, raw)
+        return output, final_states(qkv, 4, segments, None).contiguous(), state
+
+    (whole, *_), (_, window, state) = prefill(6), prefill(2)
+    expected = platform.gated_norm(whole, whole, norm, 1e-6)
+    inputs = (qkv[:1].clone(), gates[:1].clone())
+
+    def step():
+        mixed = platform.convolution_step(inputs[0], weight, window, silu=True)
+        output = platform.delta_rule_step(columns(mixed, inputs[1]), state, raw)
+        return platform.gated_norm(output, output, norm, 1e-6)
+
+    replay, outputs = platform.record(step), []
+    waits()
+    for token in range(2, 6):
+        for place, column in zip(inputs, (qkv, gates), strict=True):
+            place.copy_(column[token])
+        outputs.append(replay().clone())
+    assert waits() == []
+    assert (torch.cat(outputs) - expected[2:]).abs().max() < 3e-2 * expected.abs().max()
 
 
 @gpu

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from galley.platform.kernels.segments import Segments, Sequences
+from galley.platform.kernels.segments import Segments
 
 
 def packed_convolution(
@@ -29,7 +29,7 @@ def packed_convolution(
     for distance in range(1, weight.shape[1]):
         shifted = shifted.index_select(0, segments.predecessors)
         if initial is not None:
-            shifted[every_segment(segments).long_bounds[0][:-1]] = initial[..., -distance]
+            shifted[segments.sequences.long_bounds[:-1]] = initial[..., -distance]
         output = torch.addcmul(output, shifted[:-1], weight[:, -1 - distance])
     return nn.functional.silu(output) if silu else output
 
@@ -42,15 +42,11 @@ def convolution_step(inputs: Tensor, weight: Tensor, state: Tensor, silu: bool =
     return nn.functional.silu(output) if silu else output
 
 
-def every_segment(segments: Segments) -> Sequences:
-    return segments.attention_parts[0].queries
-
-
 def initial_states(row: Tensor, taps: int, segments: Segments) -> Tensor | None:
     """Returns the state that each segment inherits from its ancestors, or None if none has any."""
     if all(parent is None for parent in segments.parents):
         return None
-    bounds = every_segment(segments).long_bounds[0]
+    bounds = segments.sequences.long_bounds
     places, is_missing = _inherited_places(bounds, segments.predecessors, taps)
     # Siblings read the same places. On a device, index_select would add their gradients in an
     # order that varies, and indexing does not.
@@ -59,7 +55,7 @@ def initial_states(row: Tensor, taps: int, segments: Segments) -> Tensor | None:
 
 def final_states(row: Tensor, taps: int, segments: Segments, initial: Tensor | None) -> Tensor:
     """Returns the state after each segment of a row without parents."""
-    bounds = every_segment(segments).long_bounds[0]
+    bounds = segments.sequences.long_bounds
     places = bounds[1:, None] + torch.arange(-taps, 0, device=row.device)
     in_segment = places - bounds[:-1, None]
     own, is_own = row[places.clamp(min=0)].mT, (in_segment >= 0)[:, None]

@@ -11,7 +11,7 @@ from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 from fla.ops.gated_delta_rule.fused_recurrent import fused_recurrent_gated_delta_rule_fwd
 from torch import Tensor
 
-from galley.platform.kernels.convolution import every_segment, initial_states
+from galley.platform.kernels.convolution import initial_states
 from galley.platform.kernels.recurrent import DecayWeights, delta_rule_by_level
 from galley.platform.kernels.segments import Segments, Sequences
 
@@ -26,14 +26,14 @@ def convolution(
     initial: Tensor | None = None,
 ) -> Tensor:
     """Convolves all levels in one call, since a segment's state is only its ancestors' inputs."""
+    if initial is None:
+        initial = initial_states(row, weight.shape[1], segments)
     output: Tensor = causal_conv1d(
         row[None],
         weight,
-        initial_state=initial_states(row, weight.shape[1], segments)
-        if initial is None
-        else initial,
+        initial_state=initial,
         activation="silu" if silu else None,
-        **_layout(every_segment(segments)),
+        **_layout(segments.sequences),
     )[0]
     return output.squeeze(0)
 
@@ -117,7 +117,7 @@ def _options(key: Tensor, raw: DecayWeights | None) -> dict[str, Any]:
 
 
 def _layout(sequences: Sequences) -> dict[str, Tensor]:
-    bounds = sequences.long_bounds[0]
+    bounds = sequences.long_bounds
     count = sum(-(-length // CHUNK_TOKENS) for length in sequences.lengths)
     return {"cu_seqlens": bounds, "chunk_indices": _chunk_indices(bounds, count)}
 

@@ -26,14 +26,14 @@ class Sequences:
         return upload(torch.tensor([0, *accumulate(self.lengths)]), self.device, torch.int32)
 
     @cached_property
-    def long_bounds(self) -> tuple[Tensor, Tensor]:
-        """Returns the bounds as int64, on the device and on the host.
+    def long_bounds(self) -> Tensor:
+        """Returns the bounds as int64.
 
-        flash-linear-attention caches its indices by these tensors' identity, so every layer must
-        pass the same ones. It does not cache tensors that were made in inference mode.
+        flash-linear-attention caches its indices by this tensor's identity, so every layer must
+        pass the same one. It does not cache tensors that were made in inference mode.
         """
         with torch.inference_mode(False):
-            return self.bounds.long(), torch.tensor([0, *accumulate(self.lengths)])
+            return self.bounds.long()
 
     @cached_property
     def blocks(self) -> Blocks:
@@ -115,6 +115,11 @@ class Segments:
         return levels
 
     @cached_property
+    def sequences(self) -> Sequences:
+        """Returns every segment as a sequence of its own."""
+        return self._sequences(range(len(self.lengths)))
+
+    @cached_property
     def attention_parts(self) -> list[AttentionPart]:
         """Divides attention into parts that hold no key twice, one for each level.
 
@@ -125,8 +130,7 @@ class Segments:
         for index in reversed(range(len(self.lengths))):
             if (parent := self.parents[index]) is not None:
                 descendants[parent] += self.lengths[index] + descendants[index]
-        every = self._sequences(range(len(self.lengths)))
-        parts = [AttentionPart(every, every, is_causal=True)]
+        parts = [AttentionPart(self.sequences, self.sequences, is_causal=True)]
         for members in self._by_depth[:-1]:
             parents = [index for index in members if descendants[index]]
             starts = tuple(self._bounds[index + 1] for index in parents)

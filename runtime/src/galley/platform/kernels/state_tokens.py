@@ -23,7 +23,7 @@ class StateTokens:
         initial: Tensor | None,
         reads_states: bool,
     ) -> None:
-        self.columns, self.bounds = list(columns), sequences.long_bounds[0]
+        self.columns, self.bounds = list(columns), sequences.long_bounds
         self._own: Tensor | None = None
         self._reading: Tensor | None = None
         if initial is None and not reads_states:
