@@ -201,8 +201,9 @@ def test_every_reader_waits_for_megatrons_gathers(layout, tmp_path):
         return torch.cat(trainer.score(SAMPLES[:2], **keys).outputs).isfinite().all()
 
     def offloads():
-        trainer.offload(*PARTS)
-        return scores_are_finite()
+        trainer.offload(*PARTS)  # a gather that went on would write into freed memory
+        has_waited = all("wait for gather" in events for events in events_of(workers))
+        return has_waited and scores_are_finite()
 
     def saves_and_loads():
         trainer.save(tmp_path / "saved", background=False)
