@@ -40,6 +40,7 @@ def one_rank():
         pytest.param(TWO_RANKS, marks=full),
         pytest.param(f"{TWO_RANKS} trainer.cp=2 trainer.recompute=true", marks=full),
         pytest.param(f"{TWO_RANKS} {MEGATRON} trainer.tp=2", marks=full),
+        pytest.param(f"{TWO_RANKS} {MEGATRON} trainer.pp=2", marks=full),
         pytest.param(f"{TWO_RANKS} {MEGATRON} trainer.cp=2 trainer.recompute=true", marks=full),
     ],
 )

@@ -19,6 +19,7 @@ from galley.trainer.megatron.layers import MixerParams, use_platform
 from galley.trainer.megatron.lora import adapt_stages
 from galley.trainer.megatron.model import build_stages, transformer_config
 from galley.trainer.megatron.optimizer import ShardedOptimizer
+from galley.trainer.megatron.pipeline import known_shapes
 from galley.trainer.megatron.weights import Binding, StageWeights, bind, whole_span
 from galley.trainer.microbatch import Microbatch, MicrobatchResult
 from galley.trainer.shard import Shard
@@ -69,15 +70,16 @@ class MegatronBackend(Backend):
         reducing = self._optimizer.overlap.reducing if self._optimizer and trains else nullcontext
         with using_layout(self.spec.settings) as groups, torch.set_grad_enabled(trains), reducing():
             shards = [Shard(microbatch, self.worker, groups) for microbatch in microbatches]
-            get_forward_backward_func()(
-                forward_step_func=self._forward,
-                data_iterator=[iter(shards) for _ in self._stages],
-                model=self._optimizer.chunks if self._optimizer else self._stages,
-                num_microbatches=len(shards),
-                seq_length=len(microbatches[0].batch.tokens),  # only interleaving reads it
-                micro_batch_size=1,
-                forward_only=not trains,
-            )
+            with known_shapes([len(shard.tokens) for shard in shards], self._config):
+                get_forward_backward_func()(
+                    forward_step_func=self._forward,
+                    data_iterator=[iter(shards) for _ in self._stages],
+                    model=self._optimizer.chunks if self._optimizer else self._stages,
+                    num_microbatches=len(shards),
+                    seq_length=len(microbatches[0].batch.tokens),  # only interleaving reads it
+                    micro_batch_size=1,
+                    forward_only=not trains,
+                )
         return MicrobatchResult.on_host([result for shard in shards for result in shard.results()])
 
     def _forward(

@@ -84,6 +84,7 @@ def transformer_config(source: SourceModel, trainer: Trainer, dtype: torch.dtype
         "variable_seq_lengths": trainer.vpp == 1,
         # Batched, the interleaved schedule at PP2 silently swaps activations and gradients.
         "batch_p2p_comm": trainer.vpp == 1,
+        "batch_p2p_sync": False,  # it works around a fault that only old versions of torch have
         "moe_token_dispatcher_type": "alltoall",
     }
     if trainer.recompute:
