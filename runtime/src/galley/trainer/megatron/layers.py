@@ -6,14 +6,16 @@ from functools import partial
 from typing import Any
 
 import torch
+from megatron.core import tensor_parallel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.tensor_parallel import VocabParallelEmbedding
 from megatron.core.transformer import ModuleSpec
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import embedding, linear
 
 from galley.packing.mixer import Mixer
 from galley.platform import Platform
@@ -118,6 +120,19 @@ def use_platform(stage: nn.Module, platform: Platform) -> None:
             module.forward = partial(_shared_expert, platform, module)
         elif isinstance(module, MLP):
             module.forward = partial(_feed_forward, platform, module)
+        elif isinstance(module, VocabParallelEmbedding) and module.tp_group.size() > 1:
+            module.forward = partial(_embed, module)
+
+
+def _embed(shard: Any, tokens: Tensor) -> Any:
+    """Looks tokens up in a shard of the vocabulary. Megatron indexes by a mask, which may wait."""
+    places = tokens - shard.vocab_start_index
+    own = places.clamp(0, len(shard.weight) - 1)
+    rows = embedding(own, shard.weight).masked_fill((own != places)[..., None], 0)
+    if shard.reduce_scatter_embeddings:
+        rows = rows.transpose(0, 1).contiguous()
+        return tensor_parallel.reduce_scatter_to_sequence_parallel_region(rows, shard.tp_group)
+    return tensor_parallel.reduce_from_tensor_model_parallel_region(rows, shard.tp_group)
 
 
 def _feed_forward(platform: Platform, mlp: Any, hidden: Tensor, **unused: Any) -> Any:
