@@ -158,4 +158,4 @@ class MegatronBackend(Backend):
 
 
 def _parameters(bindings: list[Binding]) -> list[Tensor]:
-    return [parameter for binding in bindings for parameter in binding.parameters]
+    return [binding.parameter for binding in bindings]

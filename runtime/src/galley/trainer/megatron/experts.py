@@ -29,7 +29,7 @@ class Dispatch(NamedTuple):
 
 
 class Weight(nn.Module):
-    """Returns its weight when called. Megatron finishes gathering a parameter at such a call."""
+    """Holds a router's weight or a stack of experts, and returns it with any adapter."""
 
     def __init__(self, *shape: int, dtype: torch.dtype) -> None:
         super().__init__()

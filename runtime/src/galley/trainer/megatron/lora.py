@@ -30,7 +30,7 @@ class Factors(nn.Module):
         self, adapter: Adapter, weight: AdaptedWeight, base: Binding, source: SourceModel
     ) -> None:
         super().__init__()
-        like, self.scale, self.bindings = base.parameters[0], weight.scale, []
+        like, self.scale, self.bindings = base.parameter, weight.scale, []
         self.a, self.b = (
             nn.Parameter(like.new_empty(*like.shape[:-2], *adapter.tensors[name].shape[-2:]))
             for name in weight.factors
@@ -52,13 +52,13 @@ class Factors(nn.Module):
         for name, parameter in zip(weight.factors, (self.a, self.b), strict=True):
             # A rank sees only its own part of a split factor, and in an expert of both factors.
             is_split = axis is not None and (parameter is self.b) == self.splits_outputs
-            binding = Binding(Fusion((name,)), base.holds_experts, [parameter])
+            binding = Binding(Fusion((name,)), base.holds_experts, parameter)
             binding.has_partial_gradient = is_split or base.holds_experts
-            binding.mark_parameters()
+            binding.mark_parameter()
             self.bindings.append(binding)
 
     def forward(self) -> tuple[Tensor, Tensor]:
-        """Returns this rank's part of A and of B. Megatron finishes gathering them at this call."""
+        """Returns this rank's part of A and of B."""
         if self._is_whole:
             return self.a, self.b
         if self.splits_outputs:
@@ -76,7 +76,7 @@ def adapt_stages(
         weights = (adapter.weights[n] for n in base.fusion.sources if n in adapter.weights)
         if not (parts := [Factors(adapter, weight, base, source) for weight in weights]):
             continue
-        module: Any = owners[base.parameters[0]]
+        module: Any = owners[base.parameter]
         module.lora = nn.ModuleList(parts)
         added += [binding for part in parts for binding in part.bindings]
         if base.holds_experts:

@@ -54,8 +54,7 @@ class ShardedOptimizer:
         """Lists the gradients of which each rank of a group holds one term."""
         for binding in bindings:
             if binding.has_partial_gradient and binding.group.size() > 1:
-                gradients = self._partial.setdefault(binding.group, [])
-                gradients += [parameter.main_grad for parameter in binding.parameters]
+                self._partial.setdefault(binding.group, []).append(binding.parameter.main_grad)
         self._reduced = False
         self._updates = 0
         # torch's AdamW makes its state at the first step, but a checkpoint may come sooner.
@@ -158,7 +157,7 @@ def _overrides(
                 f"Megatron holds {', '.join(names)} as one parameter, so optimizer.no_weight_decay "
                 "and optimizer.lr_scale must treat them alike."
             )
-        members[param_groups[names[0]]].update(binding.parameters)
+        members[param_groups[names[0]]].add(binding.parameter)
     return {
         ParamKey(
             with_name_predicate=ParamWithNamePredicate(str(param_group), partial(_is_in, group))

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from megatron.core import parallel_state
@@ -54,19 +54,19 @@ class Binding:
 
     fusion: Fusion
     holds_experts: bool
-    parameters: list[Any] = field(default_factory=list)
+    parameter: Any
     has_partial_gradient: bool = False
-    """True if the ranks of `group` hold the same parameters, and each a term of their gradient."""
+    """True if the ranks of `group` hold the same parameter, and each a term of its gradient."""
 
-    def mark_parameters(self) -> None:
-        for parameter in self.parameters:
-            # Megatron needs this for the gradient norm, but sets it only when it initialises.
-            parameter.tensor_model_parallel = self.fusion.axis is not None or self.holds_experts
-            # It looks for copies across TP, and those of an expert's adapter are across ETP.
-            if self.holds_experts and self.fusion.axis is None:
-                parameter.shared = self.group.rank() > 0
-            # At EP1 it would reduce experts with dense layers, and miss their copies across TP.
-            parameter.allreduce = not self.holds_experts
+    def mark_parameter(self) -> None:
+        parameter = self.parameter
+        # Megatron needs this for the gradient norm, but sets it only when it initialises.
+        parameter.tensor_model_parallel = self.fusion.axis is not None or self.holds_experts
+        # It looks for copies across TP, and those of an expert's adapter are across ETP.
+        if self.holds_experts and self.fusion.axis is None:
+            parameter.shared = self.group.rank() > 0
+        # At EP1 it would reduce experts with dense layers, and miss their copies across TP.
+        parameter.allreduce = not self.holds_experts
 
     @property
     def group(self) -> Any:
@@ -110,7 +110,7 @@ class StageWeights:
         if (binding := self._bindings.get(name)) is None:
             return []
         blocks: list[Block] = []
-        (parameter,) = binding.parameters
+        parameter = binding.parameter
         first_expert = self._expert_rank * len(parameter) if binding.holds_experts else 0
         for box, values in _unflatten(span_of(parameter), parameter.shape):
             local = Block(with_axis(box, 0, shifted(box[0], first_expert)), values)
@@ -153,7 +153,7 @@ def bind(source: SourceModel, stages: Sequence[Stage]) -> list[Binding]:
                 fusion = replace(fusion, sources=sources)
             else:
                 fusion = outside[name]
-            binding = Binding(fusion, name.endswith(EXPERT_STACKS), [parameter])
-            binding.mark_parameters()
+            binding = Binding(fusion, name.endswith(EXPERT_STACKS), parameter)
+            binding.mark_parameter()
             bindings.append(binding)
     return bindings
