@@ -178,7 +178,7 @@ def _best_trainer(fit: Fit, backend: str) -> Fit | None:
         for offload in ({}, *({key: True} for key in offloads))
     ]
     if backend == "fsdp" and not own.keep_unsharded:  # the user has found the estimate too low
-        options = [o.model_copy(update={"keep_unsharded": o.offload_params}) for o in options]
+        options = [o.model_copy(update={"keep_unsharded": False}) for o in options]
     placement = Placement.of(fit.recipe)
     if own.backend == backend and layouts and _is_valid(fit, own, placement):
         options.append(own)

@@ -112,7 +112,6 @@ class Trainer(Section):
             self.refuse_changed(
                 "offload_optimizer", because="with offload_params, which includes it"
             )
-            self.refuse_changed("keep_unsharded", because="with offload_params")
         return self
 
 
