@@ -11,6 +11,7 @@ from contextlib import ExitStack
 
 from counting import Counted, added, counted, recipe_of, workers_of
 from galley.cluster.group import WorkerGroup
+from galley.errors import InputError
 from galley.family.tensors import count_parameters
 from galley.platform import detect_platform
 from strict_device.collectives import KINDS
@@ -153,8 +154,11 @@ if __name__ == "__main__":
     parser.add_argument("keys", nargs="*", help="the recipe's overrides")
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--decode", action="store_true", help="count a decoded token instead")
-    options = parser.parse_args()
-    if options.recipe:
-        print_case(options.recipe, options.keys, options.layers, options.decode)
-    else:
-        print_tables()
+    options = parser.parse_intermixed_args()
+    try:
+        if options.recipe:
+            print_case(options.recipe, options.keys, options.layers, options.decode)
+        else:
+            print_tables()
+    except InputError as error:
+        parser.error(str(error))
