@@ -142,6 +142,7 @@ ELSEWHERE = (
     "run.profile",
     "rollout.engine",
     "rollout.cache_gib",
+    "rollout.keep_resident",
     "rollout.tp",
     "rollout.expert_parallel",
     "rollout.placement",

@@ -222,6 +222,7 @@ def test_the_built_in_sampler_stays_on_a_device_only_where_there_is_room():
     cache = fit.phases["sampling"]["sampler cache"]
     assert fit.resident_sampler == {"sampler cache": cache}
     assert fit.phases["backward"]["sampler cache"] == cache
+    assert not fit.changed(fit.recipe.with_keys("rollout", keep_resident=False)).resident_sampler
     peak = max(sum(parts.values()) for parts in fit.phases.values())
     small = replace(fit, device=replace(fit.device, memory_bytes=1.2 * peak))
     assert not small.resident_sampler

@@ -150,7 +150,7 @@ def test_a_small_cache_gives_the_same_samples(checkpoint, cached_tokens, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("family", "cache_bytes"), [("qwen3", 2**30), ("qwen3", 50_000), ("qwen3_8", 150_000)]
+    ("family", "cache_bytes"), [("qwen3", 2**30), ("qwen3", 50_000), ("qwen3_8", 160_000)]
 )
 def test_requests_that_come_and_go_draw_what_each_draws_alone(family, cache_bytes, tmp_path):
     """The small caches have room for only one of the longest samples, so that others queue."""

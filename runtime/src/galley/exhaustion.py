@@ -13,8 +13,9 @@ FAILED_WRITE = re.compile("Error while serializing: I/O error: (.+)")
 FOR_THE_BUILTIN_SAMPLER = "lower rollout.cache_gib, or sample with rollout.engine=vllm"
 FOR_VLLM = "change rollout.memory_fraction, raise rollout.tp, or set rollout.eager=true"
 FOR_A_PASS = (
-    "lower trainer.tokens_per_microbatch, set trainer.recompute=true, raise trainer.cp, or on fsdp "
-    "set trainer.keep_unsharded=false"
+    "lower trainer.tokens_per_microbatch, set trainer.recompute=true, raise trainer.cp, on fsdp "
+    "set trainer.keep_unsharded=false, or with the built-in sampler set "
+    "rollout.keep_resident=false"
 )
 FOR_THE_STATE = (
     "set trainer.offload_optimizer or trainer.offload_params, raise trainer.tp or trainer.pp, or "

@@ -104,19 +104,19 @@ def test_the_doctor_finds_a_fault_in_the_attention_of_wide_heads(platform, monke
 
 @gpu
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_only_the_first_layer_of_gated_delta_net_waits(platform, device, waits, mode):
+def test_gated_delta_net_never_waits(platform, device, waits, mode):
     """The row has more levels than flash-linear-attention's own cache of indices holds."""
     with mode():
         zeros = partial(torch.zeros, dtype=torch.bfloat16, device=device)
         qkv, gates = zeros(7, 48).requires_grad_(), zeros(2, 7, 1)
         weights = {"conv_weight": zeros(48, 4), "a_log": zeros(1), "dt_bias": zeros(1)}
         mixer = PackedMixer(platform, Segments((3, 1, 1, 1, 1), (None, 0, 1, 2, 3), device))
-        for allowed in ({"upload"}, set()):
+        for _ in range(2):
             output = mixer.gated_delta_net(0, qkv, *gates, **weights, key_dim=16, value_dim=16)
             output = mixer.gated_norm(output, output, zeros(16), 1e-6)
             if output.requires_grad:
                 output.sum().backward()
-            assert set(waits()) <= allowed
+            assert not waits()
 
 
 @gpu
@@ -336,12 +336,26 @@ def test_a_step_waits_once_although_samples_end_and_differ(platform, checkpoint,
 def test_a_kept_cache_serves_other_requests_as_a_new_one_does(platform, checkpoint, monkeypatch):
     workers, _ = start_trainer(checkpoint, dtype="float32")
     (model,) = workers.call("asking", lambda worker: worker.objects["policy"].model)
-    engine = BuiltinEngine(model, platform, 2**30, 64, keeps_cache=True)
+    engine = BuiltinEngine(model, platform, 2**30, 64, keeps_graphs=True)
     served = engines.serve_at_random(engine, seed=1)
     engine.preempt()
     cache = engine._decoder.cache
     engines.assert_each_is_as_if_alone(served[-4:], engine)
     assert engine._decoder.cache is cache
+
+
+@gpu
+def test_a_cache_at_its_limit_is_kept_for_prompts_that_are_a_little_shorter(platform, checkpoint):
+    workers, _ = start_trainer(checkpoint, dtype="float32")
+    (model,) = workers.call("asking", lambda worker: worker.objects["policy"].model)
+    engine, caches = BuiltinEngine(model, platform, 2**17, 64, keeps_graphs=True), []
+    for length in (39, 30, 39, 4):
+        params = SamplingParams(3, frozenset())
+        requests = [Request(n, tuple(range(length)), params, n, n // 4) for n in range(32)]
+        engine.generate(Changes(requests, [], math.inf))
+        caches.append(engine._decoder.cache)
+    assert caches[0] is caches[1] is caches[2]
+    assert caches[3].shape.sample_slots == 32 > 1.5 * caches[0].shape.sample_slots
 
 
 @gpu

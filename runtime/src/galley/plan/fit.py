@@ -136,7 +136,8 @@ class Fit:
         """
         rollout, phases = self.recipe.rollout, self._phases_taking_turns
         is_beside_trainer = rollout.engine != "vllm" and rollout.placement == "colocated"
-        if self.device.is_host or not is_beside_trainer or "sampling" not in phases:
+        may_stay = rollout.keep_resident and is_beside_trainer and not self.device.is_host
+        if not may_stay or "sampling" not in phases:
             return {}
         kept = {name: size for name, size in phases["sampling"].items() if name in SAMPLER_PARTS}
         peak = max(sum((parts | kept).values()) for parts in phases.values())

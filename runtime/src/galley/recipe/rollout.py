@@ -7,7 +7,7 @@ from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveIn
 from galley.recipe.section import Section, Text
 
 ENGINE_KEYS = {
-    "builtin": ("cache_gib",),
+    "builtin": ("cache_gib", "keep_resident"),
     "vllm": (
         "tp",
         "expert_parallel",
@@ -63,6 +63,8 @@ class Rollout(Section):
     """A trained token may be this many policy versions old. Above 0, rollout is asynchronous."""
     cache_gib: PositiveFloat = 2.0
     """Limits the built-in sampler's KV cache on each device, cached prefixes included."""
+    keep_resident: bool = True
+    """Where a device has room, the built-in sampler keeps its memory and graphs between steps."""
     tp: PositiveInt = 1
     """The tensor parallelism of vLLM. The sampler's devices form replicas of this size."""
     expert_parallel: bool = False

@@ -136,6 +136,8 @@ class TrainingRun:
             if kept := describe_unsharded(specs[POLICY].unsharded.names):
                 display.say(f"FSDP2: {kept}")
             stays = bool(fit.resident_sampler) and is_planned(inputs.recipe, self._models)
+            if stays:
+                display.say("Sampler: it keeps its memory while the trainers work")
             loading = open_resources(
                 inputs, workers, specs, adaptation.quirks, has_resident_sampler=stays
             )

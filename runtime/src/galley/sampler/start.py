@@ -38,5 +38,7 @@ def start_sampler(
         return BuiltinSampler(workers, policy, rollout.cache_gib, is_resident=is_resident)
     replicas, source = WorkerGroup(workers.pool, "replica"), policy.spec.source
     adapt(replicas, source, recipe.trainer.dtype)
-    start = partial(BuiltinReplica, policy.spec, int(rollout.cache_gib * 2**30))
+    start = partial(
+        BuiltinReplica, policy.spec, int(rollout.cache_gib * 2**30), rollout.keep_resident
+    )
     return ReplicaSampler(workers, policy, RemoteObject(replicas, "sampler", start))

@@ -10,6 +10,7 @@ import torch
 from galley.errors import InputError
 from galley.family import expert_count
 from galley.model.causal import CausalModel
+from galley.plan.sampler_memory import CACHE_GROWTH
 from galley.platform import Platform
 from galley.platform.sampling import sampler_pass
 from galley.sampler.builtin import prefill
@@ -25,9 +26,9 @@ from galley.sampler.stop_strings import StopStrings
 class BuiltinEngine(Engine):
     """Generates with the trainer's model code.
 
-    It frees its cache whenever it has no requests, unless it `keeps_cache`, and with that its
-    captured graphs. The model's weights must then stay at their addresses. What the cache leaves
-    of `cache_bytes` keeps prefixes, until the engine is next preempted.
+    It frees its cache whenever it has no requests, unless it captures graphs and `keeps_graphs`.
+    The model's weights must then stay at their addresses. What the cache leaves of `cache_bytes`
+    keeps prefixes, until the engine is next preempted.
     """
 
     def __init__(
@@ -38,11 +39,13 @@ class BuiltinEngine(Engine):
         prefill_tokens: int,
         *,
         reports_routes: bool = False,
-        keeps_cache: bool = False,
+        keeps_graphs: bool = False,
     ) -> None:
         self._model, self._platform, self._reports_routes = model, platform, reports_routes
         self._cache_bytes, self._prefill_tokens = cache_bytes, prefill_tokens
-        self._stop_strings, self._keeps_cache = StopStrings(model.source.folder), keeps_cache
+        self._stop_strings = StopStrings(model.source.folder)
+        captures = platform.can_capture_graph(model.head_weight.dtype, model.has_experts)
+        self._keeps_cache = keeps_graphs and captures
         self._decoder: Decoder | None = None
         self._clear()
 
@@ -130,7 +133,7 @@ class BuiltinEngine(Engine):
             shape = self._best_shape(self._open_samples()) or self._best_shape([first])
             if shape is None:
                 raise self._too_long(first.request)
-            if self._decoder is None or not self._decoder.cache.shape.covers(shape):
+            if self._decoder is None or not self._will_do(self._decoder.cache.shape, shape):
                 cache = Cache(shape, keeps_routes=self._reports_routes)
                 self._decoder = Decoder(self._model, self._platform, cache)
             self._limit_prefixes(self._decoder.cache.shape)
@@ -145,6 +148,20 @@ class BuiltinEngine(Engine):
                 cache.resize(shape)
                 scheduler.use_cache(shape, is_empty=False)
         return self._decoder
+
+    def _will_do(self, kept: CacheShape, best: CacheShape) -> bool:
+        """True if a kept cache is nearly as good as one of the `best` shape, which has no graphs.
+
+        At the limit of memory, shorter prompts would always allow a few more samples.
+        """
+        if kept.covers(best):
+            return True
+        if kept.prompt_tokens < best.prompt_tokens or kept.sample_tokens < best.sample_tokens:
+            return False
+        groups = Counter(sample.prompt for sample in self._open_samples()).values()
+        as_long = self._budget.best_shape(groups, kept.prompt_tokens, kept.sample_tokens + 1)
+        gains_much = best.sample_slots >= CACHE_GROWTH * kept.sample_slots
+        return as_long is not None and kept.covers(as_long) and not gains_much
 
     def _limit_prefixes(self, shape: CacheShape) -> None:
         """Evicts the prefixes that are in the way of a cache of this shape."""

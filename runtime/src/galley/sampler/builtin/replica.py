@@ -12,11 +12,18 @@ from galley.weights.link import Inbox, SyncLink
 
 
 class BuiltinReplica(BuiltinEngine, ReplicaEngine):
-    def __init__(self, spec: TrainerSpec, cache_bytes: int, worker: Worker) -> None:
+    def __init__(
+        self, spec: TrainerSpec, cache_bytes: int, keeps_graphs: bool, worker: Worker
+    ) -> None:
         model, self._parameters = sampling_model(spec, worker)
         tokens, replays = spec.settings.tokens_per_microbatch, spec.settings.routing_replay
         super().__init__(
-            model, worker.platform, cache_bytes, tokens, reports_routes=replays, keeps_cache=True
+            model,
+            worker.platform,
+            cache_bytes,
+            tokens,
+            reports_routes=replays,
+            keeps_graphs=keeps_graphs,
         )
         self._worker = worker
 

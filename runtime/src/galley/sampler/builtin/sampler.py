@@ -45,10 +45,15 @@ class BuiltinSampler(Sampler):
 
 
 def _make_engine(
-    holder: str, cache_bytes: int, keeps_cache: bool, settings: schema.Trainer, worker: Worker
+    holder: str, cache_bytes: int, keeps_graphs: bool, settings: schema.Trainer, worker: Worker
 ) -> BuiltinEngine:
     model, tokens = worker.objects[holder].model, settings.tokens_per_microbatch
     replays = settings.routing_replay
     return BuiltinEngine(
-        model, worker.platform, cache_bytes, tokens, reports_routes=replays, keeps_cache=keeps_cache
+        model,
+        worker.platform,
+        cache_bytes,
+        tokens,
+        reports_routes=replays,
+        keeps_graphs=keeps_graphs,
     )
