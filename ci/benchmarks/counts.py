@@ -39,8 +39,7 @@ NOTES = f"""\
   and the optimizer's step. A collective's bytes are its input's or its output's, whichever is more.
   With "no room", memory does not let FSDP2 keep whole weights and gradients between micro-batches.
   A call is an operator, a fused kernel, a copy, a collective or a graph's replay. Views and empty
-  tensors are none. The launches and waits inside a vendor's kernel are not seen. torch.compile is
-  off, so a compiled function counts as all its operators."""
+  tensors are none. The launches and waits inside a vendor's kernel are not seen."""
 
 
 def print_tables() -> None:

@@ -96,6 +96,10 @@ class Attention(SelfAttention):  # type: ignore[misc]
             gates[index] = gate.chunk(sharers, 2)[self.pg_collection.tp.rank() % sharers]
         return query, key, value, *gates
 
+    def _apply_output_gate(self, output: Tensor, gate: Tensor) -> Tensor:
+        """Gates as transformers does. Megatron would compile a kernel, which nothing checks."""
+        return output * gate.reshape(output.shape).sigmoid()
+
 
 def layer_spec(config: Any, mixer: type | None) -> Any:
     spec = get_gpt_layer_local_spec(normalization="RMSNorm")
