@@ -11,6 +11,7 @@ from torch.nn.functional import silu
 from galley.platform.kernels.blocked_attention import BlockedAttention
 from galley.platform.kernels.cpu_matmul import fast_linear
 from galley.platform.kernels.experts import sequential_linear
+from galley.platform.kernels.pointwise import Rotation
 from galley.platform.kernels.segments import Segments
 from galley.platform.kernels.table import Kernel
 
@@ -57,22 +58,10 @@ def _rotated(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     return output
 
 
-class _Rotary(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        return _rotated(heads, cos, sin, 1)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        cos, sin = ctx.saved_tensors
-        return _rotated(grad, cos, sin, -1), None, None
-
-
 def rotary(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     if not torch.is_grad_enabled():
         return _rotated(heads, cos, sin, 1)
-    output: Tensor = _Rotary.apply(heads, cos, sin)
+    output: Tensor = Rotation.apply(heads, cos, sin, _rotated)
     return output
 
 

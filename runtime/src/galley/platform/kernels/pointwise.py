@@ -1,5 +1,8 @@
 """Implements the portable kernels that treat each token alone."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -27,3 +30,23 @@ def rotary(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     first, second, unrotated = heads.tensor_split([half, 2 * half], -1)
     cos, sin = cos[:, None, :half], sin[:, None, :half]
     return torch.cat([first * cos - second * sin, second * cos + first * sin, unrotated], -1)
+
+
+class Rotation(torch.autograd.Function):
+    """Gives a fused rotary kernel its gradient, which is the rotation in the other direction."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        heads: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        rotate: Callable[[Tensor, Tensor, Tensor, int], Tensor],
+    ) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        ctx.rotate = rotate
+        return rotate(heads, cos, sin, 1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return ctx.rotate(grad, *ctx.saved_tensors, -1), None, None, None

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from galley.platform.kernels import triton_kernels
 from galley.platform.kernels.head import ChunkedHead, GradientTerms, HeadTask
+from galley.platform.kernels.pointwise import Rotation
 
 
 class TritonHead(ChunkedHead):
@@ -35,7 +36,7 @@ def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
 
 
 def rotary(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    output: Tensor = _Rotary.apply(heads, cos, sin)
+    output: Tensor = Rotation.apply(heads, cos, sin, _rotated)
     return output
 
 
@@ -67,23 +68,11 @@ def _as_matrices(gate: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor]:
     return gates, _with_dense_rows(up.reshape(gates.shape))
 
 
-class _Rotary(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        return _rotated(heads, cos, sin, 1.0)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        cos, sin = ctx.saved_tensors
-        return _rotated(grad, cos, sin, -1.0), None, None
-
-
-def _rotated(heads: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
+def _rotated(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     output = heads.new_empty(heads.shape)
     # A kernel checks no bounds, so angles for another number of tokens must raise here.
     cos, sin = (_with_dense_rows(angles).expand(len(heads), -1) for angles in (cos, sin))
-    triton_kernels.rotary(output, _with_dense_rows(heads), cos, sin, direction)
+    triton_kernels.rotary(output, _with_dense_rows(heads), cos, sin, float(direction))
     return output
 
 
