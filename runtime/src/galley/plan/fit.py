@@ -121,8 +121,7 @@ class Fit:
             return NOTHING_WHOLE
 
         def has_room(kept: Unsharded) -> bool:
-            needed = sum(self._phases_keeping(kept)["backward"].values())
-            return needed <= (1 - SPARE) * USABLE_SHARE * self.device.memory_bytes
+            return self._leaves_spare(self._phases_keeping(kept)["backward"])
 
         accumulates = microbatches(recipe, ranks).per_step > recipe.algorithm.needs.updates
         options = [Unsharded(True, True), Unsharded(gradients=True)] if accumulates else []
@@ -134,24 +133,27 @@ class Fit:
 
         Its captured graphs last only as long as its weights and its cache stay where they are.
         """
-        rollout, phases = self.recipe.rollout, self._phases_taking_turns
+        rollout, phases = self.recipe.rollout, self._phases_without_resident
         is_beside_trainer = rollout.engine != "vllm" and rollout.placement == "colocated"
         may_stay = rollout.keep_resident and is_beside_trainer and not self.device.is_host
         if not may_stay or "sampling" not in phases:
             return {}
         kept = {name: size for name, size in phases["sampling"].items() if name in SAMPLER_PARTS}
-        peak = max(sum((parts | kept).values()) for parts in phases.values())
-        return kept if peak <= (1 - SPARE) * USABLE_SHARE * self.device.memory_bytes else {}
+        return kept if all(self._leaves_spare(parts | kept) for parts in phases.values()) else {}
 
     @cached_property
     def phases(self) -> dict[str, Parts]:
         """The bytes of each part in each phase, on the device that is then the fullest."""
         kept = self.resident_sampler
-        return {phase: parts | kept for phase, parts in self._phases_taking_turns.items()}
+        return {phase: parts | kept for phase, parts in self._phases_without_resident.items()}
 
     @cached_property
-    def _phases_taking_turns(self) -> dict[str, Parts]:
+    def _phases_without_resident(self) -> dict[str, Parts]:
         return self._phases_keeping(self.unsharded)
+
+    def _leaves_spare(self, parts: Parts) -> bool:
+        """True if a phase of these parts leaves the `SPARE` share of the usable memory free."""
+        return sum(parts.values()) <= (1 - SPARE) * USABLE_SHARE * self.device.memory_bytes
 
     def _phases_keeping(self, unsharded: Unsharded) -> dict[str, Parts]:
         each = [
