@@ -70,7 +70,7 @@ def add_in_blocks(total: Tensor, output_grad: Tensor, rows: Tensor) -> None:
 
 
 def _streaming(rows: Tensor, weight: Tensor) -> Tensor:
-    """Multiplies a few rows by a weight, in a way in which the library does not repack that."""
+    """Multiplies a few rows by a weight. `linear` would spend most of its time repacking it."""
     count, (outputs, inputs) = rows.shape[0], weight.shape
     is_large = outputs * inputs >= (ONEDNN_WEIGHTS if PREFERS_ONEDNN else ONEDNN_WEIGHTS_ON_AVX2)
     if HAS_ONEDNN and mkldnn.enabled and is_large and count > VECTOR_ROWS // 2:

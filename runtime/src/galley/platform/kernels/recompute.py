@@ -26,4 +26,5 @@ def origin_of(tensor: Tensor) -> Origin:
 
 
 def kept(tensor: Tensor) -> Origin:
+    """Returns the origin under which the backward pass keeps the tensor itself."""
     return Origin(Tensor.detach, (tensor,))

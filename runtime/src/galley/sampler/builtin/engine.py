@@ -133,7 +133,7 @@ class BuiltinEngine(Engine):
             shape = self._best_shape(self._open_samples()) or self._best_shape([first])
             if shape is None:
                 raise self._too_long(first.request)
-            if self._decoder is None or not self._will_do(self._decoder.cache.shape, shape):
+            if self._decoder is None or not self._can_reuse(self._decoder.cache.shape, shape):
                 cache = Cache(shape, keeps_routes=self._reports_routes)
                 self._decoder = Decoder(self._model, self._platform, cache)
             self._limit_prefixes(self._decoder.cache.shape)
@@ -149,8 +149,8 @@ class BuiltinEngine(Engine):
                 scheduler.use_cache(shape, is_empty=False)
         return self._decoder
 
-    def _will_do(self, kept: CacheShape, best: CacheShape) -> bool:
-        """True if a kept cache is nearly as good as one of the `best` shape, which has no graphs.
+    def _can_reuse(self, kept: CacheShape, best: CacheShape) -> bool:
+        """True if the kept cache is near enough to the `best` shape to save capturing again.
 
         At the limit of memory, shorter prompts would always allow a few more samples.
         """

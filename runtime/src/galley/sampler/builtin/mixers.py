@@ -10,6 +10,7 @@ from galley.platform import Platform
 from galley.platform.kernels.convolution import final_states
 from galley.platform.kernels.recurrent import DecayWeights
 from galley.platform.kernels.segments import Segments
+from galley.platform.transfers import upload
 from galley.sampler.builtin.cache import ROUTES, Cache
 from galley.sampler.builtin.decode_attention import DecodeAttention
 
@@ -31,7 +32,7 @@ class PrefillMixer(PackedMixer):
         """Each segment goes into one of the prompts' `slots`, from its position in `starts` on."""
         super().__init__(platform, segments)
         self._cache, self._places = cache, list(zip(slots, starts, strict=True))
-        self._slots, offsets = torch.tensor([slots, starts], device=segments.device)
+        self._slots, offsets = upload(torch.tensor([slots, starts]), segments.device)
         self._token_slots = self._slots[segments.of_token]
         self.positions = segments.positions + offsets[segments.of_token]
 
