@@ -84,6 +84,29 @@ def test_the_down_projection_does_not_keep_the_output_of_swiglu():
 
 
 @pytest.mark.usefixtures("either_library")
+def test_projections_share_one_recomputation_of_their_norm_and_then_drop_it():
+    shapes = [(131, 96), (96,), (96, 96), (32, 96), (200, 96)]
+    hidden, scale, *weights = leaves = [torch.randn(s, requires_grad=True) for s in shapes]
+    made = []
+
+    def norm(*inputs):
+        output = CpuPlatform().rms_norm(*inputs, 1e-6)
+        made.append(weakref.ref(output.untyped_storage()))
+        return output
+
+    normed = recomputable(norm, hidden, scale)
+    output = torch.cat([fast_linear(normed, weight) for weight in weights], 1)
+    del normed
+    assert [storage() for storage in made] == [None]
+    ours = torch.autograd.grad(output.square().sum(), leaves)
+    assert [storage() for storage in made] == [None, None]
+    exact = torch.rms_norm(hidden.double(), [96], scale.double(), 1e-6)
+    exact = exact @ torch.cat(weights).double().T
+    for own, expected in zip(ours, torch.autograd.grad(exact.square().sum(), leaves), strict=True):
+        assert (own - expected).abs().max() <= 1e-5 * expected.abs().max()
+
+
+@pytest.mark.usefixtures("either_library")
 @pytest.mark.parametrize("count", [27, 200])
 def test_a_scoring_pass_rounds_as_a_training_one_does(count):
     rows, weight = torch.randn(count, 512), torch.randn(ONEDNN_WEIGHTS_ON_AVX2 // 512, 512)

@@ -60,15 +60,15 @@ class _AddUpdate(torch.autograd.Function):
         low_rank = linear(rows, a).flatten(0, -2).mul_(scale)
         # MindSpeed patches `Tensor.view` to copy a slice, such as one of joined projections.
         torch.ops.aten.view(output, (-1, output.shape[-1])).addmm_(low_rank, b.T)
-        ctx.scale, (ctx.make_rows, inputs) = scale, origin
-        ctx.save_for_backward(low_rank, a, b, *inputs)
+        ctx.scale, ctx.make_rows = scale, origin.add_reader()
+        ctx.save_for_backward(low_rank, a, b, *origin.inputs)
         ctx.mark_dirty(output)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, None, None]:
         (low_rank, a, b, *inputs), flat = ctx.saved_tensors, grad.flatten(0, -2)
-        rows, of_low_rank = ctx.make_rows(*inputs), (flat @ b).mul_(ctx.scale)
+        rows, of_low_rank = ctx.make_rows(inputs), (flat @ b).mul_(ctx.scale)
         of_a, of_b = of_low_rank.T @ rows.flatten(0, -2), flat.T @ low_rank
         return grad, (of_low_rank @ a).view(rows.shape), of_a, of_b, None, None
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.backends import mkldnn
 from torch.nn.functional import linear, pad
 
-from galley.platform.kernels.recompute import Origin, kept, origin_of
+from galley.platform.kernels.recompute import Origin, origin_of
 from galley.platform.sampling import is_sampling
 
 FEW_ROWS = 128
@@ -48,9 +48,7 @@ def fast_linear(rows: Tensor, weight: Tensor) -> Tensor:
     # Only the sampler takes this path. A reference must round as the policy does, or KL is not 0.
     if is_sampling() and 0 < count <= FEW_ROWS and weight.dtype == torch.float32:
         return _streaming(rows.reshape(count, -1), weight).view(*rows.shape[:-1], -1)
-    # SwiGLU's output is a fifth of a layer's activations, and the one input that is worth computing
-    # again. A norm's is narrower, and would be computed for each of the projections that read it.
-    origin = origin_of(rows) if weight.shape[1] > weight.shape[0] else kept(rows)
+    origin = origin_of(rows)  # the norms' and SwiGLU's outputs are a third of a layer's activations
     if origin.inputs[0] is rows and not trains_on_onednn(rows, weight):
         return linear(rows, weight)
     output: Tensor = _Linear.apply(rows, weight, origin)
@@ -102,14 +100,15 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, origin: Origin) -> Tensor:
-        ctx.make_rows, ctx.on_onednn = origin.function, trains_on_onednn(rows, weight)
-        ctx.save_for_backward(weight, *(origin.inputs if ctx.needs_input_grad[1] else ()))
+        ctx.on_onednn, trains = trains_on_onednn(rows, weight), ctx.needs_input_grad[1]
+        ctx.make_rows = origin.add_reader() if trains else None
+        ctx.save_for_backward(weight, *(origin.inputs if trains else ()))
         return _onednn(rows, weight) if ctx.on_onednn else linear(rows, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         (weight, *inputs), weight_grad = ctx.saved_tensors, None
         if inputs:
-            flat, rows = grad.flatten(0, -2), ctx.make_rows(*inputs).flatten(0, -2)
+            flat, rows = grad.flatten(0, -2), ctx.make_rows(inputs).flatten(0, -2)
             weight_grad = _weight_gradient(flat, rows) if ctx.on_onednn else flat.T @ rows
         return _onednn(grad, weight.T) if ctx.on_onednn else grad @ weight, weight_grad, None
