@@ -39,6 +39,18 @@ class TensorPeak(TorchDispatchMode):
         self.now -= self.sizes.pop(key)
 
 
+class LargestNew(TorchDispatchMode):
+    """The size of the largest result that is neither a view nor written in place."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if torch.is_tensor(result) and not function._schema.returns[0].alias_info:
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
 class RankMeter(TensorPeak):
     """Also follows the storages that FSDP2 and offloading resize, and counts collectives.
 

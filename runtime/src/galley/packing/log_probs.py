@@ -1,5 +1,6 @@
 """Turns hidden states into log-probabilities, under the distribution that the sampler used."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -43,6 +44,7 @@ def token_log_probs(
     vocabulary_group: Group = None,
     vocabulary: int | None = None,
     max_support: int | None = None,
+    accumulated_gradient: Callable[[], Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns each target's log-probability and its distribution's entropy, both differentiable.
 
@@ -54,6 +56,8 @@ def token_log_probs(
 
     With `vocabulary_group`, `weight` is this rank's shard of the output head, and `hidden` gets
     only that shard's gradient. The tokens from `vocabulary` on get no probability.
+
+    With `accumulated_gradient`, the weight's gradient is added to the float32 sum that it returns.
     """
     group = vocabulary_group
     first = group.rank() * len(weight) if group else 0
@@ -74,6 +78,7 @@ def token_log_probs(
         from_all_shards=partial(stacked, group=group) if group and group.size() > 1 else None,
         linear=platform.linear,
         add_weight_gradient=platform.add_weight_gradient,
+        accumulated_gradient=accumulated_gradient,
     )
     return platform.head(hidden, weight, task)
 

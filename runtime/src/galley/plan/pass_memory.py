@@ -78,7 +78,8 @@ def pass_memory(
     if buffers.reducing:
         moments.append((at_head - (inputs if t.recompute else mean), 0.0, buffers.reducing))
     if stage.number == t.pp - 1:
-        logits = _logit_bytes(recipe, model, workload, tokens, trains)
+        makes_gradient = trains and not _sums_ends_in_place(recipe, ranks)
+        logits = _logit_bytes(recipe, model, workload, tokens, makes_gradient)
         moments.append((at_head + norm, logits, buffers.at_head))
     return dict(zip(("activations", "logits", "buffers"), max(moments, key=sum), strict=True))
 
@@ -106,16 +107,19 @@ def _layer_bytes(
     normed = FLOAT32 * (2 if is_portable and trains else 1)
     swiglu = width * (4 if is_portable else 3)
     norm = stream * model.hidden * (normed + width)
-    recomputed = width * (trains and not is_portable and t.backend == "fsdp")  # SwiGLU's output
+    # The backward pass computes a projection's input again, if it comes from a norm or SwiGLU.
+    recomputed = width * (trains and not is_portable and t.backend == "fsdp")
     shared = 2 * norm + tokens * (swiglu - recomputed) * model.ffn_width / t.tp
     if model.experts:  # the tokens are taken to be routed evenly
         row = 2 * width * model.hidden * t.etp + swiglu * model.expert_width
         shared += stream * (model.experts_per_token * row + FLOAT32 * model.hidden)
+    else:
+        shared -= stream * recomputed * model.hidden
 
     queries = model.query_heads * model.head_width / t.tp
     keys = max(model.key_heads / t.tp, 1) * model.head_width
     attention = (queries + keys) * (2 * width + normed * model.has_query_norm)
-    attention += 2 * width * queries * model.has_attention_gate
+    attention += 2 * width * queries * model.has_attention_gate - recomputed * model.hidden
 
     key, value = model.recurrent_key_width, model.recurrent_value_width
     head = CHUNK_MATRICES * CHUNK + RECURRENT_VALUE_COPIES * value
@@ -127,8 +131,13 @@ def _layer_bytes(
     return shared + tokens * mean, shared + tokens * max(attention, recurrence), norm
 
 
+def _sums_ends_in_place(recipe: Recipe, ranks: int) -> bool:
+    """True if the embedding's and the head's gradients go straight into their float32 sums."""
+    return recipe.trainer.backend == "fsdp" and not is_sharded(recipe.trainer, ranks)
+
+
 def _logit_bytes(
-    recipe: Recipe, model: Dimensions, workload: Workload, tokens: float, trains: bool
+    recipe: Recipe, model: Dimensions, workload: Workload, tokens: float, makes_gradient: bool
 ) -> float:
     """Returns the bytes of a chunk of logits, which becomes its gradient, and of the head's."""
     tp, width = recipe.trainer.tp, workload.width
@@ -137,7 +146,7 @@ def _logit_bytes(
     limit = logits_per_chunk(workload.is_host, is_truncated=False)
     chunk = min(limit, scored * model.vocabulary / tp)
     head_gradient = (FLOAT32 + width * (width != FLOAT32)) * model.embedding / tp
-    return chunk * (width + BLOCK_BYTES_PER_LOGIT) + trains * head_gradient
+    return chunk * (width + BLOCK_BYTES_PER_LOGIT) + makes_gradient * head_gradient
 
 
 class _Buffers(NamedTuple):
@@ -163,7 +172,8 @@ def _buffers(
     if not is_sharded(t, ranks):
         # A weight's gradient exists on its own before it is added to the float32 sum. A tied head's
         # waits for the embedding's.
-        embedding = trains * width * model.embedding / t.tp
+        makes_gradient = trains and not _sums_ends_in_place(recipe, ranks)
+        embedding = makes_gradient * width * model.embedding / t.tp
         waiting = embedding if model.tied and t.pp == 1 else 0
         weight = model.largest_in_layer / (t.ep * t.etp if model.experts else t.tp)
         at_embedding = waiting + embedding * (stage.number == 0)

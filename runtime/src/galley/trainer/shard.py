@@ -1,5 +1,6 @@
 """Takes one rank's part of a micro-batch from tokens to a loss, for every backend."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -54,7 +55,13 @@ class Shard:
         )
         self._result = MicrobatchResult()
 
-    def loss(self, hidden: Tensor, head: Tensor, spec: TrainerSpec) -> Tensor:
+    def loss(
+        self,
+        hidden: Tensor,
+        head: Tensor,
+        spec: TrainerSpec,
+        accumulated_gradient: Callable[[], Tensor] | None = None,
+    ) -> Tensor:
         """Returns the whole micro-batch's loss, with a gradient for this rank's tokens only."""
         batch = self._batch
         if spec.source.predicts_values:
@@ -73,6 +80,7 @@ class Shard:
                 self._groups.vocabulary,
                 spec.vocabulary,
                 self._microbatch.batch.max_support,
+                accumulated_gradient,
             )
         token_outputs = TokenOutputs(*self._whole(outputs, entropy), batch.target_counts)
         loss, self._result = self._microbatch.evaluate(token_outputs)

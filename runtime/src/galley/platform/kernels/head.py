@@ -38,6 +38,8 @@ class HeadTask:
     """Stacks a tensor with those of the vocabulary's other shards."""
     linear: Callable[[Tensor, Tensor], Tensor] = torch.nn.functional.linear
     add_weight_gradient: Callable[[Tensor, Tensor, Tensor], None] = add_weight_gradient
+    accumulated_gradient: Callable[[], Tensor] | None = None
+    """Returns a float32 sum to add the weight's gradient to. Autograd then gets none."""
 
     def chunks(self) -> list[slice]:
         size = self.chunk_rows
@@ -192,6 +194,8 @@ class _Head(torch.autograd.Function):
         terms = largest, constant, slope, at_target * logits_of.holds_target, logits_of.columns
 
         hidden_grad, weight_grad = torch.zeros_like(hidden), None
+        if accumulates := ctx.needs_input_grad[1] and task.accumulated_gradient is not None:
+            weight_grad = task.accumulated_gradient()
         for rows in task.chunks():
             chunk = hidden.index_select(0, task.sources[rows])
             grad = ctx.kept.pop() if ctx.kept else logits_of(chunk, weight, rows)
@@ -201,7 +205,7 @@ class _Head(torch.autograd.Function):
             if ctx.needs_input_grad[1]:
                 weight_grad = kernel.weight_gradient(task, weight_grad, grad, chunk)
             del grad
-        if not ctx.needs_input_grad[1]:
+        if accumulates or not ctx.needs_input_grad[1]:
             return hidden_grad, None, None, None
         if weight_grad is None:  # a rank with no target still takes part in the reduction
             weight_grad = torch.zeros_like(weight)

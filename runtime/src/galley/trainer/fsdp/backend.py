@@ -1,7 +1,8 @@
 """Trains a transformers model: unsharded on one rank, and with FSDP2 in a process group."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,7 @@ from galley.model.joined import join_projections
 from galley.plan.parameter_groups import param_groups
 from galley.trainer.backend import GRADIENT, PARAMETER, Backend, Part
 from galley.trainer.clipping import total_norm
+from galley.trainer.fsdp.embedding_gradient import accumulate_by_rows, accumulated_gradient
 from galley.trainer.fsdp.optimizer import MasterOptimizer
 from galley.trainer.fsdp.precision import lower_precision, refresh_from_masters
 from galley.trainer.fsdp.sharding import (
@@ -65,6 +67,7 @@ class FsdpBackend(Backend):
         self._masters = {name: local(parameter) for name, parameter in self._parameters.items()}
         if self._has_own_masters:
             lower_precision(self.model, worker.platform, self.dtype, self._masters)
+        self._head_gradient = None if self._world else self._accumulate_ends_in_place()
         self._optimizer = (
             None
             if spec.optimizer is None
@@ -85,7 +88,7 @@ class FsdpBackend(Backend):
             shard = Shard(microbatch, self.worker, self._groups)
             with torch.set_grad_enabled(microbatch.loss is not None):
                 hidden = self.model(shard.tokens, shard.positions, shard.mixer)
-                loss = shard.loss(hidden, self.model.head_weight, self.spec)
+                loss = shard.loss(hidden, self.model.head_weight, self.spec, self._head_gradient)
                 if microbatch.loss is not None:
                     torch.autograd.backward(loss)
             results += shard.results()
@@ -145,6 +148,15 @@ class FsdpBackend(Backend):
                 shard.copy_(source.read(name, rows[name]))
         for name, whole in starting_values(source, adapter) if adapter else ():
             local(parameters[name]).copy_(whole[rows[name]])
+
+    def _accumulate_ends_in_place(self) -> Callable[[], Tensor] | None:
+        """Hooks a trained embedding, and returns where a trained head's gradient is summed."""
+        holders, embedding = self._gradient_holders(), self.model.model.embed_tokens
+        holder_of = {parameter: holders[name] for name, parameter in self._parameters.items()}
+        if embedding.weight in holder_of:
+            accumulate_by_rows(embedding, holder_of[embedding.weight])
+        head = holder_of.get(self.model.head_weight)
+        return None if head is None else partial(accumulated_gradient, head)
 
     def _gradient_holders(self) -> Mapping[str, Tensor]:
         return self._masters if self._has_own_masters else self._parameters

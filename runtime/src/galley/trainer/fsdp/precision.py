@@ -23,7 +23,8 @@ def lower_precision(
 
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:
-    assert parameter.grad is not None
+    if parameter.grad is None:  # the head adds to its master's gradient by itself
+        return
     master.grad = (
         parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
     )

@@ -1,0 +1,33 @@
+"""Adds the gradients of an unsharded embedding and head straight to their master weights'.
+
+Autograd would first make each of them in full, for every micro-batch. They are a model's largest
+tensors, and all but a few rows of the embedding's would be zeros.
+"""
+
+import torch
+from torch import Tensor, nn
+
+
+def accumulated_gradient(master: Tensor) -> Tensor:
+    """Returns the sum of a master weight's gradients since the last step, to add to."""
+    if master.grad is None:
+        master.grad = torch.zeros_like(master)
+    return master.grad
+
+
+def accumulate_by_rows(embedding: nn.Embedding, master: Tensor) -> None:
+    """Makes the embedding's backward pass add only the rows that it looked up."""
+
+    def add(tokens: Tensor, grad: Tensor) -> None:
+        grad = grad.flatten(0, -2).float()
+        if embedding.padding_idx is not None:  # torch's embedding does not train this row
+            grad = grad.masked_fill(tokens[:, None] == embedding.padding_idx, 0)
+        accumulated_gradient(master).index_add_(0, tokens, grad)
+
+    def intercept(module: nn.Module, inputs: tuple[Tensor], rows: Tensor) -> Tensor:
+        if rows.requires_grad:
+            rows = rows.detach().requires_grad_()
+            rows.register_hook(lambda grad: add(inputs[0].flatten(), grad))
+        return rows
+
+    embedding.register_forward_hook(intercept)
