@@ -45,14 +45,11 @@ def compute(model: CausalModel, platform: Platform, cache: Cache, row: Sequence[
 
 def rows(pieces: Sequence[Piece], limit: int) -> Iterator[list[Piece]]:
     """Deals pieces into rows of at most `limit` tokens. A longer piece is a row by itself."""
-    fresh = [piece for piece in pieces if not piece.start]
-    continuing = sorted((p for p in pieces if p.start), key=lambda piece: -len(piece.tokens))
-    for kind in (fresh, continuing):
+    for kind in ([p for p in pieces if not p.start], [p for p in pieces if p.start]):
         row: list[Piece] = []
         tokens = 0
         for piece in kind:
-            # The convolution pads continuing pieces to the length of their row's first.
-            tokens += len((row[0] if row and piece.start else piece).tokens)
+            tokens += len(piece.tokens)
             if row and tokens > limit:
                 yield row
                 row, tokens = [], len(piece.tokens)
