@@ -336,7 +336,7 @@ def test_a_step_waits_once_although_samples_end_and_differ(platform, checkpoint,
 def test_a_kept_cache_serves_other_requests_as_a_new_one_does(platform, checkpoint, monkeypatch):
     workers, _ = start_trainer(checkpoint, dtype="float32")
     (model,) = workers.call("asking", lambda worker: worker.objects["policy"].model)
-    engine = BuiltinEngine(model, platform, 2**30, 64, keeps_graphs=True)
+    engine = BuiltinEngine(model, platform, 2**30, 64, is_resident=True)
     served = engines.serve_at_random(engine, seed=1)
     engine.preempt()
     cache = engine._decoder.cache
@@ -348,7 +348,7 @@ def test_a_kept_cache_serves_other_requests_as_a_new_one_does(platform, checkpoi
 def test_a_cache_at_its_limit_is_kept_for_prompts_that_are_a_little_shorter(platform, checkpoint):
     workers, _ = start_trainer(checkpoint, dtype="float32")
     (model,) = workers.call("asking", lambda worker: worker.objects["policy"].model)
-    engine, caches = BuiltinEngine(model, platform, 2**17, 64, keeps_graphs=True), []
+    engine, caches = BuiltinEngine(model, platform, 2**17, 64, is_resident=True), []
     for length in (39, 30, 39, 4):
         params = SamplingParams(3, frozenset())
         requests = [Request(n, tuple(range(length)), params, n, n // 4) for n in range(32)]

@@ -114,7 +114,9 @@ class Mixer(ABC):
     def _convolve(self, layer: int, inputs: Tensor, weight: Tensor, silu: bool) -> Tensor:
         raise NotImplementedError
 
-    def _delta_rule(self, layer: int, columns: Columns, raw: DecayWeights | None) -> Tensor:
+    def _delta_rule(
+        self, layer: int, columns: Columns, decay_weights: DecayWeights | None
+    ) -> Tensor:
         raise NotImplementedError
 
 
@@ -131,8 +133,10 @@ class PackedMixer(Mixer):
     def _convolve(self, layer: int, inputs: Tensor, weight: Tensor, silu: bool) -> Tensor:
         return self._platform.convolution(inputs, weight, self._segments, silu)
 
-    def _delta_rule(self, layer: int, columns: Columns, raw: DecayWeights | None) -> Tensor:
-        return self._platform.delta_rule(*columns, self._segments, raw)[0]
+    def _delta_rule(
+        self, layer: int, columns: Columns, decay_weights: DecayWeights | None
+    ) -> Tensor:
+        return self._platform.delta_rule(*columns, self._segments, decay_weights)[0]
 
 
 def split_qkv(qkv: Tensor, axis: int, heads: int, key_dim: int, value_dim: int) -> list[Tensor]:

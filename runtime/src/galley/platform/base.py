@@ -228,7 +228,7 @@ class Platform(ABC):
         log_decay: Tensor,
         beta: Tensor,
         segments: Segments,
-        raw: DecayWeights | None = None,
+        decay_weights: DecayWeights | None = None,
         initial: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Runs the gated delta rule. A segment starts from its parent's final state.
@@ -237,15 +237,17 @@ class Platform(ABC):
         are also returned, are valid only without parents and gradients.
         """
         kernel = self.kernel("delta rule", value.dtype).function
-        output, states = kernel(query, key, value, log_decay, beta, segments, raw, initial)
+        output, states = kernel(
+            query, key, value, log_decay, beta, segments, decay_weights, initial
+        )
         return output, states
 
     def delta_rule_step(
-        self, columns: Sequence[Tensor], state: Tensor, raw: DecayWeights | None
+        self, columns: Sequence[Tensor], state: Tensor, decay_weights: DecayWeights | None
     ) -> Tensor:
         """Runs one token of each sample, given as `delta_rule` takes it, and updates `state`."""
         kernel = self.kernel("delta rule step", columns[2].dtype).function
-        output: Tensor = kernel(*columns, state, raw)
+        output: Tensor = kernel(*columns, state, decay_weights)
         return output
 
     def gated_norm(self, hidden: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:

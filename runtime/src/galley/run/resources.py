@@ -122,7 +122,7 @@ def open_resources(
     specs: Mapping[str, TrainerSpec],
     quirks: Sequence[Quirk],
     *,
-    has_resident_sampler: bool = False,
+    sampler_is_resident: bool = False,
 ) -> Iterator[Resources]:
     """Loads a model for each spec, and starts the sampler if the algorithm needs rollouts."""
     trainers = {role: Trainer(workers, role, spec) for role, spec in specs.items()}
@@ -131,7 +131,7 @@ def open_resources(
         if inputs.recipe.algorithm.needs.rollouts:
             policy, everyone = trainers[POLICY], list(trainers.values())
             starting = open_rollouts(
-                inputs, stream, workers, policy, everyone, quirks, has_resident_sampler
+                inputs, stream, workers, policy, everyone, quirks, sampler_is_resident
             )
             rollouts = stack.enter_context(starting)
         yield Resources(inputs, stream, workers, trainers, rollouts)

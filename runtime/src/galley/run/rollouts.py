@@ -103,7 +103,7 @@ def open_rollouts(
     policy: Trainer,
     trainers: Collection[Trainer],
     quirks: Sequence[Quirk],
-    has_resident_sampler: bool,
+    sampler_is_resident: bool,
 ) -> Iterator[Rollouts]:
     recipe, rollout, tokenizer = inputs.recipe, inputs.recipe.rollout, inputs.tokenizer
     params = sampling_params(recipe, tokenizer.stop_ids)
@@ -112,7 +112,7 @@ def open_rollouts(
         for trainer in trainers:  # the sampler's own weights need the room
             trainer.offload(*PARTS)
     with ExitStack() as stack:
-        sampler = start_sampler(workers, policy, recipe, quirks, is_resident=has_resident_sampler)
+        sampler = start_sampler(workers, policy, recipe, quirks, is_resident=sampler_is_resident)
         stack.callback(sampler.close)
         agents: dict[Scorer, Agent] = {}
 

@@ -139,7 +139,7 @@ class TrainingRun:
             if stays:
                 display.say("Sampler: it keeps its memory while the trainers work")
             loading = open_resources(
-                inputs, workers, specs, adaptation.quirks, has_resident_sampler=stays
+                inputs, workers, specs, adaptation.quirks, sampler_is_resident=stays
             )
             resources = stack.enter_context(loading)
             if self._recipe.algorithm.needs.precomputed_reference:

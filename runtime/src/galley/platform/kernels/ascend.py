@@ -250,11 +250,11 @@ def delta_rule(
     decay: Tensor,
     beta: Tensor,
     segments: Segments,
-    raw: DecayWeights | None = None,
+    decay_weights: DecayWeights | None = None,
     initial: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Goes level by level, unless repeating the prefixes takes fewer tokens than their states."""
-    columns = prepared_columns((query, key, value, decay, beta), raw, l2_normalized)
+    columns = prepared_columns((query, key, value, decay, beta), decay_weights, l2_normalized)
     (query, key, value, decay, beta), lengths = columns, segments.lengths
     parents = [parent for parent in segments.parents if parent is not None]
     with_states = sum(lengths) + key.shape[-1] * (len(parents) + len(set(parents)))

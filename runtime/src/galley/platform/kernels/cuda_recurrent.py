@@ -51,10 +51,10 @@ def delta_rule(
     decay: Tensor,
     beta: Tensor,
     segments: Segments,
-    raw: DecayWeights | None = None,
+    decay_weights: DecayWeights | None = None,
     initial: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    on_level = partial(_on_level, raw)
+    on_level = partial(_on_level, decay_weights)
     return delta_rule_by_level(on_level, query, key, value, decay, beta, segments, initial)
 
 
@@ -65,12 +65,19 @@ def delta_rule_step(
     decay: Tensor,
     beta: Tensor,
     state: Tensor,
-    raw: DecayWeights | None = None,
+    decay_weights: DecayWeights | None = None,
 ) -> Tensor:
     """Calls the function under the library's public one, which cannot update a state in place."""
     q, k, v, g, b = (column[:, None].contiguous() for column in (query, key, value, decay, beta))
     output: Tensor = fused_recurrent_gated_delta_rule_fwd(
-        q, k, v, g=g, beta=b, initial_state=state, inplace_final_state=True, **_options(key, raw)
+        q,
+        k,
+        v,
+        g=g,
+        beta=b,
+        initial_state=state,
+        inplace_final_state=True,
+        **_options(key, decay_weights),
     )[0]
     return output.squeeze(1)
 
@@ -81,7 +88,7 @@ def gated_norm(hidden: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tens
 
 
 def _on_level(
-    raw: DecayWeights | None,
+    decay_weights: DecayWeights | None,
     columns: Sequence[Tensor],
     sequences: Sequences,
     initial: Tensor | None,
@@ -97,22 +104,22 @@ def _on_level(
         beta,
         initial_state=initial,
         output_final_state=needs_states,
-        use_gate_in_kernel=raw is not None,
-        **_options(key, raw),
+        use_gate_in_kernel=decay_weights is not None,
+        **_options(key, decay_weights),
         **_layout(sequences),
     )
     return output.squeeze(0), states
 
 
-def _options(key: Tensor, raw: DecayWeights | None) -> dict[str, Any]:
-    if raw is None:
+def _options(key: Tensor, decay_weights: DecayWeights | None) -> dict[str, Any]:
+    if decay_weights is None:
         return {"scale": 1.0}
     return {
         "scale": key.shape[-1] ** -0.5,
         "use_qk_l2norm_in_kernel": True,
         "use_beta_sigmoid_in_kernel": True,
-        "A_log": raw.a_log,
-        "dt_bias": raw.dt_bias,
+        "A_log": decay_weights.a_log,
+        "dt_bias": decay_weights.dt_bias,
     }
 
 

@@ -34,17 +34,17 @@ def l2_normalized(heads: Tensor, scale: float) -> Tensor:
 
 def prepared_columns(
     columns: Sequence[Tensor],
-    raw: DecayWeights | None,
+    decay_weights: DecayWeights | None,
     normalize: Callable[[Tensor, float], Tensor] = l2_normalized,
 ) -> Sequence[Tensor]:
     """Normalises raw queries and keys, repeats them for each value head, and computes the gates."""
-    if raw is None:
+    if decay_weights is None:
         return columns
     query, key, value, step, beta = columns
     query, key = normalize(query, key.shape[-1] ** -0.5), normalize(key, 1.0)
     if (group := value.shape[1] // key.shape[1]) > 1:
         query, key = (heads.repeat_interleave(group, 1) for heads in (query, key))
-    log_decay = -raw.a_log.float().exp() * softplus(step.float() + raw.dt_bias)
+    log_decay = -decay_weights.a_log.float().exp() * softplus(step.float() + decay_weights.dt_bias)
     return query, key, value, log_decay, beta.float().sigmoid()
 
 
@@ -107,10 +107,12 @@ def packed_delta_rule(
     decay: Tensor,
     beta: Tensor,
     segments: Segments,
-    raw: DecayWeights | None = None,
+    decay_weights: DecayWeights | None = None,
     initial: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    query, key, value, decay, beta = prepared_columns((query, key, value, decay, beta), raw)
+    query, key, value, decay, beta = prepared_columns(
+        (query, key, value, decay, beta), decay_weights
+    )
     return delta_rule_by_level(
         blocked_delta_rule, query, key, value, decay, beta, segments, initial
     )
@@ -167,10 +169,12 @@ def delta_rule_step(
     decay: Tensor,
     beta: Tensor,
     state: Tensor,
-    raw: DecayWeights | None = None,
+    decay_weights: DecayWeights | None = None,
 ) -> Tensor:
     """Runs one token of [batch, heads, dim], and updates the [batch, heads, key, value] state."""
-    query, key, value, log_decay, beta = prepared_columns((query, key, value, decay, beta), raw)
+    query, key, value, log_decay, beta = prepared_columns(
+        (query, key, value, decay, beta), decay_weights
+    )
     q, k, v = (column.float()[:, :, None] for column in (query, key, value))
     state.mul_(log_decay.exp()[..., None, None])
     state.addcmul_(k.mT, (v - k @ state) * beta[..., None, None])

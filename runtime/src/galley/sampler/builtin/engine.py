@@ -26,7 +26,7 @@ from galley.sampler.stop_strings import StopStrings
 class BuiltinEngine(Engine):
     """Generates with the trainer's model code.
 
-    It frees its cache whenever it has no requests, unless it captures graphs and `keeps_graphs`.
+    It frees its cache whenever it has no requests, unless it captures graphs and `is_resident`.
     The model's weights must then stay at their addresses. What the cache leaves of `cache_bytes`
     keeps prefixes, until the engine is next preempted.
     """
@@ -39,13 +39,13 @@ class BuiltinEngine(Engine):
         prefill_tokens: int,
         *,
         reports_routes: bool = False,
-        keeps_graphs: bool = False,
+        is_resident: bool = False,
     ) -> None:
         self._model, self._platform, self._reports_routes = model, platform, reports_routes
         self._cache_bytes, self._prefill_tokens = cache_bytes, prefill_tokens
         self._stop_strings = StopStrings(model.source.folder)
         captures = platform.can_capture_graph(model.head_weight.dtype, model.has_experts)
-        self._keeps_cache = keeps_graphs and captures
+        self._keeps_cache = is_resident and captures
         self._decoder: Decoder | None = None
         self._clear()
 

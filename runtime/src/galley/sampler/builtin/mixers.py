@@ -47,10 +47,12 @@ class PrefillMixer(PackedMixer):
         self._cache.write_states(name, self._slots, states)
         return self._platform.convolution(inputs, weight, self._segments, silu, initial)
 
-    def _delta_rule(self, layer: int, columns: Columns, raw: DecayWeights | None) -> Tensor:
+    def _delta_rule(
+        self, layer: int, columns: Columns, decay_weights: DecayWeights | None
+    ) -> Tensor:
         name = ("recurrence", layer)
         initial = self._initial(name)
-        output, states = self._platform.delta_rule(*columns, self._segments, raw, initial)
+        output, states = self._platform.delta_rule(*columns, self._segments, decay_weights, initial)
         self._cache.write_states(name, self._slots, states)
         return output
 
@@ -105,9 +107,11 @@ class DecodeMixer(Mixer):
         state = self._cache.sample_states["convolution", layer][: len(inputs)]
         return self._platform.convolution_step(inputs, weight, state, silu)
 
-    def _delta_rule(self, layer: int, columns: Columns, raw: DecayWeights | None) -> Tensor:
+    def _delta_rule(
+        self, layer: int, columns: Columns, decay_weights: DecayWeights | None
+    ) -> Tensor:
         state = self._cache.sample_states["recurrence", layer][: len(columns[0])]
-        return self._platform.delta_rule_step(columns, state, raw)
+        return self._platform.delta_rule_step(columns, state, decay_weights)
 
     def keep_routes(self) -> None:
         places = self._attention.places

@@ -13,7 +13,7 @@ from galley.weights.link import Inbox, SyncLink
 
 class BuiltinReplica(BuiltinEngine, ReplicaEngine):
     def __init__(
-        self, spec: TrainerSpec, cache_bytes: int, keeps_graphs: bool, worker: Worker
+        self, spec: TrainerSpec, cache_bytes: int, is_resident: bool, worker: Worker
     ) -> None:
         model, self._parameters = sampling_model(spec, worker)
         tokens, replays = spec.settings.tokens_per_microbatch, spec.settings.routing_replay
@@ -23,7 +23,7 @@ class BuiltinReplica(BuiltinEngine, ReplicaEngine):
             cache_bytes,
             tokens,
             reports_routes=replays,
-            keeps_graphs=keeps_graphs,
+            is_resident=is_resident,
         )
         self._worker = worker
 

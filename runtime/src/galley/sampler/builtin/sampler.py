@@ -45,7 +45,7 @@ class BuiltinSampler(Sampler):
 
 
 def _make_engine(
-    holder: str, cache_bytes: int, keeps_graphs: bool, settings: schema.Trainer, worker: Worker
+    holder: str, cache_bytes: int, is_resident: bool, settings: schema.Trainer, worker: Worker
 ) -> BuiltinEngine:
     model, tokens = worker.objects[holder].model, settings.tokens_per_microbatch
     replays = settings.routing_replay
@@ -55,5 +55,5 @@ def _make_engine(
         cache_bytes,
         tokens,
         reports_routes=replays,
-        keeps_graphs=keeps_graphs,
+        is_resident=is_resident,
     )
