@@ -152,7 +152,9 @@ class FsdpBackend(Backend):
     def _accumulate_ends_in_place(self) -> Callable[[], Tensor] | None:
         """Hooks a trained embedding, and returns where a trained head's gradient is summed."""
         holders, embedding = self._gradient_holders(), self.model.model.embed_tokens
-        holder_of = {parameter: holders[name] for name, parameter in self._parameters.items()}
+        holder_of: dict[Tensor, Tensor] = {
+            parameter: holders[name] for name, parameter in self._parameters.items()
+        }
         if embedding.weight in holder_of:
             accumulate_by_rows(embedding, holder_of[embedding.weight])
         head = holder_of.get(self.model.head_weight)
