@@ -8,18 +8,33 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
+from galley.exhaustion import OUT_OF_MEMORY
+
 
 def plain_step_seconds(
     folder: Path, prompts: Tensor, new_tokens: int, microbatch_tokens: int, steps: int
 ) -> list[float]:
     """Samples a response to each row of `prompts` with `generate`, and trains on all of them.
 
-    The weights and AdamW's state are bfloat16. That is faster than Galley's float32 masters.
+    The micro-batch is halved until it fits the device.
     """
+    samples_at_once = max(microbatch_tokens // (prompts.shape[1] + new_tokens), 1)
+    while True:
+        try:
+            return _timed_steps(folder, prompts, new_tokens, samples_at_once, steps)
+        except RuntimeError as error:
+            if samples_at_once == 1 or not OUT_OF_MEMORY.search(str(error)):
+                raise
+        samples_at_once //= 2
+        print(f"Plain transformers ran out of memory, and now takes {samples_at_once} at once.")
+
+
+def _timed_steps(
+    folder: Path, prompts: Tensor, new_tokens: int, samples_at_once: int, steps: int
+) -> list[float]:
     model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
     model.to(prompts.device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
-    samples_at_once = max(microbatch_tokens // (prompts.shape[1] + new_tokens), 1)
     seconds = []
     for _ in range(steps):
         started = time.perf_counter()

@@ -257,11 +257,13 @@ def test_weights_are_sent_while_one_ranks_masters_are_offloaded(checkpoint):
     torch.testing.assert_close(workers.call("sending", parameters)[0], expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("tied", [False, True])
-def test_one_rank_makes_no_temporary_gradient_of_the_embedding_or_head(tied, tmp_path):
+@pytest.mark.parametrize(
+    ("tied", "dtype"), [(False, "float32"), (True, "float32"), (True, "bfloat16")]
+)
+def test_one_rank_makes_no_temporary_gradient_of_the_embedding_or_head(tied, dtype, tmp_path):
     vocabulary, hidden = 2048, 512
     sizes = {"vocab_size": vocabulary, "hidden_size": hidden, "num_hidden_layers": 1}
-    _, trainer = start_trainer(save_model(tmp_path, tie_word_embeddings=tied, **sizes))
+    _, trainer = start_trainer(save_model(tmp_path, tie_word_embeddings=tied, **sizes), dtype=dtype)
     samples = make_samples()[:1]
     trainer.accumulate(samples, reinforce(samples))  # the sums exist from here on
     with LargestNew() as watch:

@@ -44,7 +44,7 @@ def token_log_probs(
     vocabulary_group: Group = None,
     vocabulary: int | None = None,
     max_support: int | None = None,
-    accumulated_gradient: Callable[[], Tensor] | None = None,
+    get_gradient_sum: Callable[[], Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns each target's log-probability and its distribution's entropy, both differentiable.
 
@@ -57,7 +57,7 @@ def token_log_probs(
     With `vocabulary_group`, `weight` is this rank's shard of the output head, and `hidden` gets
     only that shard's gradient. The tokens from `vocabulary` on get no probability.
 
-    With `accumulated_gradient`, the weight's gradient is added to the float32 sum that it returns.
+    With `get_gradient_sum`, the weight's gradient is added to the float32 sum that it returns.
     """
     group = vocabulary_group
     first = group.rank() * len(weight) if group else 0
@@ -78,7 +78,7 @@ def token_log_probs(
         from_all_shards=partial(stacked, group=group) if group and group.size() > 1 else None,
         linear=platform.linear,
         add_weight_gradient=platform.add_weight_gradient,
-        accumulated_gradient=accumulated_gradient,
+        get_gradient_sum=get_gradient_sum,
     )
     return platform.head(hidden, weight, task)
 

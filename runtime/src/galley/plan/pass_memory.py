@@ -78,7 +78,7 @@ def pass_memory(
     if buffers.reducing:
         moments.append((at_head - (inputs if t.recompute else mean), 0.0, buffers.reducing))
     if stage.number == t.pp - 1:
-        makes_gradient = trains and not _sums_ends_in_place(recipe, ranks)
+        makes_gradient = trains and _makes_vocabulary_gradients(recipe, ranks)
         logits = _logit_bytes(recipe, model, workload, tokens, makes_gradient)
         moments.append((at_head + norm, logits, buffers.at_head))
     return dict(zip(("activations", "logits", "buffers"), max(moments, key=sum), strict=True))
@@ -113,13 +113,14 @@ def _layer_bytes(
     if model.experts:  # the tokens are taken to be routed evenly
         row = 2 * width * model.hidden * t.etp + swiglu * model.expert_width
         shared += stream * (model.experts_per_token * row + FLOAT32 * model.hidden)
-    else:
+    else:  # only a dense layer computes the norm before its MLP again
         shared -= stream * recomputed * model.hidden
 
     queries = model.query_heads * model.head_width / t.tp
     keys = max(model.key_heads / t.tp, 1) * model.head_width
     attention = (queries + keys) * (2 * width + normed * model.has_query_norm)
-    attention += 2 * width * queries * model.has_attention_gate - recomputed * model.hidden
+    attention += 2 * width * queries * model.has_attention_gate
+    attention -= recomputed * model.hidden  # the output of the norm before attention
 
     key, value = model.recurrent_key_width, model.recurrent_value_width
     head = CHUNK_MATRICES * CHUNK + RECURRENT_VALUE_COPIES * value
@@ -131,9 +132,9 @@ def _layer_bytes(
     return shared + tokens * mean, shared + tokens * max(attention, recurrence), norm
 
 
-def _sums_ends_in_place(recipe: Recipe, ranks: int) -> bool:
-    """True if the embedding's and the head's gradients go straight into their float32 sums."""
-    return recipe.trainer.backend == "fsdp" and not is_sharded(recipe.trainer, ranks)
+def _makes_vocabulary_gradients(recipe: Recipe, ranks: int) -> bool:
+    """False if the embedding's and the head's gradients go straight into their float32 sums."""
+    return recipe.trainer.backend == "megatron" or is_sharded(recipe.trainer, ranks)
 
 
 def _logit_bytes(
@@ -170,9 +171,9 @@ def _buffers(
 ) -> _Buffers:
     t, width = recipe.trainer, workload.width
     if not is_sharded(t, ranks):
-        # A weight's gradient exists on its own before it is added to the float32 sum. A tied head's
-        # waits for the embedding's.
-        makes_gradient = trains and not _sums_ends_in_place(recipe, ranks)
+        # A weight's gradient exists on its own before it is added to the float32 sum. On Megatron
+        # so does the embedding's, and a tied head's waits for it.
+        makes_gradient = trains and _makes_vocabulary_gradients(recipe, ranks)
         embedding = makes_gradient * width * model.embedding / t.tp
         waiting = embedding if model.tied and t.pp == 1 else 0
         weight = model.largest_in_layer / (t.ep * t.etp if model.experts else t.tp)

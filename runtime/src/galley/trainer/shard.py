@@ -60,9 +60,12 @@ class Shard:
         hidden: Tensor,
         head: Tensor,
         spec: TrainerSpec,
-        accumulated_gradient: Callable[[], Tensor] | None = None,
+        get_gradient_sum: Callable[[], Tensor] | None = None,
     ) -> Tensor:
-        """Returns the whole micro-batch's loss, with a gradient for this rank's tokens only."""
+        """Returns the whole micro-batch's loss, with a gradient for this rank's tokens only.
+
+        With `get_gradient_sum`, the head's gradient is added to the tensor that it returns.
+        """
         batch = self._batch
         if spec.source.predicts_values:
             outputs = (hidden.float() @ head[0].float()).index_select(0, batch.sources)
@@ -80,7 +83,7 @@ class Shard:
                 self._groups.vocabulary,
                 spec.vocabulary,
                 self._microbatch.batch.max_support,
-                accumulated_gradient,
+                get_gradient_sum,
             )
         token_outputs = TokenOutputs(*self._whole(outputs, entropy), batch.target_counts)
         loss, self._result = self._microbatch.evaluate(token_outputs)

@@ -48,7 +48,8 @@ def fast_linear(rows: Tensor, weight: Tensor) -> Tensor:
     # Only the sampler takes this path. A reference must round as the policy does, or KL is not 0.
     if is_sampling() and 0 < count <= FEW_ROWS and weight.dtype == torch.float32:
         return _streaming(rows.reshape(count, -1), weight).view(*rows.shape[:-1], -1)
-    origin = origin_of(rows)  # the norms' and SwiGLU's outputs are a third of a layer's activations
+    # Computing the norms' and SwiGLU's outputs again saves a third of a layer's activations.
+    origin = origin_of(rows)
     if origin.inputs[0] is rows and not trains_on_onednn(rows, weight):
         return linear(rows, weight)
     output: Tensor = _Linear.apply(rows, weight, origin)

@@ -16,8 +16,10 @@ BLOCKS, CACHED_LOGITS = 8, 2**19
 def add_weight_gradient(total: Tensor, output_grad: Tensor, rows: Tensor) -> None:
     if total.dtype == rows.dtype:
         total.addmm_(output_grad.T, rows)
-    else:
-        total += output_grad.T @ rows
+        return
+    # A product cannot be added in place to another dtype, and a whole one is as large as the head.
+    for block, own_grad in zip(total.chunk(BLOCKS), output_grad.chunk(BLOCKS, 1), strict=True):
+        block += own_grad.T @ rows
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,11 @@ class HeadTask:
     """Stacks a tensor with those of the vocabulary's other shards."""
     linear: Callable[[Tensor, Tensor], Tensor] = torch.nn.functional.linear
     add_weight_gradient: Callable[[Tensor, Tensor, Tensor], None] = add_weight_gradient
-    accumulated_gradient: Callable[[], Tensor] | None = None
-    """Returns a float32 sum to add the weight's gradient to. Autograd then gets none."""
+    get_gradient_sum: Callable[[], Tensor] | None = None
+    """Returns a float32 sum to add the weight's gradient to. Autograd then gets none.
+
+    It is a function so that the sum is not allocated before the backward pass.
+    """
 
     def chunks(self) -> list[slice]:
         size = self.chunk_rows
@@ -194,8 +199,9 @@ class _Head(torch.autograd.Function):
         terms = largest, constant, slope, at_target * logits_of.holds_target, logits_of.columns
 
         hidden_grad, weight_grad = torch.zeros_like(hidden), None
-        if accumulates := ctx.needs_input_grad[1] and task.accumulated_gradient is not None:
-            weight_grad = task.accumulated_gradient()
+        sums_in_place = ctx.needs_input_grad[1] and task.get_gradient_sum is not None
+        if sums_in_place:
+            weight_grad = task.get_gradient_sum()
         for rows in task.chunks():
             chunk = hidden.index_select(0, task.sources[rows])
             grad = ctx.kept.pop() if ctx.kept else logits_of(chunk, weight, rows)
@@ -205,7 +211,7 @@ class _Head(torch.autograd.Function):
             if ctx.needs_input_grad[1]:
                 weight_grad = kernel.weight_gradient(task, weight_grad, grad, chunk)
             del grad
-        if accumulates or not ctx.needs_input_grad[1]:
+        if sums_in_place or not ctx.needs_input_grad[1]:
             return hidden_grad, None, None, None
         if weight_grad is None:  # a rank with no target still takes part in the reduction
             weight_grad = torch.zeros_like(weight)

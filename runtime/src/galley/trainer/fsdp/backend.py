@@ -1,7 +1,7 @@
 """Trains a transformers model: unsharded on one rank, and with FSDP2 in a process group."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 import torch
@@ -14,7 +14,6 @@ from galley.model.joined import join_projections
 from galley.plan.parameter_groups import param_groups
 from galley.trainer.backend import GRADIENT, PARAMETER, Backend, Part
 from galley.trainer.clipping import total_norm
-from galley.trainer.fsdp.embedding_gradient import accumulate_by_rows, accumulated_gradient
 from galley.trainer.fsdp.optimizer import MasterOptimizer
 from galley.trainer.fsdp.precision import lower_precision, refresh_from_masters
 from galley.trainer.fsdp.sharding import (
@@ -24,6 +23,7 @@ from galley.trainer.fsdp.sharding import (
     reshard,
     shard_model,
 )
+from galley.trainer.fsdp.vocabulary_gradients import accumulate_by_rows, gradient_sum
 from galley.trainer.microbatch import Microbatch, MicrobatchResult
 from galley.trainer.shard import Groups, Shard
 from galley.trainer.spec import TrainerSpec
@@ -67,7 +67,12 @@ class FsdpBackend(Backend):
         self._masters = {name: local(parameter) for name, parameter in self._parameters.items()}
         if self._has_own_masters:
             lower_precision(self.model, worker.platform, self.dtype, self._masters)
-        self._head_gradient = None if self._world else self._accumulate_ends_in_place()
+        # FSDP2 has to see each gradient, so only a lone rank adds these two to their sums itself.
+        embedding, self._get_head_sum = self.model.model.embed_tokens, None
+        if not self._world and (holder := self._holder_of(embedding.weight)) is not None:
+            accumulate_by_rows(embedding, holder)
+        if not self._world and (holder := self._holder_of(self.model.head_weight)) is not None:
+            self._get_head_sum = partial(gradient_sum, holder)
         self._optimizer = (
             None
             if spec.optimizer is None
@@ -88,7 +93,7 @@ class FsdpBackend(Backend):
             shard = Shard(microbatch, self.worker, self._groups)
             with torch.set_grad_enabled(microbatch.loss is not None):
                 hidden = self.model(shard.tokens, shard.positions, shard.mixer)
-                loss = shard.loss(hidden, self.model.head_weight, self.spec, self._head_gradient)
+                loss = shard.loss(hidden, self.model.head_weight, self.spec, self._get_head_sum)
                 if microbatch.loss is not None:
                     torch.autograd.backward(loss)
             results += shard.results()
@@ -149,16 +154,10 @@ class FsdpBackend(Backend):
         for name, whole in starting_values(source, adapter) if adapter else ():
             local(parameters[name]).copy_(whole[rows[name]])
 
-    def _accumulate_ends_in_place(self) -> Callable[[], Tensor] | None:
-        """Hooks a trained embedding, and returns where a trained head's gradient is summed."""
-        holders, embedding = self._gradient_holders(), self.model.model.embed_tokens
-        holder_of: dict[Tensor, Tensor] = {
-            parameter: holders[name] for name, parameter in self._parameters.items()
-        }
-        if embedding.weight in holder_of:
-            accumulate_by_rows(embedding, holder_of[embedding.weight])
-        head = holder_of.get(self.model.head_weight)
-        return None if head is None else partial(accumulated_gradient, head)
+    def _holder_of(self, weight: Tensor) -> Tensor | None:
+        """Returns the tensor that collects a weight's gradient, or None if it is not trained."""
+        holders = self._gradient_holders()
+        return next((holders[name] for name, p in self._parameters.items() if p is weight), None)
 
     def _gradient_holders(self) -> Mapping[str, Tensor]:
         return self._masters if self._has_own_masters else self._parameters

@@ -23,7 +23,8 @@ def lower_precision(
 
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:
-    if parameter.grad is None:  # the head adds to its master's gradient by itself
+    # torch calls this for the head too, which has already added its gradient to its master's.
+    if parameter.grad is None:
         return
     master.grad = (
         parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 
-def accumulated_gradient(master: Tensor) -> Tensor:
+def gradient_sum(master: Tensor) -> Tensor:
     """Returns the sum of a master weight's gradients since the last step, to add to."""
     if master.grad is None:
         master.grad = torch.zeros_like(master)
@@ -22,10 +22,11 @@ def accumulate_by_rows(embedding: nn.Embedding, master: Tensor) -> None:
         grad = grad.flatten(0, -2).float()
         if embedding.padding_idx is not None:  # torch's embedding does not train this row
             grad = grad.masked_fill(tokens[:, None] == embedding.padding_idx, 0)
-        accumulated_gradient(master).index_add_(0, tokens, grad)
+        gradient_sum(master).index_add_(0, tokens, grad)
 
     def intercept(module: nn.Module, inputs: tuple[Tensor], rows: Tensor) -> Tensor:
         if rows.requires_grad:
+            # The backward pass ends at this new leaf, so it never makes the whole gradient.
             rows = rows.detach().requires_grad_()
             rows.register_hook(lambda grad: add(inputs[0].flatten(), grad))
         return rows
