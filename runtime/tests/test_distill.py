@@ -30,6 +30,7 @@ from galley.run.folder import RunFolder
 from galley.run.loop import _validation_score
 from galley.run.teacher import PADDING_LOG_PROB
 from support.adapters import layout_keys, small_model
+from support.collectives import roles_under_fsdp2
 from support.models import VOCABULARY, save_model
 from support.runs import exported, small_recipe, train, write_jsonl
 from support.sessions import open_session, perform, trainers_of
@@ -150,6 +151,29 @@ def test_a_teacher_of_another_family_and_layout_verifies_and_rehearses(
     if "Qwen3-30B" not in teacher:  # which runs with every change
         assert all(step["train/teacher_kl"] > 0 for step in rehearse(recipe))
         assert "the teacher's layout" in capsys.readouterr().out
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("key", "sharded"),
+    [
+        ("algorithm.teacher_layout.offload_params=true", {"teacher"}),
+        ("algorithm.teacher_layout.backend=megatron", set()),
+        ("trainer.offload_params=true", {"policy"}),
+        ("trainer.backend=megatron", set()),
+    ],
+)
+def test_a_lone_rank_puts_only_an_offloaded_model_under_fsdp2(
+    checkpoint, teacher, tmp_path, key, sharded
+):
+    recipe = small_recipe(tmp_path, *keys_of(checkpoint, teacher), key)
+    with open_session(recipe, tmp_path) as session:
+        rollout, gradient, _ = step_and_keep(session)
+        assert session._resources.workers.call("asking", roles_under_fsdp2) == [sharded]
+    model = plain_model(checkpoint)
+    ours, theirs = (plain_scores(m, rollout.samples).outputs for m in (model, plain_model(teacher)))
+    ((ours - theirs).detach() * ours).mean().backward()
+    assert worst_relative_error(gradient, plain_gradients(model)) < 1e-4
 
 
 def with_head_of(width, source, folder):

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import (
     DefaultAllGather,
     DefaultReduceScatter,
@@ -95,3 +96,8 @@ def count_host_waits(worker):
     from strict_device import waits
 
     return waits.counts.total()
+
+
+def roles_under_fsdp2(worker):
+    models = {role: getattr(held, "model", None) for role, held in worker.objects.items()}
+    return {role for role, model in models.items() if isinstance(model, FSDPModule)}

@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from galley.plan.dimensions import FLOAT32, Dimensions
-from galley.plan.trainer_memory import is_sharded
+from galley.plan.placement import is_sharded
 from galley.plan.unsharded import NOTHING_WHOLE, Unsharded
 from galley.plan.workload import Parts, Stage, Workload
 from galley.recipe import Recipe

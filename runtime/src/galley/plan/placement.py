@@ -133,6 +133,11 @@ class Placement:
         return WorkerSpec(role, number, node, range(device, device + count), runs_vllm)
 
 
+def is_sharded(trainer: schema.Trainer, ranks: int) -> bool:
+    """True if FSDP2 runs, so that each layer's weights are gathered for each pass."""
+    return trainer.backend == "fsdp" and (ranks > 1 or trainer.offload_params)
+
+
 def needs_process_group(*layouts: schema.Trainer) -> bool:
     """True if even a lone rank needs one: Megatron keeps global state, and FSDP2 offloads by it."""
     return any(layout.backend == "megatron" or layout.offload_params for layout in layouts)

@@ -5,9 +5,8 @@ import math
 from galley.plan.dimensions import FLOAT32
 from galley.plan.memory import has_sampler_copy, held_by_role, stays_on_host, takes_turns
 from galley.plan.pass_memory import microbatches
-from galley.plan.placement import Placement
+from galley.plan.placement import Placement, is_sharded
 from galley.plan.sampler_memory import SamplerMemory
-from galley.plan.trainer_memory import is_sharded
 from galley.plan.unsharded import Unsharded
 from galley.plan.workload import Parts, Workload, pipeline_stages
 from galley.recipe import Recipe

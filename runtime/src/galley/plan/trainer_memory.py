@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from galley.plan.dimensions import FLOAT32, Dimensions
+from galley.plan.placement import is_sharded
 from galley.plan.workload import AdapterSize, Stage
 from galley.recipe.schema import Trainer
 
@@ -17,11 +18,6 @@ class TrainerMemory(NamedTuple):
     optimizer: float
     frozen: float
     """The weights of a model that does not train. Under LoRA, they are part of `weights`."""
-
-
-def is_sharded(trainer: Trainer, ranks: int) -> bool:
-    """True if FSDP2 runs, so that each layer's weights are gathered for each pass."""
-    return trainer.backend == "fsdp" and (ranks > 1 or trainer.offload_params)
 
 
 def stage_parameters(trainer: Trainer, model: Dimensions, stage: Stage) -> tuple[float, float]:

@@ -1,4 +1,4 @@
-"""Trains a transformers model: unsharded on one rank, and with FSDP2 in a process group."""
+"""Trains a transformers model with FSDP2, or unsharded on a lone rank that does not offload it."""
 
 import math
 from collections.abc import Mapping
@@ -12,6 +12,7 @@ from galley.cluster.worker import Worker
 from galley.model.causal import CausalModel
 from galley.model.joined import join_projections
 from galley.plan.parameter_groups import param_groups
+from galley.plan.placement import is_sharded
 from galley.trainer.backend import GRADIENT, PARAMETER, Backend, Part
 from galley.trainer.clipping import total_norm
 from galley.trainer.fsdp.optimizer import MasterOptimizer
@@ -36,7 +37,7 @@ class FsdpBackend(Backend):
     def __init__(self, spec: TrainerSpec, worker: Worker) -> None:
         super().__init__(spec, worker)
         settings, source = spec.settings, spec.source
-        self._world = dist.group.WORLD if worker.distributed else None
+        self._world = dist.group.WORLD if is_sharded(settings, self._ranks) else None
         context = context_group(settings.cp)
         self._groups = Groups(context=context, routed_tokens=context)
         self._boxes = {
