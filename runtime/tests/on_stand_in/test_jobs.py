@@ -43,7 +43,10 @@ def keys_of(family, layout):
 
 @pytest.mark.parametrize(("family", "layout"), JOBS)
 def test_the_gradient_matches_that_of_transformers_on_the_cpu(family, layout, tmp_path):
-    recipe = galley.load_recipe(f"{family}/tiny", keys_of(family, layout))
+    # Rounding decides between experts that nearly tie, and a few such tokens can change a router's
+    # gradient by a sixth. So both sides get the same routes. In the next test, routers choose.
+    replay = ["trainer.routing_replay=true"] * ("moe" in family)
+    recipe = galley.load_recipe(f"{family}/tiny", [*keys_of(family, layout), *replay])
     source = open_source(recipe, tmp_path / "model")
     (case,), model = cases(recipe, source), plain_model(source.folder)
     case.loss(plain_scores(model, case.samples))["loss"].backward()
