@@ -111,6 +111,7 @@ class Mixer(ABC):
         """Sums each token's `chosen` SwiGLU experts by `weights`. Both are [tokens, top_k]."""
         return self._platform.experts(hidden, chosen, weights, gate_up, down)
 
+    # These two are not abstract, since a subclass may override `convolve` and `delta_rule` instead.
     def _convolve(self, layer: int, inputs: Tensor, weight: Tensor, silu: bool) -> Tensor:
         raise NotImplementedError
 
