@@ -27,6 +27,7 @@ from galley.pickling import dumps
 from galley.plan.placement import WorkerSpec
 from galley.platform.cpu import CpuPlatform
 from galley.rewards.results import RewardResult
+from galley.rewards.scorer import Scorer
 from galley.rollout.episode import Episode, Rollout
 from galley.rollout.weight_sync import WeightSync
 from galley.run.inputs import open_source
@@ -131,7 +132,7 @@ def _driver_seconds(rollout: Rollout, steps: int) -> float:
         source = open_source(recipe, Path(scratch, "model"))
         workers = WorkerGroup(pool)
         policy = Trainer(workers, POLICY, trainer_spec(recipe, source))
-        inputs = SimpleNamespace(recipe=recipe, scorer=SimpleNamespace(lowest_reward=0.0))
+        inputs = SimpleNamespace(recipe=recipe, scorer=Scorer(recipe.reward))
         sync = WeightSync(None, policy, [policy])  # it never wakes, so the rollout stays on-policy
         rollouts = SimpleNamespace(sync=sync)
         session = AttachedSession(Resources(inputs, None, workers, {POLICY: policy}, rollouts))

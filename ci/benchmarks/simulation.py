@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from random import Random
 from statistics import fmean
@@ -22,21 +23,25 @@ import galley
 from galley.algorithms import grpo
 from galley.cluster.group import WorkerGroup
 from galley.cluster.pool import WorkerPool
-from galley.cluster.worker import Task, Worker
+from galley.cluster.worker import Rendezvous, Task, Worker
 from galley.journal import read_journal
+from galley.model.source import SourceModel
 from galley.model.tokenizer import ChatTokenizer
 from galley.pickling import dumps
 from galley.plan.placement import Placement, WorkerSpec
 from galley.platform.cpu import CpuPlatform
 from galley.sampler.engine import Changes, Engine, Output, Request
+from galley.sampler.replicas import SyncReceipt
 from galley.trainer.microbatch import MicrobatchResult
+from galley.weights.blocks import Boxes
+from galley.weights.link import SyncLink
 
 RANKS, REPLICAS, GROUPS, GROUP_SIZE, STALENESS = 8, 8, 256, 8, 6
 # Lengths are log-normal, by prompt and then by answer, and cut off at the longest.
 MEDIAN_TOKENS, PROMPT_SIGMA, ANSWER_SIGMA, LONGEST = 3000, 0.8, 0.6, 32768
 SLOTS, DECODE_SECONDS, PREFILL_TOKENS_PER_SECOND = 128, 0.01, 200_000
 TRAINED_TOKENS_PER_SECOND, SYNC_SECONDS = 20_000, 2.0
-LOG_PROB = -1.0
+LOG_PROB, NO_WEIGHTS_CHECKSUM = -1.0, 0
 # Python names a thread after its function. These are the ends of the reward pool's threads' names.
 REWARD_THREADS = ("_scheduler_loop)", "_manager_loop)", "(_serve)")
 
@@ -57,7 +62,8 @@ class _Sample:
 class SimulatedReplica:
     """Decodes its full slots at a fixed pace, and prefills what joins or resumes."""
 
-    def __init__(self) -> None:
+    def __init__(self, tensor_names: Sequence[str]) -> None:
+        self._tensor_names = tensor_names
         self._waiting: deque[_Sample] = deque()
         self._running: list[_Sample] = []
         self.drawn_tokens, self.prefill_seconds = 0, 0.0
@@ -85,9 +91,13 @@ class SimulatedReplica:
 
     pause = Engine.pause
 
-    def finish_sync(self, expected: Sequence[str]) -> list[str]:
+    def wanted(self) -> list[Boxes]:
+        """Names every tensor, as the driver requires, but asks for no part of any."""
+        return [dict.fromkeys(self._tensor_names, ())]
+
+    def finish_sync(self) -> list[SyncReceipt]:
         time.sleep(SYNC_SECONDS)
-        return []
+        return [SyncReceipt(NO_WEIGHTS_CHECKSUM)]
 
     def __getattr__(self, name: str) -> Any:
         return lambda *arguments: None
@@ -116,8 +126,12 @@ class SimulatedRank:
     def step(self, lr: float) -> float:
         return 1.0
 
-    def fill(self, share: bool) -> tuple[None, None]:
-        return None, None
+    def connect(self, link: SyncLink) -> int:
+        """Returns the rounds of a weight sync, which has nothing to send."""
+        return 0
+
+    def finish(self) -> int:
+        return NO_WEIGHTS_CHECKSUM
 
     def __getattr__(self, name: str) -> Any:
         return lambda *arguments: None
@@ -128,9 +142,9 @@ class SimulatedPool(WorkerPool):
 
     platform, distributed = CpuPlatform(), False
 
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, placement: Placement, source: SourceModel) -> None:
         self.specs = [*placement.ranks, *placement.replicas]
-        self.replicas = [SimulatedReplica() for _ in placement.replicas]
+        self.replicas = [SimulatedReplica(list(source.tensors)) for _ in placement.replicas]
         self.worker_cpu_seconds = dict.fromkeys(self.specs, 0.0)
         self._threads = {spec: ThreadPoolExecutor(1) for spec in self.specs}
         self._waiters, self._submitting = ThreadPoolExecutor(4 * len(self.specs)), threading.Lock()
@@ -150,7 +164,8 @@ class SimulatedPool(WorkerPool):
     def _worker(self, spec: WorkerSpec) -> Worker:
         held = self.replicas[spec.number] if spec.role == "replica" else SimulatedRank(spec.number)
         objects = dict.fromkeys(("policy", "sync", "sampler"), held)
-        return Worker(spec.number, self.platform, torch.device("cpu"), False, objects=objects)
+        unused = Rendezvous("", None, timedelta())
+        return Worker(spec.number, self.platform, torch.device("cpu"), False, unused, objects)
 
     def _run(self, spec: WorkerSpec, task: bytes) -> bytes:
         started = time.thread_time()
@@ -173,11 +188,12 @@ def simulate(steps: int = 12) -> None:
     keys = [
         f"rollout={{prompts_per_step: {GROUPS}, samples_per_prompt: {GROUP_SIZE}}}",
         f"rollout={{max_new_tokens: {LONGEST}, max_staleness: {STALENESS}}}",
-        f"rollout={{placement: split, devices: {REPLICAS}}}",
+        f"rollout={{placement: split, devices: {REPLICAS}, cache_gib: 0.1}}",
         f"cluster.devices_per_node={RANKS + REPLICAS}",
         f"trainer.tokens_per_microbatch={LONGEST}",
         *("reward.function=hashed", "data.validation=null", "checkpoint.every=null"),
     ]
+    pool: SimulatedPool
     clocks: list[tuple[float, ...]] = []
     decode, decode_seconds = ChatTokenizer.decode, 0.0
 
@@ -186,6 +202,11 @@ def simulate(steps: int = 12) -> None:
         started, text = time.thread_time(), decode(*arguments, **keywords)
         decode_seconds += time.thread_time() - started
         return text
+
+    def start_workers(placement: Placement, _: Any, source: SourceModel, **__: Any) -> WorkerGroup:
+        nonlocal pool
+        pool = SimulatedPool(placement, source)
+        return WorkerGroup(pool)
 
     def step(session: galley.Session) -> dict[str, float]:
         driver_cpu = time.process_time() - sum(pool.worker_cpu_seconds.values())
@@ -196,9 +217,8 @@ def simulate(steps: int = 12) -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         recipe = galley.load_recipe("qwen3/tiny", [*keys, f"run.dir={scratch}/run"])
-        pool = SimulatedPool(Placement.of(recipe))
         with (
-            patch("galley.run.resources.start_workers", lambda *_, **__: WorkerGroup(pool)),
+            patch("galley.run.resources.start_workers", start_workers),
             patch.object(ChatTokenizer, "decode", timed_decode),
             galley.Session(recipe) as session,
             suppress(_Enough),
