@@ -67,7 +67,8 @@ def time_overlap() -> None:
         seconds = _mean(steps, "time/step")
         print(
             f"  At staleness {bound}, a step takes {seconds:.2f} s, which is "
-            f"{seconds / max(sampling, training):.2f}x the longer of the two.",
+            f"{seconds / max(sampling, training):.2f}x the longer of the two. Its weight sync "
+            f"takes {_mean(steps, 'time/sync'):.2f} s.",
             flush=True,
         )
 
