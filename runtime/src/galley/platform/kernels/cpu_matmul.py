@@ -104,7 +104,8 @@ class _Linear(torch.autograd.Function):
         ctx.on_onednn, trains = trains_on_onednn(rows, weight), ctx.needs_input_grad[1]
         ctx.make_rows = origin.add_reader() if trains else None
         ctx.save_for_backward(weight, *(origin.inputs if trains else ()))
-        return _onednn(rows, weight) if ctx.on_onednn else linear(rows, weight)
+        # oneDNN returns a view, and autograd would not let LoRA add to one in place.
+        return _onednn(rows, weight).detach() if ctx.on_onednn else linear(rows, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
