@@ -14,6 +14,7 @@ from galley.ops.verify.reference import (
 from galley.recipe.algorithms import Grpo
 from galley.recipe.schema import Optimizer
 from galley.trainer.backend import PARAMETER, PARTS
+from galley.trainer.fsdp.vocabulary_gradients import accumulate_by_rows
 from galley.trainer.schedule import learning_rate
 from galley.trainer.trainer import Trainer
 from support import faults
@@ -269,3 +270,14 @@ def test_one_rank_makes_no_temporary_gradient_of_the_embedding_or_head(tied, dty
     with LargestNew() as watch:
         trainer.accumulate(samples, reinforce(samples))
     assert 0 < watch.elements < vocabulary * hidden
+
+
+def test_an_embedding_that_scales_its_rows_keeps_that_scale_in_its_gradient():
+    class Scaled(torch.nn.Embedding):
+        def forward(self, tokens):
+            return 8 * super().forward(tokens)
+
+    embedding = Scaled(3, 1)
+    accumulate_by_rows(embedding, embedding.weight)
+    embedding(torch.tensor([[0, 2, 2]])).sum().backward()
+    assert embedding.weight.grad.flatten().tolist() == [8, 0, 16]

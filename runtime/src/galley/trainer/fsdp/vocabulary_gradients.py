@@ -17,6 +17,8 @@ def gradient_sum(master: Tensor) -> Tensor:
 
 def accumulate_by_rows(embedding: nn.Embedding, master: Tensor) -> None:
     """Makes the embedding's backward pass add only the rows that it looked up."""
+    if type(embedding) is not nn.Embedding:  # a subclass may scale the rows, as Gemma's does
+        return
 
     def add(tokens: Tensor, grad: Tensor) -> None:
         grad = grad.flatten(0, -2).float()
