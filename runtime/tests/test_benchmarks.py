@@ -1,4 +1,4 @@
-"""Benchmarks that reach into the runtime still run, and count what they say. No time is checked."""
+"""Benchmarks that reach into the runtime still run to their end. No time is checked."""
 
 import importlib
 import re

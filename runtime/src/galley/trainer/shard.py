@@ -60,11 +60,11 @@ class Shard:
         hidden: Tensor,
         head: Tensor,
         spec: TrainerSpec,
-        get_gradient_sum: Callable[[], Tensor] | None = None,
+        get_head_gradient_sum: Callable[[], Tensor] | None = None,
     ) -> Tensor:
         """Returns the whole micro-batch's loss, with a gradient for this rank's tokens only.
 
-        With `get_gradient_sum`, the head's gradient is added to the tensor that it returns.
+        With `get_head_gradient_sum`, the head's gradient is added to the tensor that it returns.
         """
         batch = self._batch
         if spec.source.predicts_values:
@@ -83,7 +83,7 @@ class Shard:
                 self._groups.vocabulary,
                 spec.vocabulary,
                 self._microbatch.batch.max_support,
-                get_gradient_sum,
+                get_head_gradient_sum,
             )
         token_outputs = TokenOutputs(*self._whole(outputs, entropy), batch.target_counts)
         loss, self._result = self._microbatch.evaluate(token_outputs)

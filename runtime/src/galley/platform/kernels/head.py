@@ -11,6 +11,7 @@ from torch import Tensor
 EXCLUDED = -1e30
 BLOCKS, CACHED_LOGITS = 8, 2**19
 """The portable kernel takes a chunk in at least so many blocks. A CPU's stay in its cache."""
+VOCABULARY_BLOCKS = 8
 
 
 def add_weight_gradient(total: Tensor, output_grad: Tensor, rows: Tensor) -> None:
@@ -18,7 +19,8 @@ def add_weight_gradient(total: Tensor, output_grad: Tensor, rows: Tensor) -> Non
         total.addmm_(output_grad.T, rows)
         return
     # A product cannot be added in place to another dtype, and a whole one is as large as the head.
-    for block, own_grad in zip(total.chunk(BLOCKS), output_grad.chunk(BLOCKS, 1), strict=True):
+    grads = output_grad.chunk(VOCABULARY_BLOCKS, 1)
+    for block, own_grad in zip(total.chunk(VOCABULARY_BLOCKS), grads, strict=True):
         block += own_grad.T @ rows
 
 
