@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import galley
+from benchmarks.weight_traffic import traffic_ratios
 from galley import InputError
 from galley.run import checkpoints
 from galley.run.export import export_run
@@ -228,10 +229,7 @@ def test_a_checkpoint_of_format_2_resumes(tmp_path, capsys):
 
 
 @pytest.mark.full
-def test_saves_resumes_and_syncs_move_little_more_than_they_must(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "ci/benchmarks")
-    from weight_traffic import traffic_ratios
-
+def test_saves_resumes_and_syncs_move_little_more_than_they_must():
     for ranks in (8, 16):
         ratios = traffic_ratios(ranks)
         assert ratios["save"] < 0.01

@@ -117,16 +117,22 @@ def test_a_scoring_pass_rounds_as_a_training_one_does(count):
 
 @pytest.mark.skipif(not cpu_matmul.HAS_ONEDNN, reason="this build of torch has no oneDNN")
 @pytest.mark.parametrize(
-    ("family", "keys"),
-    [("qwen3_moe", []), ("qwen3_8", []), ("qwen3", ["lora.rank=4"])],
+    ("family", "keys", "product"),
+    [
+        ("qwen3_moe", [], "_weight_gradient"),
+        ("qwen3_8", [], "_weight_gradient"),
+        ("qwen3", ["lora.rank=4"], "_onednn"),  # a frozen base has no weight gradient
+    ],
     ids=["qwen3_moe", "qwen3_8", "lora"],
 )
-def test_a_whole_models_gradient_on_onednn_is_that_of_transformers(family, keys, monkeypatch):
-    onednn, calls = cpu_matmul._onednn, []
+def test_a_whole_models_gradient_on_onednn_is_that_of_transformers(
+    family, keys, product, monkeypatch
+):
+    multiply, calls = getattr(cpu_matmul, product), []
     monkeypatch.setattr(cpu_matmul, "PREFERS_ONEDNN", True)
     monkeypatch.setattr(cpu_matmul, "ONEDNN_WEIGHTS", 1)
     monkeypatch.setattr(cpu_matmul, "FEW_ROWS", 0)
-    monkeypatch.setattr(cpu_matmul, "_onednn", lambda *a: calls.append(1) or onednn(*a))
+    monkeypatch.setattr(cpu_matmul, product, lambda *a: calls.append(1) or multiply(*a))
     verdict = verify(load_recipe(f"{family}/tiny", ["model.trim=null", *keys]))
     assert verdict.passed, verdict
     assert calls
