@@ -156,7 +156,7 @@ class FsdpBackend(Backend):
             local(parameters[name]).copy_(whole[rows[name]])
 
     def _holder_of(self, weight: Tensor) -> Tensor | None:
-        """Returns the tensor that collects a weight's gradient, or None for LoRA's base."""
+        """Returns the tensor that collects a weight's gradient, or None if LoRA freezes it."""
         holders = self._gradient_holders()
         return next((holders[name] for name, p in self._parameters.items() if p is weight), None)
 
